@@ -22,7 +22,7 @@ import runtime
 from benchmarks.allocations import mebibytes, peak_bytes
 from benchmarks.attention.alone import FORWARD
 from benchmarks.attention.cases import CASES
-from benchmarks.timing import Ratio, in_turns, on_first_rank, say, say_row, start_ranks
+from benchmarks.timing import Ratio, in_turns, on_first_rank, on_one_rank, say, say_row, start_ranks
 
 CASE = CASES["causal"]
 
@@ -111,6 +111,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 512")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=30, help="a short case gets more rounds, for this long")
     parser.add_argument("--features", nargs="+", choices=FEATURES, default=list(FEATURES))
     options = parser.parse_args()
     start_ranks()
@@ -125,7 +126,7 @@ def main() -> None:
             # Dropout draws other numbers in each.
             if name != "dropout":
                 torch.testing.assert_close(got, runtime.shard(plan, expected, 2), rtol=1e-3, atol=1e-4)
-        times = in_turns({"plain": on_first_rank(ways[best]), "seqplan": ours}, options.repeats)
+        times = in_turns({"plain": on_one_rank(ways[best]), "seqplan": ours}, options.repeats, options.seconds)
         memory = ["", ""]
         if "dense" not in name:
             half, whole = peak_bytes(contenders(name, options.tokens // 2)[1]), peak_bytes(ours)

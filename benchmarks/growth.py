@@ -44,14 +44,14 @@ def step(documents: list[int], window: int | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=20, help="a short case gets more rounds, for this long")
     options = parser.parse_args()
     start_ranks()
     say_row("growth of", "tokens", "work", "time", "memory", header=True)
     for name, (window, small, large) in GROWTH.items():
         before, after = (fullest_rank(bound(each, window), CASE, "float32") for each in (small, large))
-        times = in_turns(
-            {"small": partial(step, small, window), "large": partial(step, large, window)}, options.repeats
-        )
+        steps = {"small": partial(step, small, window), "large": partial(step, large, window)}
+        times = in_turns(steps, options.repeats, options.seconds)
         counts = (sum(large) / sum(small), pairs(large, window) / pairs(small, window))
         say_row(name, *(f"{n:.1f}" for n in counts), Ratio.of(times["large"], times["small"]), f"{after / before:.1f}")
     dist.destroy_process_group()

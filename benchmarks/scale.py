@@ -2,38 +2,48 @@
 
     python -m benchmarks.scale
 
-It times the attend steps of each rank, forward and backward, as the least of several rounds. The packs are those of
-`benchmarks.placement`, with few and small heads so that one core gets through them.
+It times the attend steps of each rank, forward and backward. A core's speed drifts by more than the ranks differ, so
+each step is set against a fixed call of the kernel just before and after it, and counts as the median of the rounds.
+The packs are those of `benchmarks.placement`, with few and small heads so that one core gets through them.
 """
 
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import planner
+from benchmarks.attention.alone import FORWARD
 from benchmarks.lone_rank import lone_rank
 from benchmarks.placement import SHARE, pack
 from benchmarks.timing import say, say_row
 from runtime._executor import Executor
 
 LAYER = {"heads": 1, "head_dim": 16}
+FIXED_TOKENS = 512
 
 
-def kernel_seconds(run: Callable) -> float:
-    original, spent = Executor._attend, []
+def seconds(work: Callable, *arguments: object) -> float:
+    started = time.process_time()
+    work(*arguments)
+    return time.process_time() - started
+
+
+def step_times(run: Callable, fixed: Callable) -> list[float]:
+    """The time of each attend step, in units of the time of `fixed`."""
+    original, times = Executor._attend, []
 
     def timed(*arguments: object) -> None:
-        started = time.process_time()
-        original(*arguments)
-        spent.append(time.process_time() - started)
+        before, spent, after = seconds(fixed), seconds(original, *arguments), seconds(fixed)
+        times.append(2 * spent / (before + after))
 
     with patch.object(Executor, "_attend", timed):
         run()
-    return sum(spent)
+    return times
 
 
 def main() -> None:
@@ -41,20 +51,22 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=64)
     parser.add_argument("--shrink", type=int, default=2, help=f"divide the documents by this; 1 is {SHARE} a rank")
     parser.add_argument("--layouts", nargs="+", default=["balanced", "contiguous"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
     documents = [-(-length // options.shrink) for length in pack(options.ranks, options.seed)]
     noise = torch.randn(sum(documents), LAYER["head_dim"])
     say(f"Simulated: {options.ranks} ranks, {sum(documents):,} tokens in {len(documents)} documents, {LAYER}\n")
-    say_row("layout", "mean kernel time", "busiest / mean", "idlest / mean", header=True)
+    fixed = partial(FORWARD, *torch.randn(3, 1, 1, FIXED_TOKENS, LAYER["head_dim"]))
+    say_row("layout", "busiest / mean", "idlest / mean", header=True)
     for layout in options.layouts:
         topology, text = {"cp": options.ranks, "strategy": "direct"}, {"documents": documents, "layout": layout}
         plan = planner.compile({"topology": topology, "sequences": {"text": text}, "attention": {"decoder": LAYER}})
         runs = [lone_rank(plan, rank, noise) for rank in range(options.ranks)]
-        times = np.min([[kernel_seconds(run) for run in runs] for _ in range(options.repeats)], axis=0)
-        say_row(layout, f"{times.mean():.3f} s", *(f"{each / times.mean():.3f}" for each in (times.max(), times.min())))
+        rounds = [[step_times(run, fixed) for run in runs] for _ in range(options.repeats)]
+        times = np.array([np.median(of_rank, axis=0).sum() for of_rank in zip(*rounds, strict=True)])
+        say_row(layout, *(f"{each / times.mean():.3f}" for each in (times.max(), times.min())))
 
 
 if __name__ == "__main__":

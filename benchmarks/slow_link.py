@@ -19,7 +19,7 @@ import torch.distributed as dist
 from benchmarks.attention.cases import CASES
 from benchmarks.attention.field import Field, label
 from benchmarks.namespaces import LINK, SENT_BYTES, launched, two_namespaces
-from benchmarks.timing import Ratio, Work, in_turns, on_first_rank, say_row, start_ranks, timed
+from benchmarks.timing import Ratio, Work, in_turns, on_one_rank, say_row, start_ranks, timed
 from planner._spec.hardware import presets, read_hardware
 
 
@@ -40,7 +40,7 @@ def sent(work: Work) -> int:
 
 def measure(name: str, tokens: int, repeats: int) -> None:
     field = Field.of(CASES[name], tokens, "float32")
-    alone = {"alone": on_first_rank(field.alone())}
+    alone = {"alone": on_one_rank(field.alone())}
     # A rank sends half of its half of q, k, v, the output and their gradients.
     rate = sum(tensor.nbytes for tensor in field.whole) / 2 / (median(in_turns(alone, 3)["alone"]) / 4)
     hardware = read_hardware(presets()["cpu"]).model_dump(exclude_none=True)

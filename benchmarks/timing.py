@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,12 @@ def say_row(*cells: object, header: bool = False) -> None:
 def on_first_rank(work: Work) -> Work:
     """The other ranks idle meanwhile."""
     return work if dist.get_rank() == 0 else lambda: None
+
+
+def on_one_rank(work: Work) -> Work:
+    """Each call is the turn of the next rank, so that no core's own speed sets the ideal. The others idle meanwhile."""
+    turns = cycle(range(dist.get_world_size()))
+    return lambda: work() if next(turns) == dist.get_rank() else None
 
 
 def timed(work: Work) -> tuple[float, Any]:

@@ -31,7 +31,7 @@ def test_attention(tmp_path):
 
 
 def test_features():
-    printed = torchrun("-m", "benchmarks.features", "--tokens", 512, "--repeats", 1)
+    printed = torchrun("-m", "benchmarks.features", "--tokens", 512, "--repeats", 1, "--seconds", 0)
     assert [row[0] for row in rows(printed)] == list(FEATURES)
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from benchmarks.attention.cases import CASES, Case
 from benchmarks.attention.contenders import has_deepspeed
 from benchmarks.attention.field import PEERS, TOLERANCES, Field, label
-from benchmarks.timing import Ratio, in_turns, on_first_rank, say, say_row, start_ranks
+from benchmarks.timing import Ratio, in_turns, on_one_rank, say, say_row, start_ranks
 
 
 def measure(case: Case, tokens: int, dtype: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def measure(case: Case, tokens: int, dtype: str, options: argparse.Namespace) ->
     plan = case.plan(tokens, dtype, options.layout, cp=ranks, strategy=options.strategy, hardware=options.hardware)
     split, alone = {"seqplan": field.seqplan(plan)} | (field.peers() if options.peers else {}), field.alone()
     runs = {"copies": alone} if options.ceiling else {}
-    first = {"alone": on_first_rank(alone)}
+    first = {"alone": on_one_rank(alone)}
     # A dense mask is ten times slower than the rest, and would leave them few rounds.
     dense = {name: split.pop(name) for name in list(split) if "SDPA" in name and case.needs_a_mask}
     times = in_turns(runs | first | split, options.repeats, options.seconds)
