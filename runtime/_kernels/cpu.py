@@ -99,8 +99,8 @@ class _Operands:
         self._bands: dict[tuple[int, ...], Tensor] = {}
 
     def runs(self, tiles: Tiles) -> list[Run]:
-        dense, below = self._dense, self._widens_below
-        return tiles.memo((dense, below), lambda: runs(tiles.tiles, dense=dense, widens_below=below))
+        dense, half, below = self._dense, self.call.q.dtype != self._zero.dtype, self._widens_below
+        return tiles.memo((dense, half, below), lambda: runs(tiles.tiles, dense=dense, half=half, widens_below=below))
 
     def of_queries(self, run: Run, tensor: Tensor) -> Sequence[Tensor]:
         return self._fitted(tensor[run.queries], run.pieces[0]).transpose(1, 2).split_with_sizes(run.heights, 2)

@@ -17,6 +17,9 @@ _VECTOR = 16
 # The largest piece for which a bias or a general mask is built, and the most keys that are copied side by side.
 _DENSE_BLOCK = (256, 1024)
 _MOST_JOINED_KEYS = 2048
+# Backward sums in the dtype of its operands, so in half precision its error grows with the length of a call.
+# A call there takes between this many queries and twice as many, and at most this many keys.
+_HALF_BLOCK = (1024, 2048)
 # The results of a run stay in the cache until they are merged.
 _LONGEST_RUN = 256
 
@@ -38,13 +41,16 @@ class Run(NamedTuple):
         return [piece[0].q1 - piece[0].q0 for piece in self.pieces]
 
 
-def runs(tiles: list[Tile], *, dense: bool, widens_below: float) -> list[Run]:
-    """dense: every tile has a bias or a general mask. widens_below: a piece with fewer queries is copied."""
+def runs(tiles: list[Tile], *, dense: bool, half: bool, widens_below: float) -> list[Run]:
+    """dense: every tile has a bias or a general mask. half: the operands are narrower than float32.
+
+    widens_below: a piece with fewer queries is copied.
+    """
     pieces: list[Piece] = []
     narrow: list[Tile] = []
     for tile in tiles:
         masked = dense or bool(tile.partial)
-        for part in (block for each in _cut(tile) for block in _blocks(each, masked, widens_below)):
+        for part in (block for each in _cut(tile) for block in _blocks(each, masked, half, widens_below)):
             if not masked and part.is_rectangle and part.k1 - part.k0 < _NARROWEST_RECTANGLE:
                 narrow.append(part)
             else:
@@ -60,11 +66,16 @@ def runs(tiles: list[Tile], *, dense: bool, widens_below: float) -> list[Run]:
     return found
 
 
-def _blocks(part: Tile, masked: bool, widens_below: float) -> list[Tile]:
-    """What has to be built or copied for a call stays small."""
+def _blocks(part: Tile, masked: bool, half: bool, widens_below: float) -> list[Tile]:
+    """What has to be built, copied or summed in half precision for a call stays small."""
     if masked:
         return part.blocks(*_DENSE_BLOCK)
-    return part.blocks(*WIDENED_BLOCK) if part.q1 - part.q0 < widens_below else [part]
+    if (queries := part.q1 - part.q0) < widens_below:
+        return part.blocks(*WIDENED_BLOCK)
+    if half:
+        count = max(1, queries // _HALF_BLOCK[0])
+        return part.blocks(-(-queries // count), _HALF_BLOCK[1])
+    return [part]
 
 
 def _cut(tile: Tile) -> list[Tile]:

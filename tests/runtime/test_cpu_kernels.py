@@ -7,13 +7,14 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.profiler import profile
 
 import planner
 import runtime
-from runtime._kernels import cpu
+from runtime._kernels import cpu, cpu_pieces
 from runtime._kernels.base import Tile
 from runtime._kernels.cpu_pieces import runs
 from tests.support.attention_cases import Case, check, differences
@@ -33,6 +34,21 @@ def errors_when(case, widened):
 def test_narrow_dtypes_are_right_with_or_without_float32_copies(ranks, dtype, tolerance, widened):
     for errors in ranks(2).run(errors_when, replace(LONG, dtype=dtype, value_dim=6), widened):
         assert max(errors.values()) <= tolerance
+
+
+def bfloat16_errors(tokens):
+    """Of dq, dk and dv, relative to their norms, with no float32 copies."""
+    plan = planner.compile(Case(cp=1, rows=((tokens,),), heads=1, kv_heads=1, mask="full").spec())
+    *operands, dout = torch.randn(4, 1, 1, tokens, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    half, exact = ([each.to(dtype).requires_grad_() for each in operands] for dtype in (torch.bfloat16, torch.float64))
+    with patch.object(cpu, "widens_below", lambda dtype: 0):
+        found = torch.autograd.grad(runtime.attention(plan, *half), half, dout)
+    expected = torch.autograd.grad(F.scaled_dot_product_attention(*exact), exact, dout.double())
+    return np.array([float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)])
+
+
+def test_the_error_of_bfloat16_gradients_does_not_grow_with_the_length():
+    assert (bfloat16_errors(12288) / bfloat16_errors(4096)).max() < 1.1
 
 
 @pytest.mark.parametrize("softcap", [2.0, 64.0, 1e6])
@@ -80,9 +96,10 @@ def times_covered(tiles):
 
 
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
-@given(disjoint_tiles(), st.booleans(), st.sampled_from([0, 300, torch.inf]))
-def test_the_calls_of_the_fused_kernel_hold_each_pair_once(tiles, dense, below):
-    pieces = [piece for run in runs(tiles, dense=dense, widens_below=below) for piece in run.pieces]
+@given(disjoint_tiles(), st.booleans(), st.booleans(), st.sampled_from([0, 300, torch.inf]))
+def test_the_calls_of_the_fused_kernel_hold_each_pair_once(tiles, dense, half, below):
+    with patch.object(cpu_pieces, "_HALF_BLOCK", (200, 592)):
+        pieces = [piece for run in runs(tiles, dense=dense, half=half, widens_below=below) for piece in run.pieces]
     assert np.array_equal(times_covered(tile for piece in pieces for tile in piece), times_covered(tiles))
     assert all(tile.is_rectangle and tile[:2] == piece[0][:2] for piece in pieces if piece[1:] for tile in piece)
 
