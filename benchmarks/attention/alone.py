@@ -14,6 +14,7 @@ from benchmarks.attention.cases import BLOCK, Case
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+IN_FLOAT32 = ", in float32"
 
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 """From q, k, v and the sinks to the output. It takes any number of heads."""
@@ -41,7 +42,7 @@ def one_process_ways(case: Case, tokens: int, dtype: str) -> dict[str, Attention
         cuts["a call for each document"] = [KernelCall(span, span, case.mask == "causal") for span in spans]
     ways: dict[str, Attention] = {name: partial(_BareKernel.apply, calls) for name, calls in cuts.items()}
     if dtype != "float32":
-        ways |= {f"{name}, in float32": partial(in_float32, way) for name, way in ways.items()}
+        ways |= {name + IN_FLOAT32: partial(in_float32, way) for name, way in ways.items()}
     return ways | {"seqplan at cp 1": _at_cp_1(case, tokens, dtype)}
 
 

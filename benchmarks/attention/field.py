@@ -9,7 +9,7 @@ from torch import Tensor
 
 import planner
 from benchmarks.attention import contenders
-from benchmarks.attention.alone import Attention, one_process_ways, plain_sdpa
+from benchmarks.attention.alone import IN_FLOAT32, Attention, one_process_ways, plain_sdpa
 from benchmarks.attention.cases import Case
 from benchmarks.attention.contenders import Contender
 from benchmarks.timing import Work, in_turns, timed
@@ -23,13 +23,19 @@ PEERS = ("ring, all-gather", "ring, all-to-all", "Ulysses, SDPA", "Ulysses, best
 
 
 class Field(NamedTuple):
-    """way: the name of the fastest way in one process. inner: that way. expected: its results."""
+    """way: the name of the fastest way in one process. inner: that way.
+
+    exact: the results of bare kernel calls in float32, which seqplan must match.
+    bare: those of the same calls in the case's dtype. A peer may match either, since one long call in bfloat16 is
+    further from float32 than the tolerance.
+    """
 
     case: Case
     whole: list[Tensor]
     way: str
     inner: Attention
-    expected: list[Tensor]
+    exact: list[Tensor]
+    bare: list[Tensor]
 
     @classmethod
     def of(cls, case: Case, tokens: int, dtype: str, seconds: float = 0) -> "Field":
@@ -41,17 +47,18 @@ class Field(NamedTuple):
         )
         runs = {name: Contender.of(way, everything, whole, case.sink_logits()).run for name, way in ways.items()}
         first = {name: timed(run) for name, run in runs.items()}
-        least, expected = min(first.values(), key=lambda pair: pair[0])
+        calls = next(iter(ways))
+        exact, bare = first.get(calls + IN_FLOAT32, first[calls])[1], first[calls][1]
         for name, (_, results) in first.items():
-            _check(name, results, everything, expected)
+            _check(name, results, everything, exact, bare)
         times = {name: [spent] for name, (spent, _) in first.items()}
-        if least < 2:
+        if (least := min(times.values())[0]) < 2:
             # A first run includes some set-up, which matters only where the run is short.
             times = in_turns({name: run for name, run in runs.items() if times[name][0] < 2 * least}, 3, seconds)
         # Each time is set against its own round, since the machine's speed drifts.
         rounds = np.array(list(times.values()))
         best = list(times)[np.median(rounds / rounds.mean(0), axis=1).argmin()]
-        return cls(case, whole, best, ways[best], expected)
+        return cls(case, whole, best, ways[best], exact, bare)
 
     @property
     def tokens(self) -> int:
@@ -76,7 +83,7 @@ class Field(NamedTuple):
         return {name: self._checked(name, contender) for name, contender in found.items() if contender}
 
     def _checked(self, name: str, contender: Contender) -> Work:
-        _check(name, contender.run(), contender.positions, self.expected)
+        _check(name, contender.run(), contender.positions, self.exact, self.bare)
         return contender.run
 
 
@@ -85,8 +92,9 @@ def label(plan: planner.Plan) -> str:
     return f"{spec.sequences['text'].layout} {spec.attention['decoder'].strategy}"
 
 
-def _check(name: str, results: list[Tensor], positions: Tensor, expected: list[Tensor]) -> None:
-    for tensor, ours, theirs in zip(("out", "dq", "dk", "dv"), results, expected, strict=True):
-        error = float((ours.float() - theirs[:, positions].float()).abs().max() / theirs.abs().max())
+def _check(name: str, results: list[Tensor], positions: Tensor, exact: list[Tensor], bare: list[Tensor]) -> None:
+    references = [exact] if name.startswith("seqplan") else [exact, bare]
+    for tensor, ours, *others in zip(("out", "dq", "dk", "dv"), results, *references, strict=True):
+        error = min(float((ours.float() - each[:, positions]).abs().max() / each.abs().max()) for each in others)
         if not error <= TOLERANCES[str(ours.dtype).removeprefix("torch.")]:
             raise SystemExit(f"{name} disagrees in {tensor}, by {error:.1e} of its largest entry.")
