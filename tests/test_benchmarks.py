@@ -30,6 +30,11 @@ def test_attention(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_attention_in_bfloat16():
+    sizes = ("--tokens", 512, "--repeats", 1, "--seconds", 0, "--dtypes", "bfloat16")
+    assert [row[0] for row in rows(torchrun("-m", "benchmarks.attention", *sizes))] == list(CASES)
+
+
 def test_features():
     printed = torchrun("-m", "benchmarks.features", "--tokens", 512, "--repeats", 1, "--seconds", 0)
     assert [row[0] for row in rows(printed)] == list(FEATURES)

@@ -26,8 +26,8 @@ class Field(NamedTuple):
     """way: the name of the fastest way in one process. inner: that way.
 
     exact: the results of bare kernel calls in float32, which seqplan must match.
-    bare: those of the same calls in the case's dtype. A peer may match either, since one long call in bfloat16 is
-    further from float32 than the tolerance.
+    bare: those of the same calls in the case's dtype. One long call in bfloat16 is further from float32 than the
+    tolerance, so a peer may instead match its own calls in one process.
     """
 
     case: Case
@@ -68,22 +68,25 @@ class Field(NamedTuple):
         return Contender.of(self.inner, torch.arange(self.tokens), self.whole, self.case.sink_logits()).run
 
     def seqplan(self, plan: planner.Plan) -> Work:
-        return self._checked("seqplan", contenders.seqplan(plan, self.case, self.whole))
+        return self._checked("seqplan", contenders.seqplan(plan, self.case, self.whole), self.exact)
 
     def peers(self) -> dict[str, Work]:
         """Those that can express the case."""
         case, whole = self.case, self.whole
         found = {PEERS[i]: contenders.torch_ring(case, whole, how) for i, how in enumerate(("allgather", "alltoall"))}
+        bare = dict.fromkeys(PEERS, self.bare)
         if contenders.has_deepspeed():
             sdpa = None if case.needs_a_mask and self.tokens > LONGEST_DENSE_MASK else plain_sdpa(case, self.tokens)
             found[PEERS[2]] = sdpa and contenders.deepspeed_ulysses(case, whole, sdpa)
+            if sdpa and whole[0].dtype != torch.float32:
+                bare[PEERS[2]] = Contender.of(sdpa, torch.arange(self.tokens), whole, None).run()
             found[PEERS[3]] = contenders.deepspeed_ulysses(case, whole, self.inner)
             if case.kv_heads % dist.get_world_size():
                 found[PEERS[4]] = contenders.deepspeed_ulysses(case, whole, self.inner, repeated=True)
-        return {name: self._checked(name, contender) for name, contender in found.items() if contender}
+        return {name: self._checked(name, contender, bare[name]) for name, contender in found.items() if contender}
 
-    def _checked(self, name: str, contender: Contender) -> Work:
-        _check(name, contender.run(), contender.positions, self.exact, self.bare)
+    def _checked(self, name: str, contender: Contender, bare: list[Tensor]) -> Work:
+        _check(name, contender.run(), contender.positions, self.exact, bare)
         return contender.run
 
 
