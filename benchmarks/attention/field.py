@@ -50,9 +50,9 @@ class Field(NamedTuple):
         calls = next(iter(ways))
         exact, bare = first.get(calls + IN_FLOAT32, first[calls])[1], first[calls][1]
         for name, (_, results) in first.items():
-            _check(name, results, everything, exact, bare)
+            _check(name, results, everything, [exact] if name.startswith("seqplan") else [exact, bare])
         times = {name: [spent] for name, (spent, _) in first.items()}
-        if (least := min(times.values())[0]) < 2:
+        if (least := min(spent for spent, _ in first.values())) < 2:
             # A first run includes some set-up, which matters only where the run is short.
             times = in_turns({name: run for name, run in runs.items() if times[name][0] < 2 * least}, 3, seconds)
         # Each time is set against its own round, since the machine's speed drifts.
@@ -68,7 +68,7 @@ class Field(NamedTuple):
         return Contender.of(self.inner, torch.arange(self.tokens), self.whole, self.case.sink_logits()).run
 
     def seqplan(self, plan: planner.Plan) -> Work:
-        return self._checked("seqplan", contenders.seqplan(plan, self.case, self.whole), self.exact)
+        return self._checked("seqplan", contenders.seqplan(plan, self.case, self.whole))
 
     def peers(self) -> dict[str, Work]:
         """Those that can express the case."""
@@ -78,15 +78,15 @@ class Field(NamedTuple):
         if contenders.has_deepspeed():
             sdpa = None if case.needs_a_mask and self.tokens > LONGEST_DENSE_MASK else plain_sdpa(case, self.tokens)
             found[PEERS[2]] = sdpa and contenders.deepspeed_ulysses(case, whole, sdpa)
-            if sdpa and whole[0].dtype != torch.float32:
+            if sdpa and case.needs_a_mask and whole[0].dtype != torch.float32:
                 bare[PEERS[2]] = Contender.of(sdpa, torch.arange(self.tokens), whole, None).run()
             found[PEERS[3]] = contenders.deepspeed_ulysses(case, whole, self.inner)
             if case.kv_heads % dist.get_world_size():
                 found[PEERS[4]] = contenders.deepspeed_ulysses(case, whole, self.inner, repeated=True)
         return {name: self._checked(name, contender, bare[name]) for name, contender in found.items() if contender}
 
-    def _checked(self, name: str, contender: Contender, bare: list[Tensor]) -> Work:
-        _check(name, contender.run(), contender.positions, self.exact, bare)
+    def _checked(self, name: str, contender: Contender, *others: list[Tensor]) -> Work:
+        _check(name, contender.run(), contender.positions, [self.exact, *others])
         return contender.run
 
 
@@ -95,8 +95,8 @@ def label(plan: planner.Plan) -> str:
     return f"{spec.sequences['text'].layout} {spec.attention['decoder'].strategy}"
 
 
-def _check(name: str, results: list[Tensor], positions: Tensor, exact: list[Tensor], bare: list[Tensor]) -> None:
-    references = [exact] if name.startswith("seqplan") else [exact, bare]
+def _check(name: str, results: list[Tensor], positions: Tensor, references: list[list[Tensor]]) -> None:
+    """Each result must match one of the references."""
     for tensor, ours, *others in zip(("out", "dq", "dk", "dv"), results, *references, strict=True):
         error = min(float((ours.float() - each[:, positions]).abs().max() / each.abs().max()) for each in others)
         if not error <= TOLERANCES[str(ours.dtype).removeprefix("torch.")]:
