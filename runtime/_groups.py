@@ -16,7 +16,7 @@ from planner import Plan
 from planner._compiled import Compiled
 from planner._plan import compiled_of
 from planner._spec.schema import Topology
-from runtime._transport import Group
+from runtime._transport import Group, patient_threads
 
 _AXES = ("dp", "cp", "tp")
 _GIVEN = "ranks of a given mesh"
@@ -76,7 +76,8 @@ class Ranks:
         return self._grid.permute(*outer, *inner).flatten(len(outer))[None].flatten(end_dim=-2).tolist()
 
     def _handle(self, lists: list[list[int]]) -> dist.ProcessGroup:
-        handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, timeout=self._timeout)[0]
+        with patient_threads():
+            handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, timeout=self._timeout)[0]
         return handle
 
     def _group(self, *axes: str) -> Group:

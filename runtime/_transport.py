@@ -4,7 +4,10 @@ Buffers are contiguous, there are no tags, a step's messages go out in one batch
 nobody sends to itself, a group's first call is a collective, and each handle is awaited once.
 """
 
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,20 +89,39 @@ class Group:
         call(wire)
         return wire.to(tensor.device)
 
-    def _backends(self) -> dict[str, str]:
-        return dict(entry.split(":") for entry in dist.get_backend_config(self.handle).split(","))
-
     def _backend(self, device: torch.device) -> str | None:
-        return None if self.handle is None else self._backends()[self._wire_device(device).type]
+        return None if self.handle is None else _backends(self.handle)[self._wire_device(device).type]
 
     def _wire_device(self, device: torch.device, *, point_to_point: bool = False) -> torch.device:
         """Where a tensor must be for this group to carry it."""
-        backends = self._backends()
+        backends = _backends(self.handle)
         if device.type == "cpu" and "cpu" not in backends:
             return torch.device(next(iter(backends)), torch.accelerator.current_device_index())
         if device.type not in backends or (point_to_point and backends[device.type] == "gloo"):
             return torch.device("cpu")
         return device
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """The threads of a gloo group that is made inside do not take the core from a running thread when they wake.
+
+    Where no core is free, gloo's socket thread would stop the thread that is posting a message, and then spin on that
+    thread's lock for the rest of a time slice. New threads inherit Linux's batch policy from their maker, whose own
+    policy is put back. A policy that the user has chosen, and the threads of other backends, are left alone.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux" and set(_backends(None).values()) == {"gloo"}:
+            with suppress(OSError):  # Some sandboxes forbid these calls.
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                    stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
+def _backends(handle: dist.ProcessGroup | None) -> dict[str, str]:
+    """For each type of device. None is the default group."""
+    return dict(entry.split(":") for entry in dist.get_backend_config(handle).split(","))
 
 
 def _naming(step: str, peers: list[int], call: Callable[..., Any], *arguments: Any) -> Any:
