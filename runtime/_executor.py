@@ -58,7 +58,7 @@ class Executor:
                     else:
                         self._merge(step)
                 for value in frees:
-                    store.tensors.pop(value, None)
+                    store.free(value)
         return {value: store.read(value) for value in plan.outputs}
 
     def _start(self, step: Transfer) -> Finish:

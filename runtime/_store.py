@@ -1,7 +1,7 @@
 """The tensors of one pass, and the sums that kernels and transfers add to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
@@ -20,16 +20,42 @@ class Store:
     shape: Callable[[Value], tuple[int, ...]]
     dtype: torch.dtype
     device: torch.device
+    # For a sum that is written in the order of its tokens, the first token that holds nothing yet.
+    _unwritten: dict[Value, int] = field(default_factory=dict)
 
     def new(self, value: Value, dtype: torch.dtype) -> Tensor:
         self.tensors[value] = torch.empty(self.shape(value), dtype=dtype, device=self.device)
         return self.tensors[value]
 
+    def free(self, value: Value) -> None:
+        self.tensors.pop(value, None)
+        self._unwritten.pop(value, None)
+
     def read(self, value: Value) -> Tensor:
         """A value that nothing has written yet is an empty sum."""
         if value not in self.tensors:
             self.new(value, wide(self.dtype)).fill_(-torch.inf if value.tensor == "part_lse" else 0)
+        elif value in self._unwritten:
+            self.tensors[value][:, self._unwritten.pop(value) :].zero_()
         return self.tensors[value]
+
+    def reach(self, value: Value, index: tuple[slice, slice, slice]) -> tuple[Tensor, bool]:
+        """Some rows, tokens and heads of a running sum, and whether they hold nothing yet and must be overwritten.
+
+        That spares filling them with zeros and reading those again.
+        """
+        if value not in self.tensors:
+            self.new(value, wide(self.dtype))
+            self._unwritten[value] = 0
+        if value not in self._unwritten:
+            return self.running(value)[index], False
+        total, first, tokens = self.tensors[value], self._unwritten[value], index[1]
+        part = total[index]
+        blank = tokens.start >= first and part.shape[::2] == total.shape[::2]
+        if (last := tokens.start if blank else tokens.stop) > first:
+            total[:, first:last].zero_()
+        self._unwritten[value] = max(first, tokens.stop)
+        return part, blank
 
     def running(self, value: Value) -> Tensor:
         """The sum so far, in float32 or wider, to be added to in place."""
@@ -47,6 +73,10 @@ class Sum:
 
     def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
         return self.store.running(self.value)[:, :, self.heads][index]
+
+    def reach(self, rows: slice, tokens: slice) -> tuple[Tensor, bool]:
+        """A view, and whether it holds nothing yet. The caller must then write all of it, and else add to it."""
+        return self.store.reach(self.value, (rows, tokens, self.heads))
 
     def start_with(self, term: Tensor) -> bool:
         """Keep a term as the sum, if it is the first and leaves nothing out. Its tokens must be in order.

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from planner._bands import ALL_ROWS
 from runtime._kernels.base import Call, Gradients, Tile, Tiles, Traits
+from runtime._kernels.cpu_bands import BandMasks
 from runtime._kernels.cpu_pieces import Piece, Run, runs
-from runtime._partial import wide
+from runtime._partial import Partial, wide
 from runtime._store import Result
 
-_MOST_BANDS = 16
 # The kernel takes its largest blocks from this many queries on.
 _MANY_QUERIES = 768
 
@@ -41,18 +41,19 @@ class CpuKernel:
         return next((f"it has no {feature}" for feature, used in lacks.items() if used), None)
 
     def forward(self, call: Call, tiles: Tiles, result: Result) -> None:
-        operands = _Operands(call)
+        operands, lse = _Operands(call), result.lse[()]
         for run in operands.runs(tiles):
-            result.part(*run.queries).merge(*_attend(operands, run))
+            _merge(*_attend(operands, run), *result.out.reach(*run.queries), lse[run.queries])
 
     def backward(self, call: Call, tiles: Tiles, gradients: Gradients) -> None:
         operands = _Operands(call)
-        dq, dk, dv = gradients.dq[()], gradients.dk[()].transpose(1, 2), gradients.dv[()].transpose(1, 2)
+        dk, dv = gradients.dk[()].transpose(1, 2), gradients.dv[()].transpose(1, 2)
         for run in operands.runs(tiles):
-            _add(dq[run.queries], _joined(_attend_backward(operands, run, gradients, dk, dv)))
+            _add(_attend_backward(operands, run, gradients, dk, dv), *gradients.dq.reach(*run.queries))
 
 
-def _attend(operands: "_Operands", run: Run) -> tuple[Tensor, Tensor]:
+def _attend(operands: "_Operands", run: Run) -> tuple[list[Tensor], list[Tensor]]:
+    """The output and the log-sum-exp of each piece."""
     call, outs, lses = operands.call, [], []
     for piece, q in zip(run.pieces, operands.of_queries(run, call.q), strict=True):
         mask, causal, may_be_empty = operands.mask(piece[0])
@@ -62,9 +63,9 @@ def _attend(operands: "_Operands", run: Run) -> tuple[Tensor, Tensor]:
         # The kernel reports lse = 0 for a row that sees no key.
         if mask is not None and may_be_empty and not lse.all():
             lse = lse.masked_fill(mask.amax(-1) == -torch.inf, -torch.inf)
-        outs.append(out)
+        outs.append(_trimmed(out, call.v))
         lses.append(lse)
-    return _joined(outs)[..., : call.v.shape[-1]], _joined(lses)[..., None]
+    return outs, lses
 
 
 def _attend_backward(operands: "_Operands", run: Run, gradients: Gradients, dk: Tensor, dv: Tensor) -> list[Tensor]:
@@ -78,8 +79,8 @@ def _attend_backward(operands: "_Operands", run: Run, gradients: Gradients, dk: 
         widths = [tile.k1 - tile.k0 for tile in piece]
         for total, part in ((dk, parts[1]), (dv, parts[2])):
             for tile, own in zip(piece, part.split_with_sizes(widths, 2) if piece[1:] else [part], strict=True):
-                _add(_keys(total, tile), own)
-        return parts[0]
+                _keys(total, tile).add_(_trimmed(own, total))
+        return _trimmed(parts[0], operands.call.q)
 
     lses = gradients.lse[run.queries][..., 0].transpose(1, 2).split_with_sizes(run.heights, 2)
     of_queries = (operands.of_queries(run, tensor) for tensor in (gradients.dout, operands.call.q, gradients.out))
@@ -95,42 +96,31 @@ class _Operands:
         self._widens_below, self._width = widens_below(call.q.dtype), max(call.q.shape[-1], call.v.shape[-1])
         self._k, self._v = call.k.transpose(1, 2), call.v.transpose(1, 2)
         # A mask that is narrower than float64 queries gives wrong numbers without an error.
-        self._zero = call.q.new_zeros((), dtype=wide(call.q.dtype))
-        self._bands: dict[tuple[int, ...], Tensor] = {}
+        self._mask_dtype = wide(call.q.dtype)
+        self._bands = BandMasks(self._mask_dtype)
 
     def runs(self, tiles: Tiles) -> list[Run]:
-        dense, half, below = self._dense, self.call.q.dtype != self._zero.dtype, self._widens_below
+        dense, half, below = self._dense, self.call.q.dtype != self._mask_dtype, self._widens_below
         return tiles.memo((dense, half, below), lambda: runs(tiles.tiles, dense=dense, half=half, widens_below=below))
 
     def of_queries(self, run: Run, tensor: Tensor) -> Sequence[Tensor]:
         return self._fitted(tensor[run.queries], run.pieces[0]).transpose(1, 2).split_with_sizes(run.heights, 2)
 
     def of_keys(self, piece: Piece) -> list[Tensor]:
-        joined = (_cat([_keys(tensor, tile) for tile in piece], 2) for tensor in (self._k, self._v))
-        return [self._fitted(tensor, piece) for tensor in joined]
+        return [self._fitted(_cat([_keys(each, tile) for tile in piece], 2), piece) for each in (self._k, self._v)]
 
     def mask(self, tile: Tile) -> tuple[Tensor | None, bool, bool]:
         """The additive mask, whether the kernel's causal mode stands in for it, and whether it may hide a whole row."""
-        additive = self.call.additive(tile, self._zero.dtype) if self._dense or tile.partial else None
+        additive = self.call.additive(tile, self._mask_dtype) if self._dense or tile.partial else None
         if additive is None:
             if tile.is_rectangle:
                 return None, False, False
             causal = tile.near == tile.q0 - tile.k0 and tile.far >= tile.q1 - 1 - tile.k0
-            return None if causal else self._band(tile), causal, False
+            return None if causal else self._bands.of(tile), causal, False
         if not tile.is_rectangle:
             additive = torch.where(tile.band(additive.device), additive, -torch.inf)
         mask = additive.expand(-1, -1, tile.q1 - tile.q0, tile.k1 - tile.k0)
         return mask if mask.stride(-1) == 1 else mask.contiguous(), False, True
-
-    def _band(self, tile: Tile) -> Tensor:
-        """The strips along a diagonal have few forms, and share their masks."""
-        corner = tile.q0 - tile.k0
-        form = (tile.q1 - tile.q0, tile.k1 - tile.k0, corner - tile.near, corner - tile.far)
-        if form not in self._bands:
-            if len(self._bands) >= _MOST_BANDS:
-                self._bands.clear()
-            self._bands[form] = torch.where(tile.band(self._zero.device), self._zero, -torch.inf)
-        return self._bands[form]
 
     def _fitted(self, tensor: Tensor, piece: Piece) -> Tensor:
         """The kernel wants one head size for keys and values. Zeros change no score and no output."""
@@ -154,5 +144,21 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return _cat([part.transpose(1, 2) for part in parts], 1)
 
 
-def _add(total: Tensor, part: Tensor) -> None:
-    total.add_(part if part.shape[-1] == total.shape[-1] else part[..., : total.shape[-1]])
+def _merge(outs: list[Tensor], lses: list[Tensor], out: Tensor, blank: bool, lse: Tensor) -> None:
+    if blank:
+        torch.cat(outs, 2, out=out.transpose(1, 2))
+        torch.cat(lses, 2, out=lse[..., 0].transpose(1, 2))
+    else:
+        Partial(out, lse).merge(_joined(outs), _joined(lses)[..., None])
+
+
+def _add(parts: list[Tensor], total: Tensor, blank: bool) -> None:
+    if blank:
+        torch.cat(parts, 2, out=total.transpose(1, 2))
+    else:
+        total.add_(_joined(parts))
+
+
+def _trimmed(part: Tensor, like: Tensor) -> Tensor:
+    """Without the columns that were added to fit the kernel."""
+    return part if part.shape[-1] == like.shape[-1] else part[..., : like.shape[-1]]

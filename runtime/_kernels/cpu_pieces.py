@@ -13,15 +13,17 @@ from runtime._kernels.base import Tile
 STRIP = 64
 _NARROWEST_RECTANGLE = 512
 # Whole vectors of keys keep the kernel's inner loops off their slow tails.
-_VECTOR = 16
+VECTOR = 16
+# The keys of a strip: what is too narrow for a rectangle, a triangle on each side, and the rest of a vector.
+WIDEST_STRIP = _NARROWEST_RECTANGLE + 2 * STRIP + VECTOR
 # The largest piece for which a bias or a general mask is built, and the most keys that are copied side by side.
 _DENSE_BLOCK = (256, 1024)
 _MOST_JOINED_KEYS = 2048
 # Backward sums in the dtype of its operands, so in half precision its error grows with the length of a call.
 # A call there takes between this many queries and twice as many, and at most this many keys.
 _HALF_BLOCK = (1024, 2048)
-# The results of a run stay in the cache until they are merged.
-_LONGEST_RUN = 256
+# The results of a run stay in the cache until they are merged. Its queries are copied together, where they are copied.
+_LONGEST_RUN = 512
 
 Piece = list[Tile]
 """One call: a tile, or plain rectangles that have the same queries."""
@@ -55,11 +57,12 @@ def runs(tiles: list[Tile], *, dense: bool, half: bool, widens_below: float) -> 
                 narrow.append(part)
             else:
                 pieces.append([part if masked else _in_whole_vectors(part, tile)])
+    longest = WIDENED_BLOCK[0] if widens_below else _LONGEST_RUN
     found: list[Run] = []
     ending: dict[tuple[int, int], Run] = {}
     for piece in sorted(pieces + _side_by_side(narrow)):
         run = ending.pop((piece[0].row, piece[0].q0), None)
-        if run is None or piece[0].q1 - run.pieces[0][0].q0 > _LONGEST_RUN:
+        if run is None or piece[0].q1 - run.pieces[0][0].q0 > longest:
             found.append(run := Run([]))
         run.pieces.append(piece)
         ending[piece[0].row, piece[0].q1] = run
@@ -83,7 +86,7 @@ def _cut(tile: Tile) -> list[Tile]:
     if tile.is_rectangle:
         return [tile]
     first, last = max(tile.k0, tile.q1 - 1 - tile.far), min(tile.k1, tile.q0 - tile.near + 1)
-    last -= (last - first) % _VECTOR
+    last -= (last - first) % VECTOR
     if last - first >= _NARROWEST_RECTANGLE:
         rectangles = [(tile.q0, tile.q1, *keys) for keys in ((tile.k0, first), (first, last), (last, tile.k1))]
     elif (queries := tile.q1 - tile.q0) > STRIP:
@@ -96,7 +99,7 @@ def _cut(tile: Tile) -> list[Tile]:
 
 def _in_whole_vectors(part: Tile, tile: Tile) -> Tile:
     """Fill the last vector with keys of the tile that the band hides from all of the part's queries."""
-    lacking = (part.k0 - part.k1) % _VECTOR
+    lacking = (part.k0 - part.k1) % VECTOR
     if tile.k0 + lacking <= part.k0 <= part.q0 - tile.far:
         return part._replace(k0=part.k0 - lacking)
     if tile.k1 - lacking >= part.k1 >= part.q1 - tile.near:

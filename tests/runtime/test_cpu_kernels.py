@@ -16,6 +16,7 @@ import planner
 import runtime
 from runtime._kernels import cpu, cpu_pieces
 from runtime._kernels.base import Tile
+from runtime._kernels.cpu_bands import BandMasks
 from runtime._kernels.cpu_pieces import runs
 from tests.support.attention_cases import Case, check, differences
 from tests.support.oracle import dense_attention
@@ -102,6 +103,22 @@ def test_the_calls_of_the_fused_kernel_hold_each_pair_once(tiles, dense, half, b
         pieces = [piece for run in runs(tiles, dense=dense, half=half, widens_below=below) for piece in run.pieces]
     assert np.array_equal(times_covered(tile for piece in pieces for tile in piece), times_covered(tiles))
     assert all(tile.is_rectangle and tile[:2] == piece[0][:2] for piece in pieces if piece[1:] for tile in piece)
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(disjoint_tiles(), st.booleans(), st.sampled_from([0, torch.inf]))
+def test_the_mask_of_each_strip_shows_its_band(tiles, half, below):
+    masks = BandMasks(torch.float64)
+    pieces = [piece for run in runs(tiles, dense=False, half=half, widens_below=below) for piece in run.pieces]
+    for strip in (piece[0] for piece in pieces if not piece[0].is_rectangle):
+        distance = torch.arange(strip.q0, strip.q1)[:, None] - torch.arange(strip.k0, strip.k1)
+        expected = ((strip.near <= distance) & (distance <= strip.far)).double().log()
+        assert torch.equal(masks.of(strip), expected)
+
+
+@pytest.mark.parametrize("window", [1, 2, 63, 64, 65, 511, 512, 560, 574, 575, 590, 640, 655, 700])
+def test_a_window_is_right_on_each_side_of_the_widest_strip(ranks, window):
+    check(ranks(2), replace(LONG, window=window))
 
 
 def test_a_row_of_a_block_sparse_mask_is_one_call():
