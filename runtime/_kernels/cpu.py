@@ -144,17 +144,21 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return _cat([part.transpose(1, 2) for part in parts], 1)
 
 
+def _join_into(total: Tensor, parts: list[Tensor]) -> None:
+    torch.cat(parts, 2, out=total.transpose(1, 2))
+
+
 def _merge(outs: list[Tensor], lses: list[Tensor], out: Tensor, blank: bool, lse: Tensor) -> None:
     if blank:
-        torch.cat(outs, 2, out=out.transpose(1, 2))
-        torch.cat(lses, 2, out=lse[..., 0].transpose(1, 2))
+        _join_into(out, outs)
+        _join_into(lse[..., 0], lses)
     else:
         Partial(out, lse).merge(_joined(outs), _joined(lses)[..., None])
 
 
 def _add(parts: list[Tensor], total: Tensor, blank: bool) -> None:
     if blank:
-        torch.cat(parts, 2, out=total.transpose(1, 2))
+        _join_into(total, parts)
     else:
         total.add_(_joined(parts))
 

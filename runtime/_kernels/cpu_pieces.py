@@ -22,7 +22,7 @@ _MOST_JOINED_KEYS = 2048
 # Backward sums in the dtype of its operands, so in half precision its error grows with the length of a call.
 # A call there takes between this many queries and twice as many, and at most this many keys.
 _HALF_BLOCK = (1024, 2048)
-# The results of a run stay in the cache until they are merged. Its queries are copied together, where they are copied.
+# The results of a run stay in the cache until they are merged.
 _LONGEST_RUN = 512
 
 Piece = list[Tile]
@@ -57,6 +57,7 @@ def runs(tiles: list[Tile], *, dense: bool, half: bool, widens_below: float) -> 
                 narrow.append(part)
             else:
                 pieces.append([part if masked else _in_whole_vectors(part, tile)])
+    # A run's queries are widened together, so they must fit in one block.
     longest = WIDENED_BLOCK[0] if widens_below else _LONGEST_RUN
     found: list[Run] = []
     ending: dict[tuple[int, int], Run] = {}

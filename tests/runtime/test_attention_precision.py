@@ -9,6 +9,7 @@ import planner
 import runtime
 from tests.runtime.test_attention import STRATEGIES, degree
 from tests.support.attention_cases import Case, RelativeBias
+from tests.support.determinism import deterministic
 from tests.support.oracle import dense_attention
 
 
@@ -68,12 +69,8 @@ def repeated(strategy, learned):
         leaves = [*local, sinks, *([bias.table] if learned else [])]
         return [out, *torch.autograd.grad(out, leaves, runtime.shard(plan, dout, 2))]
 
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         first, *others = run(), run(), run()
-    finally:
-        torch.use_deterministic_algorithms(False)
-    # The switch also fills fresh memory with nan, which equals nothing.
     return all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 

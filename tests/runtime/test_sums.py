@@ -1,7 +1,5 @@
 """A running sum is not filled with zeros where its first term overwrites it. No other memory may reach a result."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,18 +8,9 @@ from hypothesis import strategies as st
 from planner._steps import Value
 from runtime._store import Store, Sum
 from tests.support.attention_cases import Case, differences
+from tests.support.determinism import deterministic
 
 SHAPE = (2, 12, 3, 2)
-
-
-@contextmanager
-def nan_in_new_tensors():
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert torch.empty(3).isnan().all()
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def spans(size):
@@ -34,7 +23,7 @@ def spans(size):
 def test_terms_in_any_order_give_their_sum(terms):
     store, value = Store({}, lambda value: SHAPE, torch.float32, torch.device("cpu")), Value("dq", None)
     expected = torch.zeros(SHAPE)
-    with nan_in_new_tensors():
+    with deterministic():
         for number, (rows, tokens, heads, reaches) in enumerate(terms, 1):
             total = Sum(store, value, heads)
             part, blank = total.reach(rows, tokens) if reaches else (total[rows, tokens], False)
@@ -51,7 +40,7 @@ def test_only_new_tokens_of_all_rows_and_heads_are_blank():
 
 
 def errors_on_nan(case):
-    with nan_in_new_tensors():
+    with deterministic():
         return differences(case)["errors"]
 
 

@@ -15,6 +15,7 @@ from tests.runtime.devices.problems import PLACEMENTS, PROBLEMS, TOLERANCES, ker
 from tests.runtime.test_attention_features import cases
 from tests.support import models
 from tests.support.attention_cases import Case, check
+from tests.support.determinism import deterministic
 from tests.support.pool import Pool
 
 PRESENT = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
@@ -156,11 +157,8 @@ def test_a_layer_never_waits_for_the_device(pools, device, name, placement, dtyp
 
 
 def repeats_itself(case, dropout):
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         first, *others = (layer(case, dropout=dropout, recompute=again)() for again in (False, False, True))
-    finally:
-        torch.use_deterministic_algorithms(False)
     return all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
 
 
