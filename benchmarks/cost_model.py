@@ -18,12 +18,12 @@ import yaml
 
 import planner
 import runtime
-from planner._cost.prediction import Prediction, predict
-from planner._plan import compiled_of
-from planner._spec.hardware import presets, read_hardware
-from runtime._calibrate import calibrate
-from runtime._calibrate.stopwatch import Stopwatch
-from runtime._groups import ranks_of
+from planner.cost.prediction import Prediction, predict
+from planner.plan import compiled_of
+from planner.spec.hardware import presets, read_hardware
+from runtime.comm.mesh import ranks_of
+from runtime.tools.calibrate import calibrate
+from runtime.tools.calibrate.stopwatch import Stopwatch
 
 # Documents, rows, and the layer.
 CASES: dict[str, tuple[list[int], int, dict[str, Any]]] = {

@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 import planner
 from benchmarks.attention.cases import log_normal_pack
 from benchmarks.lone_rank import lone_rank, with_backward
-from planner._spec.resolve import Heads
+from planner.spec.resolve import Heads
 
 HEADS = Heads(32, 8, 128, 128)
 DTYPE = torch.bfloat16

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 import planner
-from planner._plan import compiled_of
-from runtime._attend import Job, attend
-from runtime._kernels.base import Traits
-from runtime._program import Program
-from runtime._scores import Scores
+from planner.plan import compiled_of
+from runtime.attn.autograd import Job, attend
+from runtime.attn.program import Program
+from runtime.kernels.base import Traits
+from runtime.kernels.score_mod import Scores
 
 
 class NoWire:

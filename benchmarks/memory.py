@@ -17,8 +17,8 @@ import runtime
 from benchmarks.allocations import mebibytes, peak_bytes
 from benchmarks.attention.cases import CASES, HEAD_DIM, Case
 from benchmarks.timing import say, say_row, start_ranks
-from planner._cost.prediction import predict
-from planner._plan import compiled_of
+from planner.cost.prediction import predict
+from planner.plan import compiled_of
 
 
 def one_layer(plan: planner.Plan, case: Case, dtype: str) -> None:

@@ -20,13 +20,13 @@ from typing import Any
 import numpy as np
 
 import planner
-from planner._bands import Bands
-from planner._figures import Figures, imbalance
-from planner._layouts import named_layout
-from planner._plan import compiled_of
-from planner._ranges import RangeTable, total_by
-from planner._shapes import Row, Shape
-from planner._steps import Attend, Transfer
+from planner.cost.counts import Figures, imbalance
+from planner.ir.bands import Bands
+from planner.ir.batch_shape import Row, Shape
+from planner.ir.ranges import RangeTable, total_by
+from planner.ir.steps import Attend, Transfer
+from planner.layouts.named import named_layout
+from planner.plan import compiled_of
 
 SHARE = 8192
 CHUNK = 512
@@ -100,7 +100,7 @@ def placement() -> None:
 
 def rebind_seconds(ranks: int, documents: list[int], rank: int) -> float:
     """From a new pack to all of one rank's tiles and messages, forward and backward."""
-    from runtime._program import Program  # Only this part needs torch.
+    from runtime.attn.program import Program  # Only this part needs torch.
 
     plan = planner.compile(spec(ranks, None))
     start = time.perf_counter()

@@ -21,7 +21,7 @@ from benchmarks.attention.alone import FORWARD
 from benchmarks.lone_rank import lone_rank
 from benchmarks.placement import SHARE, pack
 from benchmarks.timing import say, say_row
-from runtime._executor import Executor
+from runtime.attn.executor import Executor
 
 LAYER = {"heads": 1, "head_dim": 16}
 FIXED_TOKENS = 512

@@ -20,7 +20,7 @@ from benchmarks.attention.cases import CASES
 from benchmarks.attention.field import Field, label
 from benchmarks.namespaces import LINK, SENT_BYTES, launched, two_namespaces
 from benchmarks.timing import Ratio, Work, in_turns, on_one_rank, say_row, start_ranks, timed
-from planner._spec.hardware import presets, read_hardware
+from planner.spec.hardware import presets, read_hardware
 
 
 def limit(bytes_a_second: float | None) -> None:

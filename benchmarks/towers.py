@@ -9,10 +9,10 @@ patches, and each of 60 small ones has from 8 to 40 a side. Each figure is the w
 import numpy as np
 
 import planner
-from planner._dealing import PAIRS_A_WIDTH
-from planner._figures import imbalance
-from planner._plan import compiled_of
-from planner._ranges import RangeTable, ints, total_by
+from planner.cost.counts import imbalance
+from planner.ir.ranges import RangeTable, ints, total_by
+from planner.layouts.by_document import PAIRS_A_WIDTH
+from planner.plan import compiled_of
 
 RANKS, LARGE, SMALL = 8, 128 * 128, 60
 TOWER = {"sequence": "vision", "mask": "full", "layers": 32, "heads": 16, "head_dim": 80}

@@ -1,6 +1,6 @@
 """Compile a context-parallel spec into a plan. Only the names in `__all__` are public."""
 
-from planner._errors import SpecError
-from planner._plan import Plan, compile
+from planner.errors import SpecError
+from planner.plan import Plan, compile
 
 __all__ = ["Plan", "SpecError", "compile"]

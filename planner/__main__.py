@@ -1,3 +1,3 @@
-from planner._cli import main
+from planner.cli.main import main
 
 main()

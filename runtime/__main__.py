@@ -1,3 +1,3 @@
-from runtime._cli import main
+from runtime.tools.cli import main
 
 main()

@@ -24,9 +24,9 @@ from typer.testing import CliRunner
 import planner
 import runtime
 from examples.small_gpt import GPT
-from planner._cli import app
-from planner._spec.hardware import Hardware, read_hardware
-from planner._spec.schema import Spec
+from planner.cli.main import app
+from planner.spec.hardware import Hardware, read_hardware
+from planner.spec.schema import Spec
 from tests.runtime import test_own_model_meshes as meshes
 from tests.runtime import test_own_multimodal as captions
 from tests.runtime.test_trainer import launched, samples
@@ -188,7 +188,7 @@ def test_python_in_the_manual_runs_on_real_ranks(ranks, tmp_path, index):
 
 @pytest.mark.parametrize("block", [block for block in blocks("python") if block.indented], ids=str)
 def test_an_excerpt_stands_in_the_source(block):
-    sources = [ROOT / "planner/_spec/families.py", ROOT / "runtime/_models/families.py"]
+    sources = [ROOT / "planner/spec/hf_text.py", ROOT / "runtime/adapters/hf/families.py"]
     assert "".join(block.text.split()) in "".join("".join(path.read_text().split()) for path in sources)
 
 

@@ -13,7 +13,7 @@ from benchmarks.attention.alone import IN_FLOAT32, Attention, one_process_ways, 
 from benchmarks.attention.cases import Case
 from benchmarks.attention.contenders import Contender
 from benchmarks.timing import Work, in_turns, timed
-from planner._plan import compiled_of
+from planner.plan import compiled_of
 
 # The largest difference between two results, as a share of the largest entry.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}

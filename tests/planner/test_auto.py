@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import planner
-from planner._auto.search import Search
-from planner._cost.prediction import predict
-from planner._plan import compiled_of
-from planner._verify import verify
+from planner.auto.search import Search
+from planner.cost.prediction import predict
+from planner.plan import compiled_of
+from planner.verify import verify
 from tests.planner.test_cost import machine
 from tests.support.plans import explained
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import planner
 from benchmarks.placement import KEY_BYTES, SHARE, pack, spec
-from planner._plan import compiled_of
-from planner._verify import verify
+from planner.plan import compiled_of
+from planner.verify import verify
 from tests.support.oracle import dense_mask
 from tests.support.plans import explained, ranges_of, small_spec
 
@@ -137,7 +137,7 @@ def test_the_longest_sequence_does_not_overflow():
 
 def test_another_process_reaches_the_same_layout():
     code = (
-        "import planner; from benchmarks.placement import pack, spec; from planner._plan import compiled_of;"
+        "import planner; from benchmarks.placement import pack, spec; from planner.plan import compiled_of;"
         "layout = compiled_of(planner.compile(spec(16, pack(16, 3)))).layout('text');"
         "print([[list(pair) for pair in layout.ranges(rank)] for rank in range(16)])"
     )

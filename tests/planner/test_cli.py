@@ -7,8 +7,8 @@ import sys
 import pytest
 import yaml
 
-from planner._cli import main
-from planner._spec.files import shipped_folder
+from planner.cli.main import main
+from planner.spec.files import shipped_folder
 from tests.planner.test_config import LLAMA
 from tests.support.plans import small_spec
 

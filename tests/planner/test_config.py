@@ -5,7 +5,7 @@ import json
 import pytest
 
 import planner
-from planner._plan import compiled_of
+from planner.plan import compiled_of
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 8, "num_hidden_layers": 4}
 LLAMA = {"model_type": "llama", "num_key_value_heads": 2, **SIZES}

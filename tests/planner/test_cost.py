@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 import planner
-from planner._cost.prediction import predict
-from planner._plan import compiled_of
+from planner.cost.prediction import predict
+from planner.plan import compiled_of
 from tests.support.plans import explained, small_spec
 
 FREE = 1e9

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import planner
-from planner._plan import compiled_of
+from planner.plan import compiled_of
 from tests.planner.test_cli import run  # noqa: F401
 
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import planner
-from planner._spec.hardware import presets, read_hardware
+from planner.spec.hardware import presets, read_hardware
 from tests.support.plans import explained, small_spec
 
 FILE = """\

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import planner
-from planner._import import import_spec
+from planner.cli.megatron import import_spec
 from tests.planner.test_cli import run  # noqa: F401
 from tests.support.plans import ranges_of
 

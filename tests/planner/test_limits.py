@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 import planner
-from planner._spec.yaml_text import MAX_BYTES
+from planner.spec.yaml_reader import MAX_BYTES
 from tests.planner.test_config import LLAMA
 from tests.support.plans import small_spec
 

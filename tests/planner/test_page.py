@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import planner
-from planner._cost.prediction import predict
-from planner._explain.export import as_dot
-from planner._explain.page import as_html
-from planner._explain.page.maps import owners, traffic_matrix
-from planner._plan import compiled_of
+from planner.cost.prediction import predict
+from planner.explain.export import as_dot
+from planner.explain.html import as_html
+from planner.explain.html.heatmaps import owners, traffic_matrix
+from planner.plan import compiled_of
 from tests.planner.test_cost import machine
 from tests.support.plans import explained, small_spec
 

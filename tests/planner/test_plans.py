@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import planner
-from planner._compiled import CACHED_BINDINGS
-from planner._graph import plan_graph
-from planner._plan import compiled_of
-from planner._steps import Attend, Transfer
-from planner._verify import verify
+from planner.binding.bound_plan import CACHED_BINDINGS
+from planner.explain.graph import plan_graph
+from planner.ir.steps import Attend, Transfer
+from planner.plan import compiled_of
+from planner.verify import verify
 from tests.runtime.test_attention import LAYOUTS, STRATEGIES
 from tests.support.oracle import dense_mask
 from tests.support.plans import explained, ranges_of, small_spec
@@ -160,7 +160,7 @@ def test_a_plan_can_be_copied_and_sent_to_another_process(clone):
 
 def test_the_planner_imports_neither_torch_nor_the_runtime():
     program = (
-        "import sys, planner, planner._cli; planner.compile('llama3-8b-128k').explain();"
+        "import sys, planner, planner.cli.main; planner.compile('llama3-8b-128k').explain();"
         "print(sorted({'torch', 'runtime', 'transformers'} & sys.modules.keys()))"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True, timeout=120)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planner._ranges import RangeTable, ints
+from planner.ir.ranges import RangeTable, ints
 
 tables = st.lists(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), max_size=4), min_size=3, max_size=3)
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import planner
-from planner._spec.hardware import read_hardware
+from planner.spec.hardware import read_hardware
 from tests.support.plans import explained
 
 FOLDER = Path(__file__).parent / "data" / "version1"

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import planner
-from planner._plan import compiled_of
+from planner.plan import compiled_of
 
 CLEAN = """\
 dtype: bfloat16

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import planner
 from benchmarks.placement import pack
-from planner._order import actions
-from planner._plan import compiled_of
-from planner._steps import Attend, Transfer
-from planner._verify import verify
+from planner.ir.steps import Attend, Transfer
+from planner.plan import compiled_of
+from planner.schedule.actions import actions
+from planner.verify import verify
 from tests.planner.test_plans import problems, times_computed
 from tests.support.oracle import dense_mask
 from tests.support.plans import explained, ranges_of, small_spec

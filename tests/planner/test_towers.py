@@ -7,11 +7,11 @@ import pytest
 
 import planner
 from benchmarks import towers
-from planner._explain.export import as_dot, as_json
-from planner._explain.page import as_html
-from planner._handover import Features, Handover
-from planner._plan import compiled_of
-from planner._verify import verify
+from planner.binding.feature_routing import Features, Handover
+from planner.explain.export import as_dot, as_json
+from planner.explain.html import as_html
+from planner.plan import compiled_of
+from planner.verify import verify
 
 IMAGES = [40, 8, 12, 4, 20, 8]
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import planner
-from planner._bands import Bands
-from planner._errors import VerificationError
-from planner._plan import compiled_of
-from planner._ranges import RangeTable
-from planner._steps import Transfer
-from planner._verify import check_layout, verify_passes
+from planner.errors import VerificationError
+from planner.ir.bands import Bands
+from planner.ir.ranges import RangeTable
+from planner.ir.steps import Transfer
+from planner.plan import compiled_of
+from planner.verify import check_layout, verify_passes
 from tests.support.plans import small_spec
 
 

@@ -159,7 +159,7 @@ def test_a_model_without_dropout_leaves_the_callers_random_stream_alone():
 def test_a_transformers_that_is_too_old_is_named():
     model, plan = tiny(), planner.compile({"topology": {"cp": 1}})
     with (
-        patch("runtime._models.pretrained.transformers.__version__", "5.17.0.dev0"),
+        patch("runtime.adapters.hf.wrap.transformers.__version__", "5.17.0.dev0"),
         pytest.warns(UserWarning, match=r"transformers 5\.17\.0\.dev0\. Upgrade to 5\.27"),
     ):
         runtime.apply(plan, model)

@@ -16,18 +16,18 @@ from torch.utils._pytree import tree_leaves
 
 import planner
 import runtime
-from planner._cost.prediction import predict
-from planner._plan import compiled_of
-from planner._spec.hardware import presets, read_hardware
-from runtime._calibrate import calibrate
-from runtime._calibrate.kernel import fit
-from runtime._kernels.cpu import widens_below
+from planner.cost.prediction import predict
+from planner.plan import compiled_of
+from planner.spec.hardware import presets, read_hardware
+from runtime.kernels.cpu.kernel import widens_below
+from runtime.tools.calibrate import calibrate
+from runtime.tools.calibrate.kernel import fit
 from tests.support.plans import explained, small_spec
 
 
 def quick_calibration(path, in_node=None):
     environment = {} if in_node is None else {"LOCAL_WORLD_SIZE": str(in_node)}
-    with patch("runtime._calibrate.kernel._LONGEST", 256), patch.dict(os.environ, environment):
+    with patch("runtime.tools.calibrate.kernel._LONGEST", 256), patch.dict(os.environ, environment):
         return calibrate(Path(path), dtypes=["float32"], repeats=1)
 
 
@@ -44,7 +44,9 @@ def test_calibration_writes_a_file_that_a_spec_can_name(ranks, tmp_path, cp, in_
 
 
 def refused(path, full_disk=False):
-    figures = patch("runtime._calibrate._figures", return_value=read_hardware(path).model_dump() if full_disk else None)
+    figures = patch(
+        "runtime.tools.calibrate._figures", return_value=read_hardware(path).model_dump() if full_disk else None
+    )
     no_space = patch.object(Path, "replace", side_effect=OSError(28, "No space left on device"))
     with figures, no_space, pytest.raises(planner.SpecError) as error:
         quick_calibration(path)

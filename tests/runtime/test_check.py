@@ -12,10 +12,10 @@ from torch import nn
 
 import planner
 import runtime
-from planner._plan import compiled_of
-from runtime._check.command import check_spec
-from runtime._check.report import Report
-from runtime._program import Program
+from planner.plan import compiled_of
+from runtime.attn.program import Program
+from runtime.tools.checking.command import check_spec
+from runtime.tools.checking.report import Report
 from tests.support.launch import torchrun
 from tests.support.models import restarting_positions, tiny, token_ids
 from tests.support.plans import small_spec

@@ -14,10 +14,11 @@ from torch.profiler import profile
 
 import planner
 import runtime
-from runtime._kernels import cpu, cpu_pieces
-from runtime._kernels.base import Tile
-from runtime._kernels.cpu_bands import BandMasks
-from runtime._kernels.cpu_pieces import runs
+from runtime.kernels.base import Tile
+from runtime.kernels.cpu import kernel as cpu
+from runtime.kernels.cpu import tiling
+from runtime.kernels.cpu.band_masks import BandMasks
+from runtime.kernels.cpu.tiling import runs
 from tests.support.attention_cases import Case, check, differences
 from tests.support.oracle import dense_attention
 
@@ -99,7 +100,7 @@ def times_covered(tiles):
 @settings(max_examples=60, derandomize=True, database=None, deadline=None)
 @given(disjoint_tiles(), st.booleans(), st.booleans(), st.sampled_from([0, 300, torch.inf]))
 def test_the_calls_of_the_fused_kernel_hold_each_pair_once(tiles, dense, half, below):
-    with patch.object(cpu_pieces, "_HALF_BLOCK", (200, 592)):
+    with patch.object(tiling, "_HALF_BLOCK", (200, 592)):
         pieces = [piece for run in runs(tiles, dense=dense, half=half, widens_below=below) for piece in run.pieces]
     assert np.array_equal(times_covered(tile for piece in pieces for tile in piece), times_covered(tiles))
     assert all(tile.is_rectangle and tile[:2] == piece[0][:2] for piece in pieces if piece[1:] for tile in piece)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import planner
 import runtime
-from runtime._transport import patient_threads
+from runtime.comm.transport import patient_threads
 from tests.support.attention_cases import Case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the batch policy is Linux's")

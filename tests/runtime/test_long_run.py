@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import planner
 import runtime
-from planner._compiled import CACHED_BINDINGS, Compiled
+from planner.binding.bound_plan import CACHED_BINDINGS, Compiled
 from tests.support.models import restarting_positions, tiny, token_ids
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import runtime
-from runtime._models.wrapping import is_wrapped
+from runtime.base.patching import is_wrapped
 from tests.support.plain_models import (
     HEADS,
     TEXT,

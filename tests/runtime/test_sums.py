@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planner._steps import Value
-from runtime._store import Store, Sum
+from planner.ir.steps import Value
+from runtime.kernels.accumulators import Store, Sum
 from tests.support.attention_cases import Case, differences
 from tests.support.determinism import deterministic
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import planner
 import runtime
-from runtime._kernels.cpu import CpuKernel
+from runtime.kernels.cpu.kernel import CpuKernel
 from tests.runtime.test_attention import STRATEGIES, degree
 from tests.support.attention_cases import Case, differences
 from tests.support.models import tiny, token_ids

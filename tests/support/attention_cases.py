@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import planner
 import runtime
-from planner._plan import compiled_of
+from planner.plan import compiled_of
 from tests.support.oracle import dense_attention, dense_mask
 from tests.support.spies import computed_pairs, sent_bytes
 

@@ -1,8 +1,8 @@
 """Short ways to make and read plans in tests."""
 
 import planner
-from planner._explain.export import as_json
-from planner._plan import compiled_of
+from planner.explain.export import as_json
+from planner.plan import compiled_of
 
 
 def small_spec(cp=2, strategy="ring", ulysses=None, attention=None, **text):

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch.distributed as dist
 
-from runtime import _kernels
+from runtime import kernels
 
 
 @contextmanager
@@ -35,6 +35,6 @@ def computed_pairs():
         return forward
 
     with ExitStack() as stack:
-        for kernel in (_kernels._FALLBACK, *(kernel for fused in _kernels._FUSED.values() for kernel in fused)):
+        for kernel in (kernels._FALLBACK, *(kernel for fused in kernels._FUSED.values() for kernel in fused)):
             stack.enter_context(patch.object(kernel, "forward", spying(kernel.forward)))
         yield counts

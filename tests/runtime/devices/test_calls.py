@@ -11,14 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import planner
 import runtime
-from planner._plan import compiled_of
-from planner._spec.resolve import Heads
-from planner._steps import Attend
-from runtime import _kernels
-from runtime._kernels import cuda_efficient
-from runtime._kernels.base import Tile
-from runtime._kernels.windows import grouped, joined, sorted_out
-from runtime._program import Program
+from planner.ir.steps import Attend
+from planner.plan import compiled_of
+from planner.spec.resolve import Heads
+from runtime import kernels as registry
+from runtime.attn.program import Program
+from runtime.kernels.base import Tile
+from runtime.kernels.device import cuda_efficient
+from runtime.kernels.device.windows import grouped, joined, sorted_out
 from tests.runtime.devices.test_contracts import each_kernel, each_vendor, on
 from tests.support.attention_cases import Case, check
 from tests.support.vendors import standing_in
@@ -146,7 +146,7 @@ class AttentionOps(TorchDispatchMode):
 @contextmanager
 def on_the_meta_device():
     with (
-        patch.dict(_kernels._FUSED, {"meta": _kernels._FUSED["cuda"]}),
+        patch.dict(registry._FUSED, {"meta": registry._FUSED["cuda"]}),
         patch("torch.cuda.get_device_capability", lambda device: (9, 0)),
         patch("torch.is_autocast_enabled", lambda device: False),
         patch("torch.autocast", lambda device, enabled: torch.no_grad()),

@@ -11,9 +11,10 @@ from hypothesis import HealthCheck, given, settings
 
 import planner
 import runtime
-from runtime._kernels import npu, packing
-from runtime._kernels.overlay import Overlay
-from runtime._kernels.windows import Window
+from runtime.kernels.device import launches as packing
+from runtime.kernels.device import npu
+from runtime.kernels.device.dense_mask import Overlay
+from runtime.kernels.device.windows import Window
 from tests.runtime.devices import problems
 from tests.runtime.devices.problems import PLACEMENTS, PROBLEMS, TOLERANCES, kernels_of, needs_the_fallback, problem
 from tests.runtime.test_attention_features import cases
@@ -89,7 +90,7 @@ def tight_limits():
         return launches(*args[:2], replace(args[2], sequences=min(args[2].sequences, 5), tokens=9), **keywords)
 
     launches = packing.launches
-    with patch("runtime._kernels.device.launches", limits), patch.multiple(packing, _MASKED_BLOCK=(3, 4)):
+    with patch("runtime.kernels.device.base.launches", limits), patch.multiple(packing, _MASKED_BLOCK=(3, 4)):
         yield
 
 

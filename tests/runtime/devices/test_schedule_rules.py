@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import planner
 import runtime
-from runtime import _groups
-from runtime._transport import Group
+from runtime.comm import mesh
+from runtime.comm.transport import Group
 from tests.runtime.test_attention import STRATEGIES, degree
 from tests.support.attention_cases import Case
 from tests.support.models import tiny, token_ids
@@ -85,7 +85,7 @@ def recording():
 
     send, recv = dist.ProcessGroup.send, dist.ProcessGroup.recv
     with ExitStack() as stack:
-        stack.enter_context(patch.object(_groups, "_made", {}))
+        stack.enter_context(patch.object(mesh, "_made", {}))
         stack.enter_context(patch.object(dist, "get_backend_config", lambda group: "cpu:hccl"))
         stack.enter_context(patch.object(dist, "batch_isend_irecv", batch))
         stack.enter_context(patch.multiple(dist.ProcessGroup, send=unbatched(send), recv=unbatched(recv)))

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from runtime import _kernels
+from runtime import kernels as registry
 from tests.support.vendors import cuda, dense, npu
 
 
@@ -20,9 +20,9 @@ def standing_in(vendor, *, float64=True, capability=(9, 0)):
     float64: the one departure from the contracts. Both sides accept it, so that results can be held to 1e-9.
     """
     {"cuda": cuda, "npu": npu}[vendor].register()
-    kernels, extra = _kernels._FUSED[vendor], (torch.float64,) * float64
+    kernels, extra = registry._FUSED[vendor], (torch.float64,) * float64
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(_kernels._FUSED, {"cpu": kernels, vendor: ()}))
+        stack.enter_context(patch.dict(registry._FUSED, {"cpu": kernels, vendor: ()}))
         stack.enter_context(patch("torch.cuda.get_device_capability", lambda device: capability))
         stack.enter_context(patch.object(dense, "EXTRA_DTYPES", extra))
         for kernel in kernels:
@@ -33,7 +33,7 @@ def standing_in(vendor, *, float64=True, capability=(9, 0)):
 @contextmanager
 def without_flash():
     """float64 would otherwise reach the efficient kernel only with a bias or a mask."""
-    with patch.object(_kernels._FUSED["cpu"][0], "dtypes", ()):
+    with patch.object(registry._FUSED["cpu"][0], "dtypes", ()):
         yield
 
 

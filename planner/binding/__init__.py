@@ -1,0 +1,1 @@
+"""A spec bound to the shapes of one batch."""

@@ -1,0 +1,142 @@
+"""The hardware that a spec names, as prices in seconds. Arrays have one entry for each rank."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.ir.bands import ALL_ROWS, Bands
+from planner.ir.ranges import Ints
+from planner.spec.hardware import Hardware, Link, presets, read_hardware
+from planner.spec.resolve import Heads
+from planner.spec.schema import ITEM_BYTES, Spec
+
+Floats = NDArray[np.float64]
+
+_DEFAULT = "h100"
+_DEFAULT_FOR_KERNEL = {"cpu": "cpu", "npu": "ascend-910b"}
+# A partial tile's mask is read as bool, written as float32, and read again by the kernel.
+_MASK_BYTES = 9
+
+
+def sum_by(rank: Ints, amounts: NDArray[np.generic], ranks: int) -> Floats:
+    """It adds in the order given, so that every machine gets the same bits and so the same plan."""
+    return np.bincount(rank, amounts.astype(np.float64), ranks).astype(np.float64)
+
+
+def max_by(rank: Ints, amounts: Floats, floor: Floats) -> Floats:
+    most = floor.copy()
+    np.maximum.at(most, rank, amounts)
+    return most
+
+
+class Work(NamedTuple):
+    """What some tiles ask of a kernel. All but `calls` and `masked` count each head and row.
+
+    diagonal: the queries whose row a diagonal cuts, twice where both do. masked: the pairs under a general mask.
+    queries, keys: those of all tiles. call_queries, call_keys: the most that one call has.
+    """
+
+    calls: Floats
+    pairs: Floats
+    diagonal: Floats
+    masked: Floats
+    queries: Floats
+    keys: Floats
+    call_queries: Floats
+    call_keys: Floats
+
+    @classmethod
+    def of(cls, tiles: Bands, heads: Ints, kv_heads: Ints, *, rows: int, strip: int | None) -> "Work":
+        ranks, height = len(heads), tiles.q1 - tiles.q0
+        copies = np.where(tiles.row == ALL_ROWS, float(rows), 1.0)
+        near = np.clip(tiles.k1 - 1 + tiles.near - tiles.q0, 0, height)
+        far = np.clip(tiles.q1 - 1 - tiles.k0 - tiles.far, 0, height)
+        counts = (tiles.pairs(), height, tiles.k1 - tiles.k0)
+        pairs, queries, keys = (copies * count.astype(np.float64) for count in counts)
+        amounts = (pairs, copies * (near + far), pairs * tiles.partial, queries, keys)
+        pairs, diagonal, masked, all_queries, all_keys = (sum_by(tiles.rank, each, ranks) for each in amounts)
+        if strip is None:
+            calls, queries, keys = (pairs > 0).astype(np.float64), all_queries, all_keys
+        else:
+            calls = sum_by(tiles.rank, 1 + np.maximum(near, far) // strip, ranks)
+            queries, keys = (max_by(tiles.rank, each, np.zeros(ranks)) for each in (queries, keys))
+        sizes = (all_queries * heads, all_keys * kv_heads, queries * heads, keys * kv_heads)
+        return cls(calls, pairs * heads, diagonal * heads, masked, *sizes)
+
+    def moved_bytes(self, sizes: Heads, item: int, *, backward: bool) -> Floats:
+        """Around each call its operands are read, and its results are written and added to wide sums."""
+        summed, both = 2 * item + 2 * max(item, 4), sizes.head_dim + sizes.value_dim
+        if backward:
+            query, key = sizes.head_dim * summed + (both + sizes.value_dim) * item, both * (item + summed)
+        else:
+            query, key = sizes.value_dim * summed + sizes.head_dim * item, both * item
+        return self.queries * query + self.keys * key + self.masked * _MASK_BYTES
+
+
+def pair_flops(sizes: Heads, *, backward: bool) -> int:
+    """Two products forward and five backward."""
+    return 2 * (3 * sizes.head_dim + 2 * sizes.value_dim if backward else sizes.head_dim + sizes.value_dim)
+
+
+@dataclass(frozen=True, eq=False)
+class Machine:
+    """stated: the spec names the hardware. node: the node of each rank of the first CP group."""
+
+    hardware: Hardware
+    stated: bool
+    dtype: str
+    node: Ints
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Machine":
+        topology = spec.topology
+        hardware = topology.hardware or _DEFAULT_FOR_KERNEL.get(topology.kernel, _DEFAULT)
+        if isinstance(hardware, str):
+            hardware = read_hardware(presets()[hardware])
+        node = np.arange(topology.cp) * topology.tp // (topology.ranks_per_node or hardware.ranks_per_node)
+        return cls(hardware, topology.hardware is not None, spec.dtype, node)
+
+    @property
+    def item(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def wide(self) -> int:
+        return max(self.item, 4)
+
+    @property
+    def step_seconds(self) -> float:
+        return self.hardware.step_us * 1e-6
+
+    @property
+    def links(self) -> tuple[Link, Link]:
+        """Inside a node, and between nodes."""
+        return self.hardware.inside_node, self.hardware.between_nodes or self.hardware.inside_node
+
+    def copy_seconds(self, moved_bytes: Floats) -> Floats:
+        return moved_bytes / (self.hardware.memory_gb_per_s * 1e9)
+
+    def kernel_seconds(self, work: Work, sizes: Heads, *, backward: bool) -> Floats:
+        speeds = self.hardware.kernel.nearest(self.dtype)[1]
+        speed = speeds.backward if backward else speeds.forward
+        flops = (work.pairs + work.diagonal * speed.diagonal_keys) * pair_flops(sizes, backward=backward)
+        products = (flops + work.pairs * speed.softmax_flops) / (speed.tflops * 1e12)
+        copies = self.copy_seconds(work.moved_bytes(sizes, self.item, backward=backward))
+        return products + copies + work.calls * speed.call_us * 1e-6
+
+    def wire_seconds(self, sender: Ints, receiver: Ints, size: Floats) -> tuple[Floats, Floats]:
+        """How long each rank's links take over some messages, and how much of that is lost to computing."""
+        ranks, crossing = len(self.node), self.node[sender] != self.node[receiver]
+        busy, lost = np.zeros(ranks), np.zeros(ranks)
+        for link, own in zip(self.links, (~crossing, crossing), strict=True):
+            if not own.any():
+                continue
+            ends, sizes = (sender[own], receiver[own]), size[own]
+            seconds = np.maximum(*(sum_by(end, sizes, ranks) for end in ends)) / (link.gb_per_s * 1e9)
+            for end in ends if link.peer_gb_per_s else ():
+                seconds = max_by(end, sizes / ((link.peer_gb_per_s or link.gb_per_s) * 1e9), seconds)
+            busy = np.maximum(busy, seconds + (seconds > 0) * link.latency_us * 1e-6)
+            lost += seconds * (1 - link.overlap)
+        return busy, lost

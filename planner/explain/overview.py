@@ -1,0 +1,152 @@
+"""The one screen of `planner explain`."""
+
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+from rich.text import Text
+
+from planner.binding.bound_plan import Compiled
+from planner.cost.counts import Figures, batch_rows, imbalance
+from planner.explain.ascii_art import mask_picture, ranks_a_symbol, token_bar
+from planner.explain.feature_routing import handover_lines
+from planner.explain.formatting import colour, counted, few, in_bytes, in_short, line, table
+from planner.explain.predictions import predictions
+from planner.explain.steps import step_line
+from planner.spec.resolve import cp_of
+from planner.spec.schema import Attention
+
+_BAR_WIDTH = 64
+_RANKS_SHOWN = 8
+_STEPS_SHOWN = (5, 3)
+
+
+def overview(compiled: Compiled) -> list[Text]:
+    lines = [title(compiled)]
+    for name in compiled.spec.sequences:
+        lines += [Text(), *_sequence(compiled, name)]
+    for name in compiled.spec.attention:
+        figures = Figures.of(compiled, name)
+        lines += [Text(), attention_title(compiled, name), *_steps(compiled, name, figures)]
+        lines += [Text(), *_mask_and_balance(compiled, name, figures)]
+    return [*lines, *handover_lines(compiled), Text(), *predictions(compiled)]
+
+
+def title(compiled: Compiled) -> Text:
+    spec, source = compiled.spec, compiled.root.origin.name
+    axes = {"cp": spec.topology.cp, "dp": spec.topology.dp, "tp": spec.topology.tp if spec.topology.tp > 1 else None}
+    facts = [spec.model, " x ".join(f"{axis} {size}" for axis, size in axes.items() if size), spec.dtype]
+    facts.append(f"batch {batch_rows(compiled)}")
+    return line((Path(source).stem if source else "Plan", "bold"), ": ", ", ".join(filter(None, facts)))
+
+
+def attention_title(compiled: Compiled, name: str) -> Text:
+    layer, sizes = compiled.spec.attention[name], compiled.heads(name)
+    cp = cp_of(compiled.spec, layer.sequence)
+    degree, strategy = compiled.degree(name), str(layer.strategy)
+    if 1 < degree < cp or strategy == "hybrid":
+        strategy += f" (ulysses {degree} x {cp // degree})"
+    heads = f"{sizes.heads} / {sizes.kv_heads} heads of {sizes.head_dim}"
+    heads += f" ({sizes.value_dim} for values)" * (sizes.value_dim != sizes.head_dim)
+    facts = [counted(layer.layers or 1, "layer"), _mask_words(layer, planned=name in compiled.masks), heads]
+    if len(compiled.spec.sequences) > 1:
+        facts.insert(1, " on ".join(dict.fromkeys(compiled.sequences_of(name))))
+    return line((f"Attention {name}", "bold"), f": {', '.join(facts)}, ", (strategy, "bold"))
+
+
+def _mask_words(layer: Attention, *, planned: bool) -> str:
+    mask = str(layer.mask)
+    if planned:
+        mask = "general" if mask == "general" else f"{mask} and general"
+    elif mask == "general":
+        mask = "general (none is bound, so counted as full)"
+    return mask + "".join(f", {key} {size:,}" for key in ("window", "chunk") if (size := getattr(layer, key)))
+
+
+def _shown(amounts: list[int]) -> list[int | None]:
+    """All ranks if they are few. Otherwise the first ones, the fullest and the last, with None for a gap."""
+    if len(amounts) <= _RANKS_SHOWN:
+        return list(range(len(amounts)))
+    rows: list[int | None] = []
+    for rank in sorted({0, 1, 2, 3, int(np.argmax(amounts)), len(amounts) - 1}):
+        rows += [rank] if rank == 0 or rows[-1] == rank - 1 else [None, rank]
+    return rows
+
+
+def sequence_title(compiled: Compiled, name: str) -> Text:
+    sequence, shape, layout = compiled.spec.sequences[name], compiled.shape(name), compiled.layout(name)
+    documents = sorted({len(row.documents) for row in shape.rows})
+    facts = [counted(shape.length, "token"), f"{documents[0]} to " * (len(documents) > 1)]
+    facts[-1] += counted(documents[-1], "document")
+    facts += ["padded"] * any(row.padding for row in shape.rows)
+    cp, degree = cp_of(compiled.spec, name), sequence.ulysses or 1
+    how = sequence.layout + f" over a ring of {cp // degree}" * (degree > 1)
+    how += f" in each of {layout.rows // cp} teams of {counted(cp, 'rank')}" * (cp < layout.rows)
+    return line((f"Sequence {name}", "bold"), f": {', '.join(facts)}, ", (how, "bold"))
+
+
+def _sequence(compiled: Compiled, name: str) -> list[Text]:
+    sequence, shape, layout = compiled.spec.sequences[name], compiled.shape(name), compiled.layout(name)
+    sizes = layout.sizes().tolist()
+    rows: list[list[str | Text]] = [
+        ["..."]
+        if rank is None
+        else [f"rank {rank}", token_bar(layout, rank, shape.length, _BAR_WIDTH), f"{sizes[rank]:,}"]
+        for rank in _shown(sizes)
+    ]
+    lines = [sequence_title(compiled, name)]
+    lines += table(rows, "llr", header=False)
+    if sequence.modules:
+        lines.append(line(f"  Split only inside {few(sequence.modules)}."))
+    if sequence.gather:
+        lines.append(
+            line(f"  Gathered around {few(sequence.gather)}, which mix tokens: each document runs alone there.")
+        )
+    return lines
+
+
+def _steps(compiled: Compiled, name: str, figures: Figures) -> list[Text]:
+    steps, (head, tail) = figures.schedule.forward.steps, _STEPS_SHOWN
+    sequence = compiled.sequences_of(name)[0]
+    most, length = compiled.layout(sequence).sizes().max(), compiled.shape(sequence).length
+    rows: list[list[str]] = [["step", "what, on the busiest rank", "[batch, heads, tokens, dim]", "sends or computes"]]
+    rows.append(["split", f"{most:,} of {counted(length, 'token')}, once a batch", "", ""])
+    if len(steps) > head + tail + 1:
+        rows += [list(step_line(figures, step)) for step in steps[:head]]
+        rows.append([f"... {len(steps) - head - tail:,} more steps, up to '{steps[-tail - 1].name}'"])
+        steps = steps[-tail:]
+    rows += [list(step_line(figures, step)) for step in steps]
+    rows += [["gather, reduce", "outputs and loss, once a batch", "", ""]] * (not compiled.in_tower(name))
+    return table(rows, "lllr")
+
+
+def _mask_and_balance(compiled: Compiled, name: str, figures: Figures) -> list[Text]:
+    queries, keys = (compiled.shape(sequence).length for sequence in compiled.sequences_of(name))
+    size = 8 if figures.ranks <= 4 else 16
+    picture = [line(("mask by owner", "dim")), *mask_picture(figures, queries, keys, size)]
+    pairs, sent = figures.pairs, figures.sent_bytes(figures.schedule.forward)
+    rows: list[list[str | Text]] = [["rank", "heads", "work", "pairs", "sends"]]
+    together = ranks_a_symbol(figures.ranks)
+    for rank in _shown(pairs):
+        if rank is None:
+            rows.append(["..."])
+            continue
+        bar = Text("█" * round(24 * pairs[rank] / max(*pairs, 1)), colour(rank // together))
+        heads = "{}:{}".format(*figures.schedule.inner.queries.heads[rank])
+        rows.append([str(rank), heads, bar, in_short(pairs[rank]), in_bytes(sent[rank])])
+    lines = []
+    for left, right in zip_longest(picture, table(rows, "rllrr"), fillvalue=None):
+        cell = left or Text()
+        cell.align("left", 2 * size)
+        lines.append(line("  ", cell, "  ", right or ""))
+    notes = [f"0 to 9 and then letters count the ranks{f' in steps of {together}' * (together > 1)}"]
+    notes *= figures.ranks > 10
+    notes += ["it shows head 0"] * (compiled.degree(name) > 1)
+    notes += ["it shows row 0"] * bool((figures.schedule.mask.row > 0).any())
+    lines += [line((f"  In the mask, {'; '.join(notes)}.", "dim"))] * bool(notes)
+    backward = max(figures.sent_bytes(figures.schedule.backward))
+    balance = line("  Work is ", (f"{imbalance(pairs):.2f}", "bold"), " max / mean. ")
+    return [
+        *lines,
+        balance.append(f"A rank sends up to {in_bytes(max(sent))} a layer, and {in_bytes(backward)} in backward."),
+    ]

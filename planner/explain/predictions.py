@@ -1,0 +1,90 @@
+"""What the cost model predicts for a plan, in words and as JSON."""
+
+from collections import defaultdict
+from typing import Any
+
+from rich.text import Text
+
+from planner.auto.heuristic import FEW_TOKENS_A_RANK
+from planner.auto.options import kinds_of
+from planner.binding.bound_plan import Compiled
+from planner.cost.prediction import Prediction, predict
+from planner.explain.choices import alternatives, cells, columns, why
+from planner.explain.formatting import few, in_bytes, in_seconds, line, table
+
+_ALTERNATIVES_SHOWN = 4
+
+
+def step_seconds(compiled: Compiled) -> float:
+    """Attention in all layers, forward and backward."""
+    return sum((layer.layers or 1) * predict(compiled, name).seconds for name, layer in compiled.spec.attention.items())
+
+
+def hardware_words(compiled: Compiled) -> str:
+    machine = compiled.root.machine
+    dtype = machine.hardware.kernel.nearest(machine.dtype)[0]
+    notes = ["the default"] * (not machine.stated) + [f"at the speed of {dtype}"] * (dtype != machine.dtype)
+    return machine.hardware.name + f" ({', '.join(notes)})" * bool(notes)
+
+
+def path_words(found: Prediction) -> str:
+    """The critical path, as the share of each kind of step and the ranks that it runs through."""
+    path = [*found.forward.critical_path, *found.backward.critical_path]
+    kinds: dict[str, float] = defaultdict(float)
+    ranks: dict[str, float] = defaultdict(float)
+    for part in path:
+        kinds[part.step.kind] += (part.end - part.begin) / found.seconds
+        ranks[str(part.rank)] += part.end - part.begin
+    largest, names = (sorted(times, key=times.__getitem__, reverse=True) for times in (kinds, ranks))
+    shares = [f"{kind} {kinds[kind]:.0%}" for kind in largest[:3] if kinds[kind] > 0.005]
+    return f"{', '.join(shares)}, on rank{'s' * (len(names) > 1)} {few(names, 3)}"
+
+
+def choice_words(compiled: Compiled, sequence: str) -> str:
+    """What `auto` did, for a sequence in `compiled.choices`."""
+    count, stand_in = len(alternatives(compiled, sequence)), compiled.choices[sequence].stand_in
+    if count == 1:
+        return "took the only option that the spec leaves."
+    if count:
+        batch = f" for batches of up to {stand_in:,} tokens" if stand_in else ""
+        return f"chose the first of {count}{batch}, by the predictions for a step."
+    if compiled.spec.topology.cp == 1 or not kinds_of(compiled.spec, sequence):
+        return "had nothing to weigh."
+    return f"took an even split without a search, as it does below {FEW_TOKENS_A_RANK} tokens a rank."
+
+
+def predictions(compiled: Compiled) -> list[Text]:
+    total = f": attention takes {in_seconds(step_seconds(compiled))} a step, forward and backward"
+    lines = [line((f"Predicted on {hardware_words(compiled)}", "bold"), total)]
+    rows = [["a layer of", "forward", "backward", "exposed transfers", "peak memory", "critical path"]]
+    for name in compiled.spec.attention:
+        found = predict(compiled, name)
+        times = map(in_seconds, (found.forward.seconds, found.backward.seconds, found.exposed))
+        rows.append([name, *times, in_bytes(found.memory.max()), path_words(found)])
+    lines += table(rows, "lrrrrl")
+    for name in compiled.choices:
+        lines += [Text(), line((f"Auto for {name}", "bold"), f" {choice_words(compiled, name)}")]
+        if len(listed := alternatives(compiled, name)) > 1:
+            rows = [cells(compiled, name, each) for each in listed[:_ALTERNATIVES_SHOWN]]
+            lines += table([columns(compiled, name), *rows], "llrrrrl")
+            lines += [line(f"  {reason}") for reason in why(compiled, name)]
+            notes = ["~ is a quick estimate."] * (not all(each.walked for each in listed[:_ALTERNATIVES_SHOWN]))
+            notes += ["--json and --html list them all."] * (len(listed) > _ALTERNATIVES_SHOWN)
+            lines += [line((f"  {' '.join(notes)}", "dim"))] * bool(notes)
+    return lines
+
+
+def prediction_json(compiled: Compiled, name: str) -> dict[str, Any]:
+    found = predict(compiled, name)
+    passes = {"forward": found.forward, "backward": found.backward}
+    return {
+        "forward_seconds": found.forward.seconds,
+        "backward_seconds": found.backward.seconds,
+        "exposed_seconds": found.exposed,
+        "memory_bytes": [round(size) for size in found.memory.tolist()],
+        "critical_path": [
+            {"pass": label, "step": part.step.name, "rank": part.rank, "seconds": part.end - part.begin}
+            for label, timeline in passes.items()
+            for part in timeline.critical_path
+        ],
+    }

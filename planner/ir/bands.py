@@ -1,0 +1,125 @@
+"""Bands: the one form in which masks and tiles are held."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from planner.ir.ranges import Ints, RangeTable, ints, overlapping
+
+ALL_ROWS = -1
+UNBOUNDED = 1 << 40
+
+
+class Bands(NamedTuple):
+    """A table of bands, one array for each column.
+
+    A band is the pairs (q, k) of [q0, q1) x [k0, k1) with  near <= q - k <= far.
+
+    A window of 3 is near=0, far=2:     k 0 1 2 3
+                                      q 0 # . . .
+                                        1 # # . .
+                                        2 # # # .
+                                        3 . # # #
+
+    row: the row of the batch, or ALL_ROWS.
+    partial: 1 where a general mask hides some of the band's pairs.
+    rank: who computes the band, once it has been cut into a tile.
+
+    Every table is tight: each query and each key of a band's rectangle is in at least one of its pairs.
+    """
+
+    q0: Ints
+    q1: Ints
+    k0: Ints
+    k1: Ints
+    near: Ints
+    far: Ints
+    row: Ints
+    partial: Ints
+    rank: Ints
+
+    @classmethod
+    def of(
+        cls,
+        queries: tuple[ArrayLike, ArrayLike],
+        keys: tuple[ArrayLike, ArrayLike],
+        *,
+        near: ArrayLike = -UNBOUNDED,
+        far: ArrayLike = UNBOUNDED,
+        row: ArrayLike = ALL_ROWS,
+        partial: ArrayLike = 0,
+    ) -> "Bands":
+        columns = (np.atleast_1d(ints(column)) for column in (*queries, *keys, near, far, row, partial, 0))
+        return cls(*np.broadcast_arrays(*columns)).tight()
+
+    @classmethod
+    def concat(cls, tables: Sequence["Bands"]) -> "Bands":
+        if not tables:
+            return cls.of((0, 0), (0, 0))
+        return cls(*map(np.concatenate, zip(*tables, strict=True)))
+
+    @property
+    def size(self) -> int:
+        return len(self.q0)
+
+    def select(self, which: NDArray[Any] | slice) -> "Bands":
+        return Bands._make([column[which] for column in self])
+
+    def joined(self, other: "Bands") -> "Bands":
+        return Bands.concat([self, other])
+
+    def flipped(self) -> "Bands":
+        """With queries and keys in each other's place."""
+        return self._replace(q0=self.k0, q1=self.k1, k0=self.q0, k1=self.q1, near=-self.far, far=-self.near)
+
+    def tight(self) -> "Bands":
+        """Shrink each rectangle and pair of diagonals to the band's pairs, and drop the empty bands."""
+        q0, q1 = np.maximum(self.q0, self.k0 + self.near), np.minimum(self.q1, self.k1 + self.far)
+        k0, k1 = np.maximum(self.k0, q0 - self.far), np.minimum(self.k1, q1 - self.near)
+        near, far = np.maximum(self.near, q0 - k1 + 1), np.minimum(self.far, q1 - 1 - k0)
+        real = (q0 < q1) & (k0 < k1) & (near <= far)
+        shrunk = Bands(q0, q1, k0, k1, near, far, self.row, self.partial, self.rank)
+        return shrunk if np.count_nonzero(real) == len(real) else shrunk.select(real)
+
+    def pairs(self) -> Ints:
+        """The number of pairs in each band, with those that a general mask hides."""
+        q0, q1, k0, k1 = self[:4]
+        # Each corner of the rectangle, with each diagonal, bounds a triangle. The band is a signed sum of the eight.
+        corners = np.array([q1 - k0, q0 - k1, q0 - k0, q1 - k1])
+        from_near, past_far = np.maximum(corners - self.near, 0), np.maximum(corners - (self.far + 1), 0)
+        twice = (from_near - past_far) * (from_near + past_far + 1)
+        return ints((twice[0] + twice[1] - twice[2] - twice[3]) >> 1)
+
+    def intersect(self, other: "Bands") -> "Bands":
+        """The pairs that are in both tables."""
+        i, j = overlapping(self.q0, self.q1, other.q0, other.q1)
+        same_row = (self.row[i] == other.row[j]) | (self.row[i] == ALL_ROWS) | (other.row[j] == ALL_ROWS)
+        a, b = self.select(i[same_row]), other.select(j[same_row])
+        most, least = np.maximum, np.minimum
+        return Bands(
+            *(most(a.q0, b.q0), least(a.q1, b.q1), most(a.k0, b.k0), least(a.k1, b.k1)),
+            *(most(a.near, b.near), least(a.far, b.far), most(a.row, b.row), a.partial | b.partial, a.rank),
+        ).tight()
+
+    def dealt(self, queries: RangeTable) -> "Bands":
+        """Cut the bands to the queries in each row of a table. That row becomes the `rank`."""
+        band, held = overlapping(self.q0, self.q1, queries.start, queries.stop)
+        cut = self.select(band)
+        q0, q1 = np.maximum(cut.q0, queries.start[held]), np.minimum(cut.q1, queries.stop[held])
+        return cut._replace(q0=q0, q1=q1, rank=queries.row[held]).tight()
+
+    def with_keys(self, keys: RangeTable) -> "Bands":
+        """Cut each band to the keys in its rank's row of a table."""
+        which, k0, k1 = keys.cut(self.rank, self.k0, self.k1)
+        q0, q1, near, far, row, partial, rank = (column[which] for column in (*self[:2], *self[4:]))
+        return Bands(q0, q1, k0, k1, near, far, row, partial, rank).tight()
+
+    def keys(self, ranks: int) -> RangeTable:
+        """The keys that the bands of each rank read."""
+        return RangeTable.of(ranks, self.rank, self.k0, self.k1)
+
+    def queries(self, ranks: int) -> RangeTable:
+        """The queries that the bands of each rank serve."""
+        return RangeTable.of(ranks, self.rank, self.q0, self.q1)

@@ -1,0 +1,29 @@
+"""The named layouts: which rank holds which token. None of them pads.
+
+Two documents of 8 and 4 tokens on two ranks:
+
+    contiguous     0 0 0 0 0 0 1 1 | 1 1 1 1
+    per_document   0 0 0 0 1 1 1 1 | 0 0 1 1
+    zigzag         0 0 1 1 1 1 0 0 | 0 1 1 0
+"""
+
+import numpy as np
+
+from planner.ir.batch_shape import Shape
+from planner.ir.ranges import Ints, RangeTable, ints, split_points
+
+
+def named_layout(name: str, shape: Shape, cp: int, ulysses: int) -> RangeTable:
+    """Lay the tokens out over the ring, then cut each ring shard among `ulysses` consecutive ranks."""
+    ring = cp // ulysses
+    segments = [shape.length] if name == "contiguous" else shape.segments()
+    owners = np.arange(ring)
+    if name == "zigzag":
+        owners = np.concatenate([owners, owners[::-1]])
+    return _cut_each(ints(segments), owners, ring).deal(ulysses)
+
+
+def _cut_each(lengths: Ints, owners: Ints, ranks: int) -> RangeTable:
+    """Cut each segment into one piece for each entry of `owners`."""
+    points = (np.cumsum(lengths) - lengths)[:, None] + split_points(lengths, len(owners))
+    return RangeTable.of(ranks, np.tile(owners, len(lengths)), points[:, :-1].ravel(), points[:, 1:].ravel())

@@ -1,0 +1,1 @@
+"""From a spec's mask, or a dense one, to bands."""

@@ -1,0 +1,130 @@
+"""Fill in a spec from a model's config.json, and refuse what the spec says against it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+from planner.errors import Problem, ProblemsError, either, suggest
+from planner.spec.files import read_text
+from planner.spec.hf_multimodal import MULTIMODAL, UnsplittableError
+from planner.spec.hf_text import FAMILIES, Config
+from planner.spec.schema import Attention, Sequence, Spec
+from planner.spec.validate import validate
+
+_BY_HAND = "type the shapes in its place, like `attention: {decoder: {heads: 32, kv_heads: 8, head_dim: 128}}`"
+_MAX_LAYERS = 1 << 16
+_FACTS = ("sequence", "kv_sequence", "layers", "heads", "kv_heads", "head_dim", "value_dim", "window", "chunk")
+
+
+def read_config(model: str, folder: Path) -> Config:
+    """`model` is a folder or a file, beside the spec or else in the working directory, or a hub name."""
+    places = [base / os.path.expanduser(model) for base in (folder, Path())]
+    path = next((place for place in places if os.path.exists(place)), None) or _download(model)
+    try:
+        config = json.loads(read_text(path / "config.json" if path.is_dir() else path))
+    except (ValueError, RecursionError) as error:
+        _fail(f"is {model}, whose config.json is unreadable ({str(error).rstrip('.')}). Mend it, or {_BY_HAND}.")
+    if not isinstance(config, dict):
+        _fail(f"is {model}, whose config.json is not a mapping. Mend it, or {_BY_HAND}.")
+    return config
+
+
+def _download(model: str) -> Path:
+    from huggingface_hub import hf_hub_download  # Slow to import, and most specs do without.
+
+    try:
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:  # The hub client raises errors of several unrelated families.
+        _fail(
+            f"is {model}, which is no folder here, and its config.json could not be fetched "
+            f"({type(error).__name__}). Name a folder that holds it, or {_BY_HAND}."
+        )
+
+
+def describe(config: Config) -> Spec:
+    """The sequences, attention and tensors of a model, as a spec for one rank."""
+    family, readers = config.get("model_type"), FAMILIES | MULTIMODAL
+    if not isinstance(family, str) or family not in readers:
+        _fail(f"is of type {family}, and only {either(sorted(readers))} can be read. Remove it and {_BY_HAND}.")
+    _check_layers(config)
+    try:
+        return validate(Spec, {"topology": {"cp": 1}, **readers[family](config)})
+    except UnsplittableError as error:
+        _fail(str(error))
+    except KeyError as error:
+        _fail(f"has a config.json without {error}. Mend it, or {_BY_HAND}.")
+    except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+        _fail(f"has a config.json with unusable sizes ({str(error).splitlines()[0]}). Mend it, or {_BY_HAND}.")
+
+
+def _check_layers(config: Config) -> None:
+    """The families list their layers one by one."""
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        for key, value in section.items():
+            if str(key).endswith(("layer", "layers", "depth")) and isinstance(value, int) and value > _MAX_LAYERS:
+                _fail(f"has a config.json with {value:,} for {key}. The limit is {_MAX_LAYERS:,} layers.")
+
+
+def fill_from_config(spec: Spec, config: Config) -> Spec:
+    """The spec with the model's entries. What was typed adds choices, and must agree on the facts."""
+    model = describe(config)
+    problems = [
+        Problem(("sequences", name), f"is not a sequence of the model. {suggest(name, model.sequences)}")
+        for name in spec.sequences
+        if name not in model.sequences
+    ]
+    attention = {}
+    unused = {name: typed for name, typed in spec.attention.items() if name not in model.attention}
+    for name, found in model.attention.items():
+        if name not in spec.attention:
+            # An entry under a name of the user's own stands for the kind that it describes.
+            fitting = (own for own, typed in unused.items() if not _conflicts(own, typed, found))
+            name = next(fitting if len(model.attention) > 1 else iter(unused), name)
+            unused.pop(name, None)
+        typed = spec.attention.get(name, Attention())
+        problems += _conflicts(name, typed, found)
+        attention[name] = found.model_copy(update=typed.model_dump(exclude_none=True))
+    problems += [
+        Problem(("attention", name), f"describes no layer of the model. {suggest(name, model.attention)}")
+        for name in unused
+    ]
+    problems += [
+        Problem(("tensors", name, "dims"), f"differ from the model's. Write [{', '.join(found.dims)}].")
+        for name, found in model.tensors.items()
+        if spec.tensors.get(name, found).dims != found.dims
+    ]
+    problems += [
+        Problem(("sequences", name, "feeds"), "differs from the model's. Remove the key.")
+        for name, found in model.sequences.items()
+        if spec.sequences.get(name, found).feeds not in (None, found.feeds)
+    ]
+    if problems:
+        raise ProblemsError(*problems)
+    sequences = {name: _merged(spec.sequences.get(name, Sequence()), found) for name, found in model.sequences.items()}
+    tensors = model.tensors | spec.tensors
+    return spec.model_copy(update={"sequences": sequences, "attention": attention, "tensors": tensors})
+
+
+def _merged(typed: Sequence, found: Sequence) -> Sequence:
+    """The model's own length is a default, and the modules that it needs gathered cannot be left out."""
+    length = typed.length or (None if typed.documents else found.length)
+    gather = tuple(dict.fromkeys((*(found.gather or ()), *(typed.gather or ()))))
+    return typed.model_copy(update={"length": length, "gather": gather or None, "feeds": found.feeds})
+
+
+def _conflicts(name: str, typed: Attention, found: Attention) -> list[Problem]:
+    facts: dict[str, Any] = {key: getattr(found, key) for key in _FACTS}
+    facts["value_dim"] = found.value_dim or found.head_dim
+    facts["kv_sequence"] = found.kv_sequence or found.sequence
+    if typed.mask != "general":
+        facts["mask"] = found.mask
+    return [
+        Problem(("attention", name, key), f"is {own}, but the model has {fact or 'none'}. Remove the key.")
+        for key, fact in facts.items()
+        if (own := getattr(typed, key)) not in (None, fact)
+    ]
+
+
+def _fail(text: str) -> NoReturn:
+    raise ProblemsError(Problem(("model",), text)) from None

@@ -1,0 +1,212 @@
+"""The keys of a spec, format version 1. The docstring under each key goes into `planner schema`."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from planner.spec import values
+from planner.spec.hardware import Hardware
+
+FORMAT_VERSION = 1
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+
+def _choice(options: Any, **aliases: str) -> BeforeValidator:
+    return BeforeValidator(values.choice(get_args(options), aliases))
+
+
+def _count(most: int, least: int = 1) -> BeforeValidator:
+    return BeforeValidator(values.whole(least, most), json_schema_input_type=int | str)
+
+
+def _hardware(value: Any) -> Any:
+    return value if isinstance(value, Hardware | dict) else values.name_or_file(value)
+
+
+_Strategy = Literal["auto", "ulysses", "ring", "hybrid", "allgather", "direct"]
+_Layout = Literal["auto", "contiguous", "zigzag", "per_document", "balanced"]
+_Mask = Literal["causal", "full", "general", "prefix_lm"]
+_Dtype = Literal["bfloat16", "float16", "float32", "float64"]
+_Kernel = Literal["auto", "cpu", "cuda", "npu", "blockwise"]
+_Weights = Literal["replicated", "sharded", "external"]
+_Reduction = Literal["token_mean", "sample_mean", "sum"]
+_Padding = Literal["left", "right"]
+
+Strategy = Annotated[
+    _Strategy,
+    _choice(
+        _Strategy,
+        all_gather="allgather",
+        ulysses_cp_algo="ulysses",
+        megatron_cp_algo="ring",
+        hybrid_cp_algo="hybrid",
+        kvallgather_cp_algo="allgather",
+        adaptive_cp_algo="direct",
+        hybrid_adaptive_cp_algo="direct",
+    ),
+]
+Ranks = Annotated[int, _count(values.MAX_RANKS)]
+TokenCount = Annotated[int, _count(values.MAX_TOKENS)]
+Size = Annotated[int, _count(1 << 16)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(values.patterns, json_schema_input_type=str | list[str])]
+
+
+class Section(BaseModel):
+    """A mapping in a spec. A key with no value counts as absent."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blanks(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        return {} if data is None else data
+
+
+class Topology(Section):
+    """How the ranks are arranged. Global rank = tp rank + tp x (cp rank + cp x dp rank)."""
+
+    cp: Ranks
+    """The ranks that share one sequence."""
+    strategy: Strategy = "auto"
+    """How queries and keys meet, for each kind of attention that does not name its own."""
+    ulysses: Ranks | None = None
+    """The all-to-all degree. The ring degree is cp / ulysses."""
+    inner_ring: Ranks | None = None
+    """For a double ring, the members of each inner ring. It divides the ring degree."""
+    buffer_tokens: TokenCount | None = None
+    """For the direct strategy, the most remote tokens that a rank fetches in a round. Default: its own share."""
+    ranks_per_node: Ranks | None = None
+    """The consecutive global ranks that share a node. Heavy traffic is kept among them."""
+    hardware: Annotated[str | Hardware, BeforeValidator(_hardware)] | None = None
+    """What the predictions assume: a preset, a file that `runtime calibrate` wrote, or the keys of such a file."""
+    memory_limit: Annotated[int, BeforeValidator(values.byte_size, json_schema_input_type=int | str)] | None = None
+    """The most attention memory that a rank may use, in bytes or like 20GiB."""
+    dp: Annotated[int, _count(1 << 20)] | None = None
+    """Data-parallel replicas. Default: what the world size leaves."""
+    tp: Ranks = 1
+    """Tensor-parallel ranks, which divide the heads among them."""
+    weights: Annotated[_Weights, _choice(_Weights)] = "replicated"
+    """Who keeps the weights and averages their gradients."""
+    kernel: Annotated[_Kernel, _choice(_Kernel)] = "auto"
+    """The attention kernel. Default: the fused one for the tensors' device."""
+    timeout: Annotated[float, BeforeValidator(values.seconds)] = 600
+    """Seconds that a rank waits for another."""
+    keep_attention: bool = False
+    """Under activation checkpointing in `runtime.apply`, keep attention's result instead of recomputing it."""
+
+
+class Lengths(Section):
+    """The keys of a sequence that `plan.bind` replaces."""
+
+    length: TokenCount | None = None
+    """Tokens in a row. Default: the sum of the documents."""
+    documents: Annotated[values.Documents, BeforeValidator(values.documents)] | None = None
+    """The lengths of the packed documents, or a list of them for each row. Default: one document."""
+    padding: Annotated[_Padding, _choice(_Padding)] | None = None
+    """The side on which rows whose documents fall short of the length are padded."""
+    prefix: Annotated[int | tuple[int, ...], BeforeValidator(values.prefixes)] | None = None
+    """For a prefix_lm mask, the leading tokens that see each other: one number, or one for each document."""
+
+
+class Feeds(Section):
+    """How the tokens of a tower become features, which replace placeholder tokens of another sequence."""
+
+    sequence: str
+    """The sequence that holds the placeholders."""
+    width: Size
+    """The size of a feature."""
+    merge: Size = 1
+    """How many neighbouring tokens make one feature."""
+    levels: Size = 1
+    """How many of the tower's layers give a feature for each placeholder, as in DeepStack."""
+
+
+class Sequence(Lengths):
+    """A token axis of the model."""
+
+    layout: Annotated[_Layout, _choice(_Layout)] = "auto"
+    """Which rank holds which token."""
+    cp: Ranks | None = None
+    """The ranks that share one document. It divides topology.cp, and each team of this size takes other documents."""
+    ulysses: Ranks | None = None
+    """Overrides topology.ulysses."""
+    feeds: Feeds | None = None
+    """For a tower: where its features go. The documents of all rows are then packed into one."""
+    modules: Patterns | None = None
+    """The modules that see only a shard of it. Code before and after them sees the whole sequence."""
+    gather: Patterns | None = None
+    """Modules that mix tokens outside attention. The sequence is gathered around each, a document at a time."""
+
+
+class Attention(Section):
+    """A kind of attention layer."""
+
+    modules: Patterns | None = None
+    """The names of its modules, where * stands for one part of a name."""
+    sequence: str | None = None
+    """The sequence of the queries. Default: the only one."""
+    kv_sequence: str | None = None
+    """The sequence of the keys, for cross-attention."""
+    layers: Size | None = None
+    """How many such layers the model has. Default: 1."""
+    heads: Size | None = None
+    """Query heads, before tensor parallelism."""
+    kv_heads: Size | None = None
+    """Key and value heads. Default: heads."""
+    head_dim: Size | None = None
+    """The size of a query or key head."""
+    value_dim: Size | None = None
+    """The size of a value head. Default: head_dim."""
+    mask: Annotated[_Mask, _choice(_Mask)] | None = None
+    """Default: causal, or full for cross-attention. Documents never see each other."""
+    window: TokenCount | None = None
+    """Keys seen on a side, the query's own included. Under a full mask it reaches both ways."""
+    chunk: TokenCount | None = None
+    """Cuts each document into chunks of this many tokens, which do not see each other."""
+    strategy: Strategy | None = None
+    """Overrides topology.strategy."""
+
+
+class Tensor(Section):
+    """An argument of the model."""
+
+    dims: tuple[str, ...]
+    """A name for each dim. The dim named after a sequence is split."""
+
+
+class Loss(Section):
+    """How the losses of the targets become one number."""
+
+    reduction: Annotated[_Reduction, _choice(_Reduction)] = "token_mean"
+    """Each target counts the same (token_mean), each document does (sample_mean), or they are summed."""
+    ignore_index: Annotated[int, _count(1 << 62, -(1 << 62))] = -100
+    """The label that marks a position with no target."""
+
+
+class Spec(Section):
+    """A seqplan spec: a model's sequences and attention, and the context-parallel topology."""
+
+    version: Annotated[int, _count(1 << 30)] = FORMAT_VERSION
+    """The version of this format."""
+    model: str | None = None
+    """A hub name or a folder. Only its config.json is read."""
+    dtype: Annotated[
+        _Dtype, _choice(_Dtype, bf16="bfloat16", fp16="float16", half="float16", fp32="float32", fp64="float64")
+    ] = "bfloat16"
+    """Sizes the estimates. The real tensors decide at run time."""
+    batch: Size | None = None
+    """Rows in a batch, for the estimates. Default: 1, or the rows that the documents list."""
+    topology: Topology
+    sequences: dict[str, Sequence] = Field(default_factory=dict)
+    attention: dict[str, Attention] = Field(default_factory=dict)
+    tensors: dict[str, Tensor] = Field(default_factory=dict)
+    loss: Loss = Field(default_factory=Loss)
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"is {version}, but this release reads up to {FORMAT_VERSION}. Upgrade seqplan.")
+        return version

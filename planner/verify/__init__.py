@@ -1,0 +1,51 @@
+"""Prove a plan right from its tables alone, knowing nothing of the strategy that made them."""
+
+from collections import Counter
+
+import numpy as np
+
+from planner.binding.bound_plan import Compiled
+from planner.binding.feature_routing import assumed_handovers
+from planner.errors import VerificationError
+from planner.ir.bands import Bands
+from planner.ir.ranges import RangeTable
+from planner.ir.steps import Attend
+from planner.schedule.passes import Pass
+from planner.verify.coverage import check_coverage
+from planner.verify.flow import check_order, check_results_arrive
+from planner.verify.tables import Tables
+from planner.verify.transfers import check_transfers
+
+
+def verify(compiled: Compiled) -> None:
+    """Raise `VerificationError` unless every layout and every kind of attention is right."""
+    for name in compiled.spec.sequences:
+        check_layout(name, compiled.layout(name), compiled.shape(name).length)
+    for handover in assumed_handovers(compiled).values():
+        check_transfers(Pass(handover.steps, (), ()), Tables(compiled.spec.topology.cp))
+    for name in compiled.spec.attention:
+        schedule, heads = compiled.schedule(name), compiled.heads(name)
+        try:
+            verify_passes([schedule.forward, schedule.backward], schedule.mask, heads.heads, heads.kv_heads)
+        except VerificationError as error:
+            raise VerificationError(f"attention.{name}: {error}") from None
+
+
+def check_layout(name: str, layout: RangeTable, length: int) -> None:
+    together = layout.joined(np.zeros(layout.rows, dtype=np.int64), 1)
+    if together.ranges(0) != [(0, length)] or layout.sizes().sum() != length:
+        raise VerificationError(f"The layout of {name} does not give each of its {length} tokens exactly one owner.")
+
+
+def verify_passes(passes: list[Pass], mask: Bands, heads: int, kv_heads: int) -> None:
+    tables = Tables(len(passes[0].inputs[0].holding.heads))
+    covered = set()
+    for plan in passes:
+        check_order(plan)
+        check_transfers(plan, tables)
+        attends = [step for step in plan.steps if isinstance(step, Attend)]
+        # A backward pass that has the very tiles of its forward pass needs no second proof.
+        if (work := frozenset(Counter((s.tiles, s.queries, s.keys) for s in attends).items())) not in covered:
+            covered.add(work)
+            check_coverage(attends, tables, mask, heads, kv_heads)
+        check_results_arrive(plan, tables)

@@ -1,0 +1,1 @@
+"""What the wrappers of transformers models and of plain modules share."""

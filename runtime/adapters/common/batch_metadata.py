@@ -1,0 +1,150 @@
+"""Read the documents, padding, positions and targets of a whole batch of text."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from planner.ir.batch_shape import Row, Shape
+from planner.spec.lengths import documents_between
+
+Flags = NDArray[np.bool_]
+Runs = tuple[tuple[int, int], ...]
+
+# Arguments that only describe the batch. They are used up here, and the model never sees them.
+DESCRIPTIONS = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+@dataclass(frozen=True)
+class TextInputs:
+    """real: [rows, tokens], False at padding. starts: True where a document begins, except a row's first.
+
+    general_mask: a 4-D attention mask. As in transformers, it then decides alone what each token sees.
+    blocks: for each row, the runs of tokens that see each other both ways. Empty where no row has any.
+    """
+
+    real: Flags
+    starts: Flags
+    position_ids: Tensor
+    general_mask: Tensor | None
+    blocks: tuple[Runs, ...] = ()
+
+    @classmethod
+    def read(cls, arguments: dict[str, Any], tokens: Tensor) -> "TextInputs":
+        """tokens: the ids or embeddings, [rows, tokens, ...]."""
+        size = (tokens.shape[0], tokens.shape[1])
+        mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
+        general = _general_mask(mask) if isinstance(mask, Tensor) and mask.ndim == 4 else None
+        real = _real(mask if general is None else None, size)
+        starts = _listed_starts(arguments, size)
+        if position_ids is None:
+            index = np.broadcast_to(np.arange(size[1]), size)
+            position_ids = torch.from_numpy(index - np.maximum.accumulate(index * starts, axis=1)).to(tokens.device)
+        else:
+            check_shape("position_ids", position_ids, size, shared_rows=True)
+            if general is None:
+                starts |= _restarts(np.broadcast_to(position_ids.cpu().numpy(), size), real)
+        return cls(real, starts, position_ids, general)
+
+    def shape(self) -> Shape:
+        rows = []
+        for real, starts, blocks in zip(self.real, self.starts, self.blocks or [()] * len(self.real), strict=True):
+            edges = [0, *np.flatnonzero(starts).tolist(), len(real)]
+            rows.append(Row(tuple(stop - start for start, stop in pairwise(edges)), runs_of(~real), blocks=blocks))
+        return Shape.of_rows(rows)
+
+    def targets(self, arguments: dict[str, Any], *, shift: bool, ignore_index: int, classes: int) -> Tensor | None:
+        """What each position predicts. A padded one predicts nothing, nor with `shift` does a document's last."""
+        name = "shift_labels" if "shift_labels" in arguments else "labels"
+        if name not in arguments:
+            return None
+        labels = arguments[name]
+        check_shape(name, labels, self.real.shape)
+        if labels.is_floating_point():
+            raise ValueError(f"{name} is {labels.dtype}. Pass token ids.")
+        targets: Tensor = labels.long()
+        silent = ~self.real
+        if shift:
+            targets = targets if name == "shift_labels" else F.pad(targets[:, 1:], (0, 1), value=ignore_index)
+            silent[:, :-1] |= self.starts[:, 1:]
+        targets = targets.masked_fill(torch.from_numpy(silent).to(targets.device), ignore_index)
+        check_range(
+            name, targets[targets != ignore_index], classes, "the vocabulary" if shift else "the list of classes"
+        )
+        return targets
+
+
+def runs_of(flags: Flags) -> Runs:
+    """The [start, stop) of each run of True."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
+    return tuple((start, stop) for start, stop in edges.tolist())
+
+
+def check_shape(name: str, tensor: object, size: tuple[int, ...], *, shared_rows: bool = False) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name} is {type(tensor).__name__}. Pass a tensor of shape {list(size)}.")
+    if tensor.shape != size and not (shared_rows and tensor.shape == (1, *size[1:])):
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}, but the batch is {list(size)}. Pass all of it, unsharded."
+        )
+
+
+def check_range(name: str, indices: Tensor, count: int, table: str) -> None:
+    """A lookup past the end of a table would fail only on the rank that holds the token."""
+    strays = indices[(indices < 0) | (indices >= count)]
+    if len(strays):
+        raise ValueError(f"{name} holds {int(strays[0])}, but {table} runs from 0 to {count - 1}.")
+
+
+def _real(mask: Any, size: tuple[int, int]) -> Flags:
+    if mask is None:
+        return np.ones(size, dtype=bool)
+    check_shape("attention_mask", mask, size)
+    if not ((mask == 0) | (mask == 1)).all():
+        raise ValueError("attention_mask holds values other than 0 and 1. Mark packed documents with position_ids.")
+    real: Flags = mask.bool().cpu().numpy()
+    return real
+
+
+def _general_mask(mask: Tensor) -> Tensor:
+    if mask.dtype == torch.bool:
+        return mask
+    visible = mask == 0
+    # Anything this low leaves a weight of exactly 0.
+    if not mask.is_floating_point() or mask.requires_grad or not (visible | (mask <= -9984)).all():
+        raise ValueError("A 4-D attention_mask must be bool, or hold only 0 and -inf (or the dtype's minimum).")
+    return visible
+
+
+def _restarts(positions: NDArray[Any], real: Flags) -> Flags:
+    """A document begins at a real token whose position is not above that of the real token before it."""
+    starts = np.zeros(real.shape, dtype=bool)
+    for row in range(len(real)):
+        tokens = np.flatnonzero(real[row])
+        starts[row, tokens[1:][np.diff(positions[row, tokens]) <= 0]] = True
+    return starts
+
+
+def _listed_starts(arguments: dict[str, Any], size: tuple[int, int]) -> Flags:
+    starts = np.zeros(size, dtype=bool)
+    listed = {documents_between(arguments[n], (n,)) for n in ("cu_seq_lens_q", "cu_seq_lens_k") if n in arguments}
+    if len(listed) > 1:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k differ. In self-attention they must be equal.")
+    for documents in listed:
+        ends = np.cumsum(documents)
+        if ends[-1] != starts.size or not np.isin(np.arange(1, size[0]) * size[1], ends).all():
+            raise ValueError(
+                f"cu_seq_lens_q ends at {ends[-1]}, and the batch is {size[0]} x {size[1]} tokens. "
+                "It must count them all, row after row, with a boundary at the end of each row."
+            )
+        starts.flat[ends[:-1]] = True
+    if "seq_idx" in arguments:
+        check_shape("seq_idx", arguments["seq_idx"], size)
+        starts[:, 1:] |= np.diff(arguments["seq_idx"].cpu().numpy(), axis=1) != 0
+    starts[:, 0] = False
+    return starts

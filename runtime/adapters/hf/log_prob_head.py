@@ -1,0 +1,60 @@
+"""A language head that gives the log-probabilities of the labels, in place of the loss and the logits."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runtime.adapters.common.batch_metadata import TextInputs
+from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.forward import VARIANT_KEYWORD, Entry
+from runtime.adapters.hf.heads import Arguments, Task, TokenHead
+from runtime.base.patching import overrides_in
+from runtime.loss.cross_entropy import Count
+from runtime.loss.log_probs import local_log_probs
+
+_UNUSED = ("num_items_in_batch", "logits_to_keep", "return_dict", "output_hidden_states", "output_router_logits")
+
+
+@dataclass(frozen=True)
+class LogProbHead(TokenHead):
+    temperature: float = 1.0
+    entropy: bool = False
+
+    def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+        task = super().read(model, arguments, inputs, ignore_index)
+        if not task.targets:
+            raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
+        return replace(task, sees="none")
+
+    def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
+        assert self.vocabulary is not None, "only a language head is turned into this one"
+        (hidden,) = run.handed["last_hidden_state"]
+        with run.streams.own():
+            own = local_log_probs(
+                run.held(self.prepare(model, hidden), run.last),
+                self.vocabulary(model),
+                run.held(task.targets[0], run.last),
+                ignore_index=run.compiled.spec.loss.ignore_index,
+                temperature=self.temperature,
+                entropy=self.entropy,
+            )
+        return {self.field: run.gather(own, 1, run.last)}
+
+
+def run_log_probs(model: nn.Module, batch: Arguments, *, temperature: float, entropy: bool) -> Tensor:
+    """[rows, tokens, 1 or 2]. The outermost module is called, so that its wrappers and hooks do their work."""
+    owners = [getattr(override.run, "__self__", None) for override in overrides_in(model)]
+    entry = next((owner for owner in owners if isinstance(owner, Entry) and owner.head is not None), None)
+    if entry is None or not isinstance(entry.head, TokenHead) or entry.head.vocabulary is None:
+        raise ValueError(
+            f"{type(model).__name__} has no language head of transformers' own, so its logits cannot be made in "
+            "chunks. Load it as a ...ForCausalLM, or use runtime.log_probs."
+        )
+    if unused := [name for name in _UNUSED if batch.get(name) is not None and batch[name] is not False]:
+        raise ValueError(f"model_log_probs returns only log-probabilities and entropies. Leave out {unused[0]}.")
+    head = LogProbHead(**vars(entry.head), temperature=temperature, entropy=entropy)
+    variant = replace(entry, head=head).forward
+    result: Tensor = model(**batch | {"return_dict": True, VARIANT_KEYWORD: variant})[head.field]
+    return F.pad(result[:, :-1], (0, 0, 1, 0)) if head.shifts and batch.get("shift_labels") is None else result

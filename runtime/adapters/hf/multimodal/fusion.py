@@ -1,0 +1,167 @@
+"""Read the images and sounds of a batch, and put their features into the decoder's shard of the embeddings."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from planner.binding.bound_plan import Compiled
+from planner.binding.feature_routing import Features
+from planner.ir.batch_shape import Shape
+from planner.ir.ranges import Ints, ints
+from runtime.adapters.common.batch_metadata import TextInputs, check_shape, runs_of
+from runtime.adapters.hf.backbone import SplitStack
+from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.inputs import read_sequences
+from runtime.adapters.hf.multimodal.tower_schema import Arguments, Media, Packed, Tower
+from runtime.adapters.hf.multimodal.towers import SplitTower
+from runtime.comm.sharding import local_positions
+from runtime.comm.transport import Group
+from runtime.parallel.fsdp_internals import is_fully_sharded
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """One tower's part of a batch. blank: the arguments of a stand-in, whose features go nowhere."""
+
+    split: SplitTower
+    packed: Packed
+    placed: Features
+    blank: Arguments | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Fused:
+    """ids: with 0 for a placeholder that is not in the vocabulary. positions: what the decoder is given."""
+
+    text: TextInputs
+    ids: Tensor | None
+    positions: Tensor
+    feeds: tuple[Feed, ...]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {feed.split.tower.sequence: Shape((feed.packed.row,)) for feed in self.feeds}
+
+
+@dataclass(eq=False)
+class Fusion:
+    """Stands in for the part of the base model's forward that comes before its decoder."""
+
+    media: Media
+    base: Any
+    decoder: SplitStack
+    towers: list[SplitTower]
+
+    def read(self, arguments: Arguments) -> Fused:
+        """Nothing is sent here, so one rank may raise alone."""
+        stack, config, own = self.decoder.stack, self.decoder.module.config, dict(arguments)
+        tokens = stack.tokens(config, own)
+        keys = [key for tower in self.media.towers for key in tower.placeholders]
+        for token in (getattr(self.base.config, key) for key in keys if "input_ids" in own):
+            if token >= config.vocab_size:
+                own["input_ids"] = own["input_ids"].masked_fill(own["input_ids"] == token, 0)
+        positions = arguments.get("position_ids")
+        if self.media.rotary is not None and isinstance(positions, Tensor) and positions.ndim == 3:
+            check_shape("position_ids", positions, (4 if len(positions) == 4 else 3, *tokens.shape[:2]))
+            # Only a leading fourth axis counts tokens, and so can mark documents.
+            own.pop("position_ids")
+            own |= {"position_ids": positions[0]} if len(positions) == 4 else {}
+        text = read_sequences(config, [stack], own)[stack.sequence]
+        if self.media.blocks in arguments:
+            marks = arguments[self.media.blocks]
+            check_shape(self.media.blocks, marks, text.real.shape)
+            text = replace(text, blocks=tuple(map(runs_of, (marks == 1).cpu().numpy())))
+        feeds = tuple(filter(None, (self._feed(split, arguments) for split in self.towers)))
+        if positions is None and self.media.rotary is not None:
+            positions = self._rotary_positions(arguments, tokens)
+        return Fused(text, own.get("input_ids"), text.position_ids if positions is None else positions, feeds)
+
+    def needs_blanks(self, compiled: Compiled, *, learning: bool) -> bool:
+        """A caller's own FSDP or DDP waits for every replica in each layer that one of them runs."""
+        if compiled.spec.topology.weights != "external":
+            return False
+        return learning or any(map(is_fully_sharded, self.base.modules()))
+
+    def with_blanks(self, fused: Fused, replicas: Group) -> Fused:
+        """With a stand-in for each tower that only other replicas need."""
+        own = {feed.split: feed for feed in fused.feeds}
+        wanted = np.any(replicas.all_gather([split in own for split in self.towers]), axis=0)
+        for split in (split for split, needed in zip(self.towers, wanted, strict=True) if needed and split not in own):
+            blank = split.tower.blank(self.base)
+            packed = split.tower.pack(self.base, blank)
+            assert packed is not None, "a blank has one image or clip"
+            own[split] = Feed(split, packed, Features(ints([]), packed.merge, ints([])), blank)
+        return replace(fused, feeds=tuple(own[split] for split in self.towers if split in own))
+
+    def embedded(self, fused: Fused, run: Run, arguments: Arguments) -> Arguments:
+        """The base model's arguments, with this rank's embeddings in place of the ids, images and sounds."""
+        given = {name: x for name, x in arguments.items() if name not in ("input_ids", *self.media.arguments)}
+        given |= {"position_ids": fused.positions, "use_cache": False}
+        if fused.ids is None and not fused.feeds:
+            return given
+        with run.streams.own():
+            if fused.ids is None:
+                x = run.shard(given["inputs_embeds"], 1, run.last)
+            else:
+                x = self.decoder.module.get_input_embeddings()(run.shard(fused.ids, 1, run.last))
+        for feed in fused.feeds:
+            rows = feed.split.features(run, feed.packed, feed.placed, feed.blank or arguments, x.device).to(x.dtype)
+            where = _placeholders(run, fused.text, feed.placed, x)
+            x = x.masked_scatter(where[..., None], rows[:, 0])
+            if rows.shape[1] > 1:
+                run.extras |= {"visual_pos_masks": where, "deepstack_visual_embeds": list(rows[:, 1:].unbind(1))}
+        return given | {"inputs_embeds": x}
+
+    def _feed(self, split: SplitTower, arguments: Arguments) -> Feed | None:
+        tower = split.tower
+        given = [name for name in tower.placeholders.values() if name in arguments]
+        packed = tower.pack(self.base, arguments) if given else None
+        if "input_ids" not in arguments:
+            if given:
+                raise ValueError(f"{given[0]} needs input_ids, in which its placeholders are found. Pass those.")
+            return None
+        places = self._places(tower, arguments["input_ids"], packed)
+        if packed is None:
+            return None
+        places = places if packed.slots is None else places[packed.slots]
+        return Feed(split, packed, Features(packed.starts, packed.merge, places))
+
+    def _places(self, tower: Tower, ids: Tensor, packed: Packed | None) -> Ints:
+        """Where the placeholders stand, in the model's order of the features."""
+        found = []
+        for key, name in tower.placeholders.items():
+            token, count = getattr(self.base.config, key), packed.counts.get(key, 0) if packed else 0
+            found.append(np.flatnonzero((ids == token).cpu().numpy()))
+            if len(found[-1]) != count:
+                raise ValueError(
+                    f"input_ids has {len(found[-1])} placeholders ({key} {token}), but {name} makes {count} features. "
+                    "Pass the processor's whole output, and do not truncate inside a run of placeholders."
+                )
+        return np.concatenate(found)
+
+    def _rotary_positions(self, arguments: Arguments, tokens: Tensor) -> Tensor | None:
+        """The model's own code, on the whole batch."""
+        compute, mask = self.base.compute_3d_position_ids, arguments.get("feature_attention_mask")
+        known = arguments | {"inputs_embeds": tokens, "audio_feature_lengths": None if mask is None else mask.sum(1)}
+        if any(name in arguments for name in ("pixel_values", "pixel_values_videos", "input_features")):
+            _refuse_general_mask(arguments)
+        positions: Tensor | None = compute(**{name: known.get(name) for name in inspect.signature(compute).parameters})
+        return positions
+
+
+def _refuse_general_mask(arguments: Arguments) -> None:
+    if getattr(arguments.get("attention_mask"), "ndim", 2) == 4:
+        raise ValueError("Multimodal rotary positions cannot be read from a 4-D attention_mask. Pass position_ids too.")
+
+
+def _placeholders(run: Run, text: TextInputs, placed: Features, embeddings: Tensor) -> Tensor:
+    """[rows, this rank's tokens]. The filler is no placeholder."""
+    held = local_positions(run.compiled, run.last, torch.device("cpu")).numpy()
+    whole, own = np.zeros(text.real.shape, dtype=bool), np.zeros(embeddings.shape[:2], dtype=bool)
+    whole.flat[placed.places] = True
+    own[:, : len(held)] = whole[:, held]
+    return torch.from_numpy(own).to(embeddings.device)

@@ -1,0 +1,47 @@
+"""Cut a wrapped model's weights as `topology.tp` and `topology.weights` ask."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from planner.binding.bound_plan import Compiled
+from runtime.adapters.module.tensor_parallel import Passage, projections
+from runtime.comm.dtensor import axes_within, holds_dtensors, is_dtensor
+from runtime.comm.mesh import started
+from runtime.parallel import fsdp, meta_init, tensor_parallel
+from runtime.parallel.state_dict import save_and_load_whole
+
+
+def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[], None]:
+    """Refuse what cannot be cut, and return the function that cuts it, for when the model has been wrapped.
+
+    pretrained: the transformers model in it, or None.
+    """
+    topology, ranks = compiled.spec.topology, started(compiled)
+    sharded, styles, passages = topology.weights == "sharded", {}, []
+    if sharded:
+        fsdp.check_shardable(model)
+    if topology.tp > 1 and pretrained is None:
+        passages = projections(model)
+    elif topology.tp > 1 and not any(is_dtensor(p) and axes_within(p, ranks.tp) for p in model.parameters()):
+        if holds_dtensors(model):
+            raise ValueError("The model is sharded already, so its TP plan comes too late. Call runtime.apply first.")
+        # Heads that tp does not divide are refused here, by the key of the spec.
+        compiled.with_config(pretrained.config.to_dict())
+        styles = tensor_parallel.read_styles(pretrained, topology.tp)
+
+    def cut() -> None:
+        tensor_parallel.cut(ranks, model, styles)
+        head = None if pretrained is None else pretrained.get_output_embeddings()
+        if head is not None and holds_dtensors(head):
+            tensor_parallel.NeverEmpty(head)
+        for module in passages:
+            Passage(module)
+        if sharded:
+            fsdp.shard(ranks, model, pretrained)
+            if model is pretrained and all(parameter.is_meta for parameter in model.parameters()):
+                meta_init.initialise(ranks, model)
+        save_and_load_whole(model)
+
+    return cut

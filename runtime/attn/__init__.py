@@ -1,0 +1,1 @@
+"""`runtime.attention`, and the program that runs it."""

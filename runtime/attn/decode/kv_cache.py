@@ -1,0 +1,170 @@
+"""`runtime.KVCache`: one layer's keys and values, split over the ranks of a CP group."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from planner import Plan
+from planner.binding.bound_plan import Compiled
+from planner.errors import either
+from planner.plan import compiled_of
+from runtime.attn.api import _ORDERS, _canonical
+from runtime.attn.arguments import read_bias, read_mask, read_number, read_sinks
+from runtime.attn.decode.attend import Reach, attend_held, merged
+from runtime.attn.decode.local_cache import Held
+from runtime.comm.mesh import ranks_of
+from runtime.comm.sharding import check_local_tokens, local_positions
+from runtime.kernels.score_mod import Scores
+
+_BATCHED_ORDERS = ("bhsd", "bshd", "sbhd")
+
+
+class KVCache:
+    """One attention layer's keys and values, split over the ranks. They never move, and carry no gradient.
+
+    plan: bound to the prompt. k, v: this rank's shards of the prompt, as `runtime.attention` took them.
+    name: the kind of attention, where the spec has several.
+    order: `bhsd`, `bshd` or `sbhd`, for these tensors and all later ones.
+    """
+
+    def __init__(self, plan: Plan, k: Tensor, v: Tensor, *, name: str | None = None, order: str = "bhsd") -> None:
+        compiled = compiled_of(plan)
+        name = compiled.attention_name(name)
+        if reason := cache_refusal(compiled, name):
+            raise ValueError(reason)
+        if order not in _BATCHED_ORDERS:
+            raise ValueError(f"order is {order!r}. Use {either(_BATCHED_ORDERS)}.")
+        k, v = _heads_first("k", k, order).detach(), _heads_first("v", v, order).detach()
+        if k.shape[:3] != v.shape[:3] or compiled.batch not in (None, len(k)):
+            raise ValueError(
+                f"As [batch, heads, tokens, dim], k is {list(k.shape)} and v is {list(v.shape)}. They need the same "
+                "heads and tokens, and the rows that the plan is bound to."
+            )
+        sequence, layer = compiled.sequences_of(name)[0], compiled.spec.attention[name]
+        check_local_tokens(compiled, sequence, "k", k.shape[2])
+        shape = compiled.shape(sequence)
+        real = torch.ones(len(shape.rows), shape.length, dtype=torch.bool, device="cpu")
+        for index, row in enumerate(shape.rows):
+            for start, stop in row.padding:
+                real[index, start:stop] = False
+        positions = local_positions(compiled, sequence, torch.device("cpu"))
+        self._compiled, self._order, self._length = compiled, order, shape.length
+        self._reach = Reach(layer.window, layer.chunk, real.byte().argmax(1).to(k.device).expand(len(k)))
+        self._held = Held(k, v, real[:, positions].expand(len(k), -1), positions, self._reach.oldest(shape.length))
+
+    @property
+    def length(self) -> int:
+        """The tokens so far on all ranks together, with the padding. It is the index of the next one."""
+        return self._length
+
+    @property
+    def keys(self) -> Tensor:
+        """Those that this rank holds. Under a window they are only the recent ones."""
+        return self._in_order(self._held.keys)
+
+    @property
+    def values(self) -> Tensor:
+        return self._in_order(self._held.values)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float | None = None,
+        mask: Tensor | None = None,
+        bias: Tensor | nn.Module | None = None,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """Add new tokens, and return their attention over all tokens so far. Every rank passes all of them.
+
+        The options are those of `runtime.attention`. A dense `mask` or `bias` has a row for each new token, and a
+        column for each token so far, the new ones included. The result is the same on all ranks, to the last bit.
+        """
+        q, k, v = (_heads_first(label, x, self._order) for label, x in zip("qkv", (q, k, v), strict=True))
+        options = {"scale": scale, "mask": mask, "bias": bias, "sinks": sinks, "softcap": softcap}
+        return self._in_order(self._attend(q, k, v, compare=True, **options))  # type: ignore[arg-type]
+
+    def select_rows(self, rows: Tensor) -> None:
+        """Keep these rows, in this order, as beam search does. A row may be named several times."""
+        count = len(self._held.keys)
+        if not isinstance(rows, Tensor) or rows.ndim != 1 or rows.dtype not in (torch.int32, torch.int64):
+            raise ValueError("rows must be a 1-D tensor of row indices.")
+        if not len(rows) or rows.min() < 0 or rows.max() >= count:
+            raise ValueError(f"rows must name at least one row, and only rows from 0 to {count - 1}.")
+        rows = rows.to(self._held.keys.device)
+        self._held.select_rows(rows)
+        self._reach = self._reach._replace(starts=self._reach.starts[rows])
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        compare: bool,
+        scale: float | None,
+        mask: Tensor | None,
+        bias: Tensor | nn.Module | None,
+        sinks: Tensor | None,
+        softcap: float | None,
+    ) -> Tensor:
+        """On [batch, heads, tokens, dim]. compare: check that the ranks were given the same queries."""
+        self._check(q, k, v)
+        group, new = ranks_of(self._compiled).cp, range(self._length, self._length + q.shape[2])
+        whole = (*q.shape[:3], new.stop)
+        scores = Scores(
+            scale=1 / math.sqrt(q.shape[3]) if scale is None else read_number("scale", scale, "a finite number"),
+            softcap=None if softcap is None else read_number("softcap", softcap, "above 0, or None", lambda c: c > 0),
+            bias=read_bias(bias, whole, q.device),
+            mask=read_mask(mask, whole, q.device),
+        )
+        sinks = read_sinks(sinks, q.shape[1], q.device)
+        # New tokens are dealt to the ranks in turn.
+        own = slice((group.index - new.start) % group.size, None, group.size)
+        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+            with self._held.adding(k[:, :, own], v[:, :, own], new[own]):
+                part = attend_held(q, new, self._held, self._reach, scores)
+                out = merged(group, part, sinks, witness=q if compare else None)
+            self._length = new.stop
+            self._held.forget_before(self._reach.oldest(new.stop))
+        return out.to(q.dtype)
+
+    def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+            raise ValueError("A sharded KV cache carries no gradient. Generate inside torch.no_grad().")
+        (rows, heads, _, dim), tokens = self._held.keys.shape, q.shape[2]
+        wanted = ((rows, q.shape[1], tokens, dim), (rows, heads, tokens, dim))
+        wanted_values = (rows, heads, tokens, self._held.values.shape[3])
+        if (q.shape, k.shape, v.shape) != (*wanted, wanted_values) or not q.numel() or q.shape[1] % heads:
+            shapes = ", ".join(f"{label} {list(x.shape)}" for label, x in zip("qkv", (q, k, v), strict=True))
+            raise ValueError(
+                f"As [batch, heads, tokens, dim] the new tokens are {shapes}, but the cache has {rows} rows and "
+                f"{heads} KV heads, with dims of {dim} and {wanted_values[3]}. Pass all new tokens, unsharded."
+            )
+        if {x.device for x in (q, k, v)} != {self._held.keys.device}:
+            raise ValueError(f"The cache is on {self._held.keys.device}, but q, k or v is not. Move them there.")
+
+    def _in_order(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2).permute(_ORDERS[self._order])
+
+
+def cache_refusal(compiled: Compiled, name: str) -> str | None:
+    """Why no token can be added to the prompt that the plan is bound to, or None."""
+    layer, (sequence, kv_sequence) = compiled.spec.attention[name], compiled.sequences_of(name)
+    if sequence != kv_sequence:
+        return f"attention.{name} is cross-attention, and a sharded KV cache serves only self-attention."
+    if name in compiled.masks or layer.mask == "general":
+        return f"attention.{name} has a general mask, which says nothing of new tokens. Mark only padding, in 2-D."
+    if layer.mask == "full":
+        return f"attention.{name} has a full mask, so a new token would change the old ones. A KV cache needs causal."
+    if compiled.shape(sequence).packed:
+        return "A row holds several packed documents, and only one could go on. Give each prompt a row of its own."
+    return None
+
+
+def _heads_first(label: str, x: Tensor, order: str) -> Tensor:
+    return _canonical(label, x, order).transpose(1, 2)

@@ -1,0 +1,85 @@
+"""Before a wrapped model runs, its ranks check in one small collective that they hold the same batch."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from runtime.base.rng import derive_seed, peek_seed
+from runtime.comm.mesh import Ranks
+from runtime.comm.transport import Group
+
+
+@dataclass
+class Agreement:
+    """facts: what must be equal on the ranks of a CP group, by the name that an error gives it.
+
+    seed: set once the ranks agree. The group shares it, and other replicas have their own.
+    """
+
+    facts: dict[str, object] = field(default_factory=dict)
+    seed: int = 0
+
+
+@contextmanager
+def agreement(ranks: Ranks, *, with_replicas: bool, within_cp: bool = False) -> Iterator[Agreement]:
+    """Read a batch inside. If any rank raises there, or the facts differ, every rank raises.
+
+    with_replicas: a loss or a backward will follow, so the other replicas must hear of a failure too.
+    within_cp: the facts may differ between tensor-parallel ranks, and other replicas may not come here at all.
+    """
+    own, everyone = (ranks.cp, ranks.data) if within_cp else (ranks.replica, ranks.everyone)
+    with_replicas |= ranks.lockstep and not within_cp
+    agreed = Agreement()
+    failure: Exception | None = None
+    digests: dict[str, int] = {}
+    try:
+        yield agreed
+        digests = {name: _digest(fact) for name, fact in agreed.facts.items()}
+    except Exception as error:  # Raised again below, once the other ranks know.
+        failure = error
+    rows = own.all_gather([failure is not None, derive_seed(digests), with_replicas, peek_seed()])
+    failed, overall, together, seeds = zip(*rows, strict=True)
+    agreed.seed = derive_seed(seeds[0], own.members[0])
+    if any(failed):
+        failure = _relayed(own, failure)
+    elif len(set(overall)) > 1:
+        failure = _difference(own, digests)
+    if any(together) and everyone is not own and [1] in everyone.all_gather([failure is not None]):
+        failure = _relayed(everyone, failure)
+    if failure is not None:
+        raise failure
+
+
+def _digest(fact: object) -> int:
+    """Float tensors count by shape alone, as replicated kernels need not agree to the last bit."""
+    if isinstance(fact, Tensor):
+        exact = not fact.is_floating_point()
+        content = zlib.crc32(fact.to("cpu", torch.int64).numpy().tobytes()) if exact else fact.dtype
+        fact = (tuple(fact.shape), content, fact.requires_grad)
+    return derive_seed(fact)
+
+
+def _relayed(group: Group, failure: Exception | None) -> Exception:
+    """The rank's own error, or else the first of another rank."""
+    texts = group.all_gather_text("" if failure is None else f"{type(failure).__name__}: {failure}")
+    culprits = [rank for rank, text in zip(group.members, texts, strict=True) if text]
+    return failure or ValueError(f"{_named(culprits).capitalize()} refused the batch. {next(filter(None, texts))}")
+
+
+def _difference(group: Group, digests: Mapping[str, int]) -> Exception:
+    texts = group.all_gather_text("\n".join(f"{name}={digest}" for name, digest in digests.items()))
+    tables = [dict(line.rpartition("=")[::2] for line in text.splitlines()) for text in texts]
+    differing = [name for name in dict.fromkeys(n for t in tables for n in t) if len({t.get(name) for t in tables}) > 1]
+    others = [rank for rank, table in zip(group.members, tables, strict=True) if table != tables[0]]
+    return ValueError(
+        f"The ranks of a CP group disagree on {', '.join(differing)}: {_named(others)} against rank "
+        f"{group.members[0]}. They need the same plan and the same whole batch; only replicas take different batches."
+    )
+
+
+def _named(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"

@@ -1,0 +1,127 @@
+"""Between whole tensors, token shards and head shards."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from planner import Plan
+from planner.binding.bound_plan import Compiled
+from planner.binding.reshard import all_to_all_step, gather_step
+from planner.plan import compiled_of
+from runtime.base.torch_internals import traced
+from runtime.comm.collectives import Route, move
+from runtime.comm.exchange import local_size
+from runtime.comm.mesh import ranks_of
+
+
+def positions(plan: Plan, *, sequence: str | None = None) -> Tensor:
+    """The global index of each of this rank's tokens, ascending, as int64 on the CPU."""
+    compiled = compiled_of(plan)
+    return local_positions(compiled, compiled.sequence_name(sequence), torch.device("cpu")).clone()
+
+
+def shard(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Tensor:
+    """This rank's tokens of a tensor that holds the whole sequence along `dim`."""
+    compiled = compiled_of(plan)
+    sequence = compiled.sequence_name(sequence)
+    dim, length = _dim(x, dim), compiled.shape(sequence).length
+    if x.shape[dim] != length:
+        raise ValueError(
+            f"x has {x.shape[dim]} tokens along dim {dim}, but the plan's sequence {sequence} has {length}. "
+            "Pass the whole tensor, or bind the plan to this batch."
+        )
+    with traced(f"split {sequence}"):
+        return x.index_select(dim, local_positions(compiled, sequence, x.device))
+
+
+def gather(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Tensor:
+    """The whole sequence along `dim`, in its own order, from each rank's tokens."""
+    compiled = compiled_of(plan)
+    sequence, dim, group = compiled.sequence_name(sequence), _dim(x, dim), ranks_of(compiled).cp
+    check_local_tokens(compiled, sequence, "x", x.shape[dim])
+    route = compiled.memo(
+        ("gather", sequence, group.index), lambda: Route(gather_step(compiled, sequence), group.index)
+    )
+    before, after = x.shape[:dim], x.shape[dim + 1 :]
+    whole = move(route, group, x.reshape(prod(before), x.shape[dim], 1, prod(after)))
+    return whole.view(*before, whole.shape[1], *after)
+
+
+def to_head_shards(
+    plan: Plan, x: Tensor, dim: int, head_dim: int, *, query_heads: int | None = None, sequence: str | None = None
+) -> Tensor:
+    """All-to-all from this rank's tokens with all heads to the whole sequence, in order, with its own heads.
+
+    dim, head_dim: the dims of `x` that count tokens and heads. Heads are dealt as by `torch.tensor_split`.
+    query_heads: for grouped keys or values. The rank then gets the KV heads that its query heads read.
+    """
+    compiled = compiled_of(plan)
+    sequence = compiled.sequence_name(sequence)
+    check_local_tokens(compiled, sequence, "x", x.shape[_dim(x, dim)])
+    heads = x.shape[_dim(x, head_dim)]
+    if query_heads is not None and (query_heads < heads or query_heads % heads):
+        raise ValueError(f"query_heads is {query_heads}, which is not a multiple of the {heads} heads of x.")
+    group = ranks_of(compiled).cp
+    route = compiled.memo(
+        ("to heads", sequence, heads, query_heads, group.index),
+        lambda: Route(all_to_all_step(compiled, sequence, heads=heads, query_heads=query_heads or heads), group.index),
+    )
+    return _all_to_all(compiled, route, x, dim, head_dim)
+
+
+def to_token_shards(
+    plan: Plan, x: Tensor, dim: int, head_dim: int, *, heads: int, sequence: str | None = None
+) -> Tensor:
+    """The inverse of `to_head_shards`. heads: how many there are on all ranks together."""
+    compiled = compiled_of(plan)
+    sequence, rank = compiled.sequence_name(sequence), ranks_of(compiled).cp.index
+
+    def build() -> tuple[Route, tuple[int, int]]:
+        step = all_to_all_step(compiled, sequence, heads=heads, query_heads=heads)
+        return Route(step.adjoint(step.name, step.tensors, "copy"), rank), local_size(step.target, rank)
+
+    route, size = compiled.memo(("to tokens", sequence, heads, rank), build)
+    if (found := (x.shape[_dim(x, dim)], x.shape[_dim(x, head_dim)])) != size:
+        raise ValueError(
+            f"x has {found[0]} tokens and {found[1]} heads, but CP rank {rank} holds {size[0]} tokens and "
+            f"{size[1]} of {heads} heads. Pass a tensor shaped like the result of to_head_shards."
+        )
+    return _all_to_all(compiled, route, x, dim, head_dim)
+
+
+def local_positions(compiled: Compiled, sequence: str, device: torch.device) -> Tensor:
+    rank = ranks_of(compiled).cp.index
+
+    def make() -> Tensor:
+        with torch.inference_mode(False):
+            return torch.from_numpy(compiled.layout(sequence).positions(rank)).to(device, non_blocking=True)
+
+    return compiled.memo(("positions", sequence, rank, device), make)
+
+
+def check_local_tokens(compiled: Compiled, sequence: str, label: str, tokens: int) -> None:
+    rank, length = ranks_of(compiled).cp.index, compiled.shape(sequence).length
+    held = len(local_positions(compiled, sequence, torch.device("cpu")))
+    if tokens != held:
+        mend = "Pass it through runtime.shard first" if tokens == length else "Shard it with the same bound plan"
+        raise ValueError(
+            f"{label} has {tokens} tokens, but CP rank {rank} holds {held} of {length} in {sequence}. {mend}."
+        )
+
+
+def _all_to_all(compiled: Compiled, route: Route, x: Tensor, dim: int, head_dim: int) -> Tensor:
+    dims = (_dim(x, dim), _dim(x, head_dim))
+    if dims[0] == dims[1]:
+        raise ValueError(f"dim and head_dim are both {dims[0]}. Name the dim of the tokens and the dim of the heads.")
+    x = x.movedim(dims, (0, 1))
+    moved = move(route, ranks_of(compiled).cp, x.reshape(1, *x.shape[:2], prod(x.shape[2:])))
+    return moved.view(*moved.shape[1:3], *x.shape[2:]).movedim((0, 1), dims)
+
+
+def _dim(x: Tensor, dim: int) -> int:
+    if not isinstance(x, Tensor):
+        raise ValueError(f"x is {type(x).__name__}. Pass a tensor.")
+    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"There is no dim {dim!r} in a tensor of shape {list(x.shape)}.")
+    return dim % x.ndim

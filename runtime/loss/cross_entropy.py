@@ -1,0 +1,128 @@
+"""The loss of all the targets on dp x cp ranks, as one device would compute it."""
+
+from numbers import Real
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from planner import Plan
+from planner.binding.bound_plan import Compiled
+from planner.plan import compiled_of
+from runtime.base.online_softmax import wide
+from runtime.base.torch_internals import traced
+from runtime.comm.collectives import summed
+from runtime.comm.mesh import ranks_of
+from runtime.comm.sharding import check_local_tokens, local_positions
+from runtime.loss.linear_cross_entropy import Head, Projection, weighted_loss
+
+Count = int | float | Tensor | None
+
+
+def cross_entropy(
+    plan: Plan, x: Tensor, targets: Tensor, *, weight: Tensor | None = None, num_items_in_batch: Count = None
+) -> Tensor:
+    """The loss over the targets of all ranks and replicas, the same on each of them.
+
+    x: this rank's logits, or its hidden states when `weight` [vocabulary, dim] is the output projection.
+    targets: this rank's, shifted before they were sharded.
+    num_items_in_batch: the divisor of the summed loss, where it is not the count in this batch.
+    """
+    compiled = compiled_of(plan)
+    head, classes = read_head(x, targets, weight)
+    check_count(compiled, num_items_in_batch)
+    return global_loss(compiled, x, targets, head=head, classes=classes, count=num_items_in_batch)
+
+
+def read_head(x: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Head, int]:
+    """What makes logits of `x`, and the number of classes."""
+    if not isinstance(targets, Tensor) or targets.is_floating_point() or targets.dtype == torch.bool:
+        raise ValueError("targets must be a tensor of class indices, one for each of this rank's tokens.")
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.shape[:-1] != targets.shape:
+        raise ValueError(
+            f"x has shape {list(getattr(x, 'shape', ()))} and targets {list(targets.shape)}. x must be float, with "
+            "one more dim than targets. Shift the labels first, then shard both with the same plan."
+        )
+    if weight is not None and (weight.ndim != 2 or weight.shape[1] != x.shape[-1]):
+        raise ValueError(f"weight has shape {list(weight.shape)}. It must be [vocabulary, {x.shape[-1]}].")
+    return (None, x.shape[-1]) if weight is None else (Projection(weight), len(weight))
+
+
+def strays_among(targets: Tensor, classes: int, ignore_index: int) -> Tensor:
+    return ((targets != ignore_index) & ((targets < 0) | (targets >= classes))).sum()
+
+
+def refuse_strays(strays: int, classes: int, ignore_index: int) -> None:
+    if strays:
+        raise ValueError(
+            f"{strays} targets are neither a class from 0 to {classes - 1} nor loss.ignore_index "
+            f"({ignore_index}). Mend the labels."
+        )
+
+
+def check_count(compiled: Compiled, count: Count) -> None:
+    if count is None:
+        return
+    if compiled.spec.loss.reduction == "sum":
+        raise ValueError("num_items_in_batch has no use under `loss.reduction: sum`. Leave it out, or use token_mean.")
+    is_number = isinstance(count, Real) and not isinstance(count, bool) and count >= 0
+    if not (count.numel() == 1 if isinstance(count, Tensor) else is_number):
+        raise ValueError(f"num_items_in_batch is {count!r}. Pass the number of targets on all replicas.")
+
+
+def global_loss(
+    compiled: Compiled,
+    x: Tensor,
+    targets: Tensor,
+    *,
+    head: Head,
+    classes: int,
+    count: Count,
+    sequence: str | None = None,
+) -> Tensor:
+    options, group = compiled.spec.loss, ranks_of(compiled).data
+    targets = targets.to(x.device, torch.int64)
+    counted = targets != options.ignore_index
+    if options.reduction == "sample_mean":
+        weights, items = _document_weights(compiled, sequence, counted, wide(x.dtype))
+    else:
+        weights, items = counted.to(wide(x.dtype)), counted.sum()
+    strays = strays_among(targets, classes, options.ignore_index)
+    total, stray_total = group.all_reduce(torch.stack([items, strays])).tolist()
+    refuse_strays(stray_total, classes, options.ignore_index)
+    own = weighted_loss(x[counted], head, targets[counted], weights[counted])
+    with traced("reduce loss"):
+        loss = summed(group, own)
+    if options.reduction == "sum":
+        return loss
+    if isinstance(count, Tensor):
+        count = count.item()
+    if count is not None and count <= 0 < total:
+        raise ValueError(
+            f"num_items_in_batch is {count}, but the batch has {total} items. Count all replicas' targets."
+        )
+    return loss / ((total if count is None else count) or 1)
+
+
+def _document_weights(
+    compiled: Compiled, sequence: str | None, counted: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """One over the targets in each token's document, and this rank's part of the documents that have any."""
+    if sequence is None and len(compiled.spec.sequences) > 1:
+        raise ValueError("`loss.reduction: sample_mean` needs a spec with one sequence, whose documents it counts.")
+    sequence, group = compiled.sequence_name(sequence), ranks_of(compiled).cp
+    if counted.ndim not in (1, 2):
+        raise ValueError(f"Under sample_mean, targets must be [batch, tokens], not {list(counted.shape)}.")
+    rows, shape = torch.atleast_2d(counted), compiled.shape(sequence)
+    check_local_tokens(compiled, sequence, "targets", rows.shape[1])
+    if shape.batch not in (None, len(rows)):
+        raise ValueError(
+            f"The plan is bound to {shape.batch} rows, but targets has {len(rows)}. Bind it to this batch."
+        )
+    held = local_positions(compiled, sequence, torch.device("cpu")).numpy()
+    numbers = np.stack([np.cumsum(row.documents).searchsorted(held, "right") for row in shape.rows])
+    document = torch.from_numpy(numbers).to(rows.device).expand_as(rows)
+    sizes = document.new_zeros(len(rows), max(len(row.documents) for row in shape.rows))
+    sizes = group.all_reduce(sizes.scatter_add_(1, document, rows.long()))
+    weights = sizes.gather(1, document).clamp(min=1).to(dtype).reciprocal()
+    return weights.view_as(counted), sizes.count_nonzero() * (group.index == 0)

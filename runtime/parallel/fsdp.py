@@ -1,0 +1,124 @@
+"""`weights: sharded`: FSDP2 over dp x cp.
+
+A unit is gathered when it is called, so all ranks must call the same units. Whatever some may skip stays in the root,
+which is gathered for the whole forward. So do the embedding and the head: they may be tied, and the loss reads the
+head's weight a number of times that differs between ranks.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from runtime.base.patching import Override, is_wrapped
+from runtime.base.torch_internals import in_backward
+from runtime.comm.mesh import Ranks
+from runtime.comm.transport import Group
+from runtime.parallel.fsdp_internals import is_fully_sharded, reduce_unused_parameters, within_root
+
+
+def check_shardable(model: nn.Module) -> None:
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        raise ValueError(f"topology.weights: sharded needs a later torch than {torch.__version__}. Install 2.13.")
+    if any(map(is_fully_sharded, model.modules())):
+        raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
+    for name, parameter in model.named_parameters():
+        if not parameter.ndim:
+            raise ValueError(f"{name} has no dims, and so cannot be sharded. Give it the shape [1].")
+
+
+def shard(ranks: Ranks, model: nn.Module, pretrained: Any) -> None:
+    """pretrained: the transformers model in it, or None."""
+    units = _untied(model, list(_layers(model)) if pretrained is None else _certain_layers(pretrained, ranks))
+    inside = {inner for unit in units for inner in unit.modules()}
+    entries = [m for m in model.modules() if is_wrapped(m) and m not in inside] if pretrained is not None else []
+    for module in (*units, model):
+        reduce_unused_parameters(fully_shard(module, mesh=ranks.weights_mesh, reshard_after_forward=True))
+    if pretrained is None and ranks.dp > 1:
+        _compare_calls(ranks.data, model, units)
+    for module in dict.fromkeys((model, *entries)):
+        module.forward = Override(module.forward, partial(within_root, model, module))
+    vars(model).setdefault("no_sync", _Pause(model).no_sync)
+    if pretrained is not None and _has_towers(pretrained) and units:
+        units[0].register_forward_pre_hook(_needing_gradient, prepend=True)
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The entries of the outermost lists of modules."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
+            yield child
+        else:
+            yield from _layers(child)
+
+
+def _has_towers(model: Any) -> bool:
+    return "text_config" in model.config.sub_configs
+
+
+def _certain_layers(model: Any, ranks: Ranks) -> list[nn.Module]:
+    if ranks.dp > 1 and any(key.endswith("layerdrop") and rate for key, rate in model.config.to_dict().items()):
+        return []
+    layers = _layers(model.get_decoder() if _has_towers(model) else model.base_model)
+    # Every layer of T5 reads the first one's table.
+    return [layer for layer in layers if not any("relative_attention_bias" in n for n, _ in layer.named_modules())]
+
+
+def _untied(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
+    """Those that share no parameter with the rest of the model."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    overall = uses(model)
+    return [unit for unit in units if (own := uses(unit)) and all(overall[key] == own[key] for key in own)]
+
+
+def _needing_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A layer's gradients are reduced later if its input needs none, as on a replica that ran no tower."""
+    if torch.is_grad_enabled() and args and isinstance(args[0], Tensor) and not args[0].requires_grad:
+        return args[0].detach().requires_grad_(), *args[1:]
+    return args
+
+
+def _compare_calls(group: Group, model: nn.Module, units: list[nn.Module]) -> None:
+    """Replicas that called different units of one size would swap parts of their weights, with no error."""
+    names = {module: name for name, module in model.named_modules()}
+    labels = [names[unit] for unit in units] + ["no more"]
+
+    def compare(index: int, *_: object) -> None:
+        if not in_backward() and len(called := {row[0] for row in group.all_gather([index])}) > 1:
+            raise ValueError(
+                f"With sharded weights all replicas must call the same layers, but they call "
+                f"{' and '.join(labels[each] for each in sorted(called))}. Hold such modules in an nn.ModuleDict."
+            )
+
+    def finishing(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        compare(len(units))
+        return output
+
+    for index, unit in enumerate(units):
+        unit.register_forward_pre_hook(partial(compare, index), prepend=True)
+    model.forward = Override(model.forward, finishing)
+
+
+class _Pause:
+    def __init__(self, model: Any) -> None:
+        self._model, self._depth = model, 0
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward only accumulates inside, in gradients that are not sharded."""
+        self._depth += 1
+        self._model.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            self._model.set_requires_gradient_sync(not self._depth)

@@ -1,0 +1,122 @@
+"""Find what averages a model's gradients where seqplan does not. The private calls into FSDP2 and DDP are all here."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from runtime.base.patching import Forward
+from runtime.comm.transport import Group
+
+
+def is_fully_sharded(module: object) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+class ShardedParameter(NamedTuple):
+    """whole: what stands in for the shard while its unit runs. is_reduced: backward reduces it, as it is not paused."""
+
+    shard: Tensor
+    whole: Tensor | None
+    is_reduced: Callable[[], bool]
+
+
+def sharded_parameters(model: nn.Module) -> list[ShardedParameter]:
+    units: list[Any] = list(filter(is_fully_sharded, model.modules()))
+    groups = dict.fromkeys(group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups)
+    return [parameter for group in groups for parameter in _parameters_of(group)]
+
+
+def _parameters_of(group: Any) -> list[ShardedParameter]:
+    is_reduced = partial(_reduces, group)
+    return [
+        ShardedParameter(p.sharded_param, getattr(p, "_unsharded_param", None), is_reduced) for p in group.fsdp_params
+    ]
+
+
+def _reduces(group: Any) -> bool:
+    return bool(group.reduce_grads and group.all_reduce_grads)
+
+
+def unaveraged(model: nn.Module, data: Group, weights: str) -> str | None:
+    """Why some gradient would not be averaged over dp x cp. Ask during the model's forward."""
+    covered: set[int] = set()
+    for label, members, parameters in _wrappers(model):
+        if missing := sorted(set(data.members) - set(members)):
+            return (
+                f"{label} averages over ranks {sorted(members)}, and leaves out {missing}, which compute other parts "
+                'of the same gradients. Give it all dp x cp ranks, such as runtime.mesh(plan)["dp", "cp"].'
+            )
+        covered.update(map(id, parameters))
+    name = next((name for name, p in model.named_parameters() if p.requires_grad and id(p) not in covered), None)
+    if name is None or data.size == 1:
+        return None
+    if weights == "sharded":
+        return f"{name} was added after the weights were sharded. Add adapters first, and then call runtime.apply."
+    return (
+        f"topology.weights is external, but no wrapper averages the gradient of {name}. Use fully_shard, call the "
+        "model through DistributedDataParallel, or set topology.weights to replicated."
+    )
+
+
+def _wrappers(model: nn.Module) -> Iterator[tuple[str, list[int], list[Any]]]:
+    module: Any
+    for name, module in model.named_modules():
+        if not is_fully_sharded(module):
+            continue
+        reduce_unused_parameters(module)
+        for group in module._get_fsdp_state()._fsdp_param_groups:
+            forms = [form for each in _parameters_of(group) for form in (each.shard, each.whole)]
+            yield f"fully_shard on {name or 'the model'}", group.mesh_info.mesh.mesh.flatten().tolist(), forms
+    if (ddp := DistributedDataParallel._get_active_ddp_module()) is not None:
+        yield "DistributedDataParallel", dist.get_process_group_ranks(ddp.process_group), ddp._module_parameters
+
+
+def reduce_unused_parameters(module: Any) -> None:
+    """Otherwise a parameter that only some ranks use shifts the others in the buffer, and all come out wrong."""
+    module.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def sharded_linear(head: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight and bias of a head that is an FSDP2 unit. Each call of it is collective, so a loss makes none."""
+    hooks = (*head._forward_pre_hooks.values(), *head._forward_hooks.values())
+    foreign = any(
+        not getattr(hook, "__module__", "").startswith(("torch.distributed.", "runtime.parallel.")) for hook in hooks
+    )
+    if foreign or not is_fully_sharded(head) or type(head).forward is not nn.Linear.forward or "forward" in vars(head):
+        raise ValueError(
+            f"The output projection ({type(head).__name__}) is sharded on its own, but is more than an nn.Linear, "
+            "so ranks would call it unequally often. Leave it to the fully_shard of the whole model."
+        )
+    dtype = head._get_fsdp_state()._mp_policy.param_dtype or head.weight.dtype
+    return head.weight.to(dtype), None if head.bias is None else head.bias.to(dtype)
+
+
+def _without_views(output: Any) -> Any:
+    """FSDP2 gathers for backward in a hook on the outputs, which a view loses when it is changed in place."""
+
+    def is_view(x: object) -> bool:
+        return isinstance(x, Tensor) and x.requires_grad and x._is_view()
+
+    return tree_map_only(is_view, Tensor.clone, output) if any(map(is_view, tree_leaves(output))) else output
+
+
+def within_root(root: Any, module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """A forward with the root's weights gathered, whichever module the caller enters by, and freed even if it fails."""
+    state = root._get_fsdp_state()
+    opens, output = state._training_state.name == "IDLE", None
+    if opens:
+        args, kwargs = state._pre_forward(root, args, kwargs)
+    try:
+        output = original(*args, **kwargs)
+        if opens or module is root:
+            output = _without_views(output)
+    except Exception:
+        if opens or module is root:
+            state._post_forward(root, args, None)
+        raise
+    return state._post_forward(root, args, output) if opens else output

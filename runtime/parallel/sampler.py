@@ -1,0 +1,22 @@
+"""Deal a dataset to the replicas."""
+
+from typing import Any
+
+from torch.utils.data import Dataset, DistributedSampler
+
+from planner import Plan
+from planner.plan import compiled_of
+from runtime.comm.mesh import ranks_of
+
+
+def sampler(
+    plan: Plan, dataset: Dataset[Any], *, shuffle: bool = True, seed: int = 0, drop_last: bool = False
+) -> DistributedSampler[int]:
+    """A `DistributedSampler` that gives the ranks of a replica the same samples, and each replica its own."""
+    if not hasattr(dataset, "__len__"):
+        raise ValueError(
+            f"dataset is {type(dataset).__name__}, which has no length to sample from. "
+            'Split a stream by runtime.mesh(plan)["dp"].get_local_rank().'
+        )
+    ranks = ranks_of(compiled_of(plan))
+    return DistributedSampler(dataset, ranks.dp, ranks.dp_index, shuffle=shuffle, seed=seed, drop_last=drop_last)

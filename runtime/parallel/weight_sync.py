@@ -1,0 +1,36 @@
+"""Keep a model's weights equal on all the ranks that hold them."""
+
+from itertools import chain
+from typing import Any
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from planner.binding.bound_plan import Compiled
+from runtime.comm.dtensor import axes_within, is_dtensor, own_part
+from runtime.comm.mesh import ranks_of
+from runtime.parallel.grad_sync import broadcast
+
+
+class Weights:
+    """Call `share` when wrapping, and before each forward that learns: adapters may have been added since."""
+
+    def __init__(self, compiled: Compiled, model: nn.Module) -> None:
+        self._compiled, self._model = compiled, model
+        self._shared, self._begun = WeakIdKeyDictionary(), False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied model has new parameters, which have not been shared."""
+        return type(self), (self._compiled, self._model)
+
+    def share(self) -> None:
+        """Give all ranks the first rank's values of new parameters, and the first time of the buffers too."""
+        model, ranks = self._model, ranks_of(self._compiled)
+        if self._begun and self._compiled.spec.topology.weights != "replicated":
+            return
+        self._begun = True
+        tensors = model.parameters() if self._shared else chain(model.parameters(), model.buffers())
+        fresh = [tensor for tensor in tensors if tensor not in self._shared and not tensor.is_meta]
+        broadcast(ranks.everyone, (tensor.data for tensor in fresh if not is_dtensor(tensor)))
+        broadcast(ranks.data, (own_part(x) for x in fresh if is_dtensor(x) and not axes_within(x, ranks.data)))
+        self._shared.update((tensor, True) for tensor in fresh)

@@ -1,0 +1,1 @@
+"""The `runtime` command: checks and calibration."""

@@ -1,0 +1,102 @@
+"""Time attention on one rank's own tokens under several masks, and fit the kernel's figures to the times."""
+
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import torch
+
+import planner
+from planner.cost.machine import Floats, Work, pair_flops
+from planner.ir.ranges import ints
+from planner.plan import compiled_of
+from planner.spec.resolve import Heads
+from runtime.attn.api import attention
+from runtime.tools.calibrate.stopwatch import Stopwatch
+
+_HEADS, _KV_HEADS = 8, 2
+# The length is doubled until full attention's forward takes this long, or would need too much memory.
+_LONG_ENOUGH, _LONGEST = 0.01, 1 << 15
+
+
+class _Case:
+    def __init__(self, device: torch.device, dtype: str, documents: list[int], head_dim: int, **mask: Any) -> None:
+        layer = {"heads": _HEADS, "kv_heads": _KV_HEADS, "head_dim": head_dim, **mask}
+        spec = {"topology": {"cp": 1}, "sequences": {"text": {"documents": documents}}, "attention": {"case": layer}}
+        self._plan, self.sizes = planner.compile(spec), Heads(_HEADS, _KV_HEADS, head_dim, head_dim)
+        shapes = [(1, sum(documents), heads, head_dim) for heads in (_HEADS, _KV_HEADS, _KV_HEADS, _HEADS)]
+        *self._operands, self._dout = (
+            torch.randn(shape, dtype=getattr(torch, dtype), device=device, requires_grad=True) for shape in shapes
+        )
+
+    def forward(self) -> None:
+        self._out = attention(self._plan, *self._operands, order="bshd")
+
+    def backward(self) -> None:
+        torch.autograd.grad(self._out, self._operands, self._dout)
+
+    def work(self, strip: int | None) -> Work:
+        mask = compiled_of(self._plan).schedule("case").mask
+        return Work.of(mask, ints([_HEADS]), ints([_KV_HEADS]), rows=1, strip=strip)
+
+
+def measure_memory(watch: Stopwatch) -> float:
+    """A sum in place reads two tensors and writes one."""
+    size = 1 << (22 if watch.device.type == "cpu" else 26)
+    total, part = (torch.zeros(size, device=watch.device) for _ in range(2))
+    return 3 * total.nbytes / watch([lambda: total.add_(part)])[0] / 1e9
+
+
+def measure_kernel(
+    watch: Stopwatch, dtype: str, *, strip: int | None, memory_gb_per_s: float
+) -> tuple[dict[str, dict[str, float]], float]:
+    """The speeds of forward and backward, and the microseconds of a step."""
+    n = 256
+    while n < _LONGEST and watch([_Case(watch.device, dtype, [n], 64, mask="full").forward], 3)[0] < _LONG_ENOUGH:
+        n *= 2
+    cases = [
+        _Case(watch.device, dtype, documents, head_dim, **mask)
+        for head_dim in (64, 128)
+        for documents, mask in (
+            ([8], {"mask": "full"}),
+            ([16] * 64, {"mask": "full"}),
+            ([n], {"mask": "full"}),
+            ([2 * n], {"mask": "causal"}),
+            ([2 * n], {"window": n // 4}),
+            ([n // 2, n // 4, n // 8, n // 8] * 2, {"mask": "causal"}),
+        )
+    ]
+    times = np.array(watch([action for case in cases for action in (case.forward, case.backward)])).reshape(-1, 2)
+    speeds, fixed, item = {}, 0.0, getattr(torch, dtype).itemsize
+    for name, backward in (("forward", False), ("backward", True)):
+        terms, copies = [], []
+        for case in cases:
+            work, flops = case.work(strip), pair_flops(case.sizes, backward=backward)
+            terms.append(np.concatenate([work.pairs * flops, work.pairs, work.diagonal * flops, work.calls, [1]]))
+            copies.append(work.moved_bytes(case.sizes, item, backward=backward)[0] / (memory_gb_per_s * 1e9))
+        flop, pair, diagonal, call, constant = fit(np.array(terms), times[:, int(backward)], np.array(copies)).tolist()
+        speeds[name] = {
+            "tflops": 1e-12 / flop,
+            "call_us": call * 1e6,
+            "softmax_flops": pair / flop,
+            "diagonal_keys": diagonal / flop,
+        }
+        fixed += constant
+    # Forward has an attend step and a merge, and backward an attend step.
+    return speeds, fixed / 3 * 1e6
+
+
+def fit(terms: Floats, times: Floats, known: Floats) -> Floats:
+    """The prices, none negative and the first positive, that give the times the least relative squared error.
+
+    known: a part of each time that needs no price.
+    """
+    scaled, wanted, count = terms / times[:, None], np.maximum(1 - known / times, 0.1), terms.shape[1]
+    units = np.abs(scaled).max(axis=0)
+    fits = []
+    for chosen in ([0, *others] for size in range(count) for others in combinations(range(1, count), size)):
+        prices = np.zeros(count)
+        prices[chosen] = np.linalg.lstsq((scaled / units)[:, chosen], wanted)[0] / units[chosen]
+        if prices[0] > 0 and (prices >= 0).all():
+            fits.append(prices)
+    return min(fits, key=lambda prices: float(((scaled @ prices - wanted) ** 2).sum()))

@@ -1,0 +1,99 @@
+"""Check each kind of attention of a spec against dense attention, on a small pack of uneven documents."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from planner import Plan
+from planner.binding.bound_plan import Compiled
+from planner.spec.schema import Attention
+from runtime.attn.api import attention
+from runtime.comm.mesh import ranks_of
+from runtime.comm.sharding import shard
+from runtime.kernels import kernels_used
+from runtime.tools.checking.report import Finding, difference, tolerance, worst
+
+
+def uneven_documents(tokens: int) -> list[int]:
+    shorter = [size for size in (tokens // 5, tokens // 16) if size]
+    return [*shorter[:1], tokens - sum(shorter), *shorter[1:]]
+
+
+def check_attention(compiled: Compiled, device: torch.device, dtype: torch.dtype, tokens: int) -> Iterator[Finding]:
+    documents = uneven_documents(tokens)
+    small = _shrunk(compiled, max(documents))
+    for name, layer in small.spec.attention.items():
+        generator = torch.Generator().manual_seed(0)
+        general = torch.rand(tokens, tokens, generator=generator) < 0.5 if layer.mask == "general" else None
+        bound = small.bind(dict.fromkeys(small.spec.sequences, documents), {} if general is None else {name: general})
+        plan, sizes, (queries, keys) = Plan(bound), bound.heads(name), bound.sequences_of(name)
+        shapes = [(sizes.heads, sizes.head_dim), (sizes.kv_heads, sizes.head_dim), (sizes.kv_heads, sizes.value_dim)]
+        *whole, dout = (
+            torch.randn(1, heads, tokens, dim, generator=generator).to(dtype)
+            for heads, dim in (*shapes, (sizes.heads, sizes.value_dim))
+        )
+        visible = _visible(layer, documents, bound.shape(queries).rows[0].prefixes)
+        expected = _dense(whole, dout, visible if general is None else visible & general)
+        sequences = {"out": queries, "dq": queries, "dk": keys, "dv": keys}
+        q, k, v = (
+            shard(plan, tensor.to(device), 2, sequence=sequence).requires_grad_()
+            for tensor, sequence in zip(whole, (queries, keys, keys), strict=True)
+        )
+        out = attention(plan, q, k, v, name=name)
+        results = (out, *torch.autograd.grad(out, (q, k, v), shard(plan, dout.to(device), 2, sequence=queries)))
+        differences = {
+            label: difference(got, shard(plan, want, 2, sequence=sequence), floor=float(want.abs().max()))
+            for (label, sequence), got, want in zip(sequences.items(), results, expected, strict=True)
+        }
+        label, size = worst(ranks_of(bound).data, differences)
+        how = f"{bound.spec.attention[name].strategy}, {' and '.join(kernels_used(plan).get(name, ['no']))} kernel"
+        subject = f"attention {name}, {str(dtype).removeprefix('torch.')}"
+        yield Finding(subject, f"differs by {size:.1e} at most, in {label} ({how})", size <= tolerance(dtype))
+
+
+def _shrunk(compiled: Compiled, longest: int) -> Compiled:
+    """The spec with the choices that it has settled, and with masks small enough to matter."""
+    spec, reach = compiled.spec, max(longest // 3, 1)
+    attention = {
+        name: layer.model_copy(
+            update={key: min(size, reach) for key in ("window", "chunk") if (size := getattr(layer, key))}
+        )
+        for name, layer in spec.attention.items()
+    }
+    prefixed = {layer.sequence for layer in attention.values() if layer.mask == "prefix_lm"}
+    unbound = dict.fromkeys(("length", "documents", "padding"))
+    sequences = {
+        name: sequence.model_copy(update=unbound | {"prefix": reach if name in prefixed else None})
+        for name, sequence in spec.sequences.items()
+    }
+    return compiled.with_spec(spec.model_copy(update={"attention": attention, "sequences": sequences, "batch": None}))
+
+
+def _visible(layer: Attention, documents: list[int], prefixes: tuple[int, ...]) -> Tensor:
+    blocks = []
+    for index, size in enumerate(documents):
+        q, k = torch.arange(size)[:, None], torch.arange(size)
+        seen = torch.ones(size, size, dtype=torch.bool)
+        if layer.mask in ("causal", "prefix_lm"):
+            seen = k <= q.clamp(min=prefixes[index] - 1 if layer.mask == "prefix_lm" else 0)
+        if layer.window:
+            seen &= (q - k).abs() < layer.window
+        if layer.chunk:
+            seen &= q // layer.chunk == k // layer.chunk
+        blocks.append(seen)
+    visible: Tensor = torch.block_diag(*blocks)
+    return visible
+
+
+def _dense(operands: list[Tensor], dout: Tensor, visible: Tensor) -> list[Tensor]:
+    """The output and the three gradients in float64, a head at a time."""
+    q, k, v = (tensor.double().requires_grad_() for tensor in operands)
+    group, blind = q.shape[1] // k.shape[1], ~visible.any(-1, keepdim=True)
+    outputs = []
+    for head in range(q.shape[1]):
+        scores = q[:, head] @ k[:, head // group].mT * q.shape[3] ** -0.5
+        out = (scores.masked_fill(~(visible | blind), -torch.inf).softmax(-1) * ~blind) @ v[:, head // group]
+        out.backward(dout[:, head].double())
+        outputs.append(out.detach())
+    return [torch.stack(outputs, 1), *(tensor.grad for tensor in (q, k, v) if tensor.grad is not None)]

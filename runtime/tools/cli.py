@@ -1,0 +1,64 @@
+"""The `runtime` command, which torchrun starts on every rank. A bad argument ends it with status 2."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planner.binding.bound_plan import Compiled
+from planner.errors import printable
+from planner.spec.load import load
+from runtime.comm.mesh import ranks_of
+from runtime.tools.calibrate import calibrate as measure
+from runtime.tools.checking.command import check_spec
+from runtime.tools.checking.report import Report
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def commands() -> None:
+    """Commands that run on real ranks: torchrun --nproc-per-node N -m runtime COMMAND."""
+
+
+@app.command()
+def check(
+    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, a saved plan, or a shipped spec's name.")],
+    tokens: Annotated[int, typer.Option(min=2, max=1 << 14, help="The length of the small batch.")] = 300,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or npu. Default: the accelerator, if any.")] = None,
+    model: Annotated[bool, typer.Option(help="Load and check the model, if the spec names one.")] = True,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, like topology.cp=4.")
+    ] = None,
+) -> None:
+    """Compare the spec's attention, and its model, with one device. A mismatch ends it with status 1."""
+    compiled = Compiled.of(*load(spec, overrides or ()))
+    report = Report(list(check_spec(compiled, device=device, tokens=tokens, with_model=model)))
+    ranks = ranks_of(compiled)
+    if ranks.rank == 0:
+        print(report, flush=True)
+    # torchrun ends all ranks once one has failed, so none leaves before the report is out.
+    ranks.data.all_gather([0])
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command()
+def calibrate(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Rank 0 writes the figures here.")],
+    dtype: Annotated[
+        list[str] | None, typer.Option(help="A dtype to measure. Repeatable. Default: bfloat16 and float32.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="Timings of each case. The median counts.")] = 7,
+) -> None:
+    """Measure this machine's kernel and links, and write a file for topology.hardware."""
+    if measure(output, dtypes=dtype or ("bfloat16", "float32"), repeats=repeats):
+        print(printable(f"Wrote {output}. Name it in a spec as topology.hardware."))
+
+
+def main() -> None:
+    try:
+        app(prog_name="torchrun ... -m runtime")
+    except ValueError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
