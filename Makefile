@@ -33,6 +33,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: install
 	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'

@@ -21,7 +21,7 @@ import runtime
 from planner.cost.prediction import Prediction, predict
 from planner.plan import compiled_of
 from planner.spec.hardware import presets, read_hardware
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.calibrate import calibrate
 from runtime.tools.calibrate.stopwatch import Stopwatch
 
@@ -78,7 +78,7 @@ def step(plan: planner.Plan, rows: int) -> Any:
 
 
 def measured(repeats: int) -> None:
-    group = ranks_of(compiled_of(planner.compile({"topology": {"cp": 2, "dp": 1}}))).cp
+    group = parallel_dims_of(compiled_of(planner.compile({"topology": {"cp": 2, "dp": 1}}))).cp
     say = print if group.index == 0 else lambda *_: None
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "hardware.yaml")
@@ -103,8 +103,8 @@ def measured(repeats: int) -> None:
         # The least of several noisy times is too low, so the two are timed afresh, turn about.
         again = [1.0, 1.0] if auto == best else watch([steps[auto], steps[best]])
         ratios.append(again[0] / again[1])
-        figures = f"{predicted(plans[0]).seconds * 1e3:7.0f} ms{times[auto] * 1e3:7.0f} ms{error[auto]:+7.0%}"
-        say(f"{name:24}{auto:22}{figures}  {best:22}{ratios[-1]:11.2f}")
+        stats = f"{predicted(plans[0]).seconds * 1e3:7.0f} ms{times[auto] * 1e3:7.0f} ms{error[auto]:+7.0%}"
+        say(f"{name:24}{auto:22}{stats}  {best:22}{ratios[-1]:11.2f}")
     say(f"\nError over {len(errors)} plans: median {median(errors):.1%} (target 15%), largest {max(errors):.0%}")
     within = sum(ratio <= 1.05 for ratio in ratios)
     say(f"auto / best forced: median {median(ratios):.3f}, largest {max(ratios):.3f}, {within} of {len(ratios)} in 5%")
@@ -116,7 +116,7 @@ def published() -> None:
     h800 = h100 | {"inside_node": h100["inside_node"] | {"gb_per_s": h100["inside_node"]["gb_per_s"] * 400 / 900}}
     layer, ranks, share = {"heads": 32, "kv_heads": 8, "head_dim": 128}, 8, 8192
     print("Share of ideal speed of a causal ring on 8 devices: predicted (published)")
-    for (device, layout), figures in PUBLISHED.items():
+    for (device, layout), stats in PUBLISHED.items():
         hardware = h800 if device == "H800" else a100
         ring = predicted(
             make_plan([ranks * share], layer, layout, {"cp": ranks, "strategy": "ring", "hardware": hardware})
@@ -125,7 +125,7 @@ def published() -> None:
         bare = hardware | {"step_us": 0, "memory_gb_per_s": 1e9}
         alone = predicted(make_plan([share], layer, layout, {"cp": 1, "hardware": bare}))
         forward, both = ranks * alone.forward.seconds / ring.forward.seconds, ranks * alone.seconds / ring.seconds
-        print(f"{device} {layout:11} forward {forward:.1%} ({figures[0]:.1%}), both {both:.1%} ({figures[1]:.1%})")
+        print(f"{device} {layout:11} forward {forward:.1%} ({stats[0]:.1%}), both {both:.1%} ({stats[1]:.1%})")
 
 
 if __name__ == "__main__":

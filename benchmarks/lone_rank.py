@@ -11,7 +11,7 @@ from planner.plan import compiled_of
 from runtime.attn.autograd import Job, attend
 from runtime.attn.program import Program
 from runtime.kernels.base import Traits
-from runtime.kernels.score_mod import Scores
+from runtime.kernels.score_mod import ScoreMod
 
 
 class NoWire:
@@ -38,7 +38,7 @@ def lone_rank(plan: planner.Plan, rank: int, noise: Tensor) -> Callable:
     """noise: [tokens, head dim], as large as any message."""
     compiled = compiled_of(plan)
     sizes = compiled.heads("decoder")
-    program, scores = Program(compiled, "decoder", sizes, rank), Scores(sizes.head_dim**-0.5)
+    program, scores = Program(compiled, "decoder", sizes, rank), ScoreMod(sizes.head_dim**-0.5)
     ranks = SimpleNamespace(rank=rank, cp=NoWire(noise))
 
     def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

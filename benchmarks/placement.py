@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 import planner
-from planner.cost.counts import Figures, imbalance
+from planner.cost.counts import LayerStats, imbalance
 from planner.ir.bands import Bands
 from planner.ir.batch_shape import Row, Shape
 from planner.ir.ranges import RangeTable, total_by
@@ -55,7 +55,7 @@ def spec(ranks: int, documents: list[int] | None, layout: str = "balanced", stra
 def greedy_chunks(mask: Bands, ranks: int) -> RangeTable:
     """Chunks from the heaviest down, each to the rank with the least work among those that have room."""
     starts = np.arange(0, ranks * SHARE, CHUNK)
-    cut = mask.dealt(RangeTable.of(len(starts), np.arange(len(starts)), starts, starts + CHUNK))
+    cut = mask.restrict_to_queries(RangeTable.of(len(starts), np.arange(len(starts)), starts, starts + CHUNK))
     work, owner = total_by(cut.rank, cut.pairs(), len(starts)), np.zeros_like(starts)
     lightest = [(0, rank, 0) for rank in range(ranks)]
     for chunk in np.argsort(-work, kind="stable"):
@@ -69,20 +69,20 @@ def greedy_chunks(mask: Bands, ranks: int) -> RangeTable:
 def placements(ranks: int, documents: list[int]) -> dict[str, tuple[float, float, float, float]]:
     """For each layout: work and tokens as max / mean, bytes as a share of a full ring's, and ranges a rank."""
     compiled = compiled_of(planner.compile(spec(ranks, documents)))
-    figures, full_ring = Figures.of(compiled, "decoder"), (ranks - 1) * ranks * SHARE * KEY_BYTES
-    mask = figures.schedule.mask
+    stats, full_ring = LayerStats.of(compiled, "decoder"), (ranks - 1) * ranks * SHARE * KEY_BYTES
+    mask = stats.schedule.mask
 
     def row(layout: RangeTable, pairs: list[int], sent: int) -> tuple[float, float, float, float]:
         return imbalance(pairs), imbalance(layout.sizes().tolist()), sent / full_ring, len(layout.row) / ranks
 
     def counted(layout: RangeTable) -> tuple[float, float, float, float]:
         """As under `direct`, each rank is sent only the keys that it sees."""
-        work = mask.dealt(layout)
+        work = mask.restrict_to_queries(layout)
         fetched = int((work.keys(ranks) - layout).sizes().sum())
         return row(layout, total_by(work.rank, work.pairs(), ranks).tolist(), fetched * KEY_BYTES)
 
     return {
-        "balanced": row(compiled.layout("text"), figures.pairs, sum(figures.sent_bytes(figures.schedule.forward))),
+        "balanced": row(compiled.layout("text"), stats.pairs, sum(stats.sent_bytes(stats.schedule.forward))),
         "zigzag, whole sequence": counted(named_layout("zigzag", Shape((Row((ranks * SHARE,)),)), ranks, 1)),
         "zigzag, each document": counted(named_layout("zigzag", compiled.shape("text"), ranks, 1)),
         "greedy chunks": counted(greedy_chunks(mask, ranks)),

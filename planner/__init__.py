@@ -3,4 +3,6 @@
 from planner.errors import SpecError
 from planner.plan import Plan, compile
 
+__version__ = "0.1.0"
+
 __all__ = ["Plan", "SpecError", "compile"]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from planner.binding.bound_plan import Compiled
+from planner.compiled import Compiled
 from planner.errors import SpecError
 from planner.spec.files import write_whole
 from planner.spec.load import Source, load
@@ -22,15 +22,15 @@ class Plan:
 
         lengths: for each sequence, a length, document lengths, a list of them for each row, or a mapping
             with the keys `length`, `documents` (or `cu_seqlens`), `padding` and `prefix`.
-        masks: for each kind of attention, a bool mask over the whole sequence, [Sq, Sk] or
+        masks: for each layer type, a bool mask over the whole sequence, [Sq, Sk] or
             [batch, heads, Sq, Sk], in which True is visible. It is ANDed with the spec's mask.
         """
         if not isinstance(lengths, Mapping):
             raise SpecError('bind takes a mapping from sequences to lengths, like plan.bind({"text": 4096}).')
         if masks is not None and not isinstance(masks, Mapping):
-            raise SpecError('masks maps kinds of attention to masks, like masks={"decoder": mask}.')
+            raise SpecError('masks maps layer types to masks, like masks={"decoder": mask}.')
         bound = self._compiled.bind(lengths, masks or {})
-        return bound.memo("plan", lambda: Plan(bound))
+        return bound.derived(Plan)
 
     def explain(self, *, rank: int | None = None) -> str:
         """The text that `planner explain` prints for this plan."""

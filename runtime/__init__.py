@@ -1,5 +1,6 @@
 """Run a plan from `planner` on torch.distributed. Only the names in `__all__` are public."""
 
+from planner import __version__ as __version__
 from runtime.adapters.apply import apply
 from runtime.adapters.model_log_probs import model_log_probs
 from runtime.adapters.without_cp import without_cp

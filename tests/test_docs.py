@@ -27,14 +27,14 @@ from examples.small_gpt import GPT
 from planner.cli.main import app
 from planner.spec.hardware import Hardware, read_hardware
 from planner.spec.schema import Spec
-from tests.runtime import test_own_model_meshes as meshes
-from tests.runtime import test_own_multimodal as captions
-from tests.runtime.test_trainer import launched, samples
+from tests.support import captioner as captions
+from tests.support import own_model as meshes
 from tests.support.launch import ROOT
 from tests.support.models import tiny, token_ids
 from tests.support.multimodal import batch_of_rows, one_large, tiny_multimodal
 from tests.support.spies import sent_bytes
 from tests.support.stack import plan_of, step
+from tests.support.trainers import launched, samples
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)

@@ -58,7 +58,8 @@ def test_the_oldest_transformers_that_is_supported_gives_the_same_numbers(tmp_pa
     run(sys.executable, "-m", "pip", "install", "--target", tmp_path, f"transformers=={oldest}")
     older = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
     assert run(sys.executable, "-c", "import transformers; print(transformers.__version__)", **older) == f"{oldest}\n"
-    files = (f"tests/runtime/test_{name}.py" for name in ("apply", "families", "multimodal", "generation", "trainer"))
+    names = ("apply", "families", "multimodal", "generation", "trainer")
+    files = (f"tests/runtime/adapters/hf/test_{name}.py" for name in names)
     # The plugins of the pinned packages may not fit the older ones.
     options = ("--disable-plugin-autoload", "-p", "timeout", "-q", "-m", "not slow and not sweep")
     run(sys.executable, "-m", "pytest", *options, *files, **older, timeout=2400)

@@ -11,8 +11,8 @@ TIE = 1.01
 class Alternative(NamedTuple):
     """seconds, sent: forward and backward, over all layers of the sequence. memory: the peak of any one layer.
 
-    walked: the figures come from walking its steps, and not from a quick estimate.
-    flaw: why it comes after those that have none, however fast it is.
+    simulated: the figures come from walking its steps, and not from a quick estimate.
+    rejected_because: why it comes after those that have none, however fast it is.
     """
 
     option: Option
@@ -21,8 +21,8 @@ class Alternative(NamedTuple):
     memory: float
     work: float
     tokens: float
-    walked: bool
-    flaw: str | None = None
+    simulated: bool
+    rejected_because: str | None = None
 
 
 class Choice(NamedTuple):

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
-from planner.cost.counts import batch_rows
-from planner.cost.machine import Floats, Work
+from planner.binding.bound_plan import BoundPlan
+from planner.cost.machine import Floats, Machine, Work
 from planner.ir.ranges import Ints, RangeTable, ints
 from planner.schedule.strategies.placed_layer import Layer
 from planner.schedule.strategies.ulysses import exchange
@@ -23,10 +22,10 @@ class Price(NamedTuple):
 
 
 class Estimate:
-    def __init__(self, trial: Compiled, name: str, degree: int) -> None:
-        self._machine = machine = trial.root.machine
+    def __init__(self, machine: Machine, trial: BoundPlan, name: str, degree: int) -> None:
+        self._machine = machine
         self._sizes = sizes = trial.heads(name)
-        self._buffer, self._degree, rows = trial.spec.topology.buffer_tokens, degree, batch_rows(trial, name)
+        self._buffer, self._degree, rows = trial.spec.topology.buffer_tokens, degree, trial.batch_rows(name)
         self._layer = layer = exchange(trial.layer(name, sizes), degree)[1]
         heads, kv_heads = (held.heads[:, 1] - held.heads[:, 0] for held in (layer.queries, layer.keys))
         self._work = Work.of(layer.work, heads, kv_heads, rows=rows, strip=machine.hardware.strip)
@@ -100,12 +99,14 @@ class Estimate:
 
     def _memory(self, keys: Floats, borrowed: Floats, rounds: int) -> float:
         """Backward holds more than forward."""
-        item, wide, sizes = self._machine.item, self._machine.wide, self._sizes
+        item, accum_item, sizes = self._machine.item, self._machine.accum_item, self._sizes
         q, out = self._query_cells * sizes.head_dim, self._query_cells * sizes.value_dim
         own = (
-            q * (2 * item + wide) + out * item * (2 + (self._degree > 1)) + keys * (item + wide + item * (rounds == 0))
+            q * (2 * item + accum_item)
+            + out * item * (2 + (self._degree > 1))
+            + keys * (item + accum_item + item * (rounds == 0))
         )
-        return float((own + borrowed * (wide + item * (2 if rounds < 2 else 5))).max())
+        return float((own + borrowed * (accum_item + item * (2 if rounds < 2 else 5))).max())
 
 
 def _hops(layer: Layer, remote: RangeTable) -> Ints:

@@ -8,7 +8,7 @@
 """
 
 from planner.auto import options
-from planner.auto.options import Option, asked, given_degree, kinds_of
+from planner.auto.options import Option, asked, given_degree, layer_types_of
 from planner.ir.batch_shape import Shape
 from planner.layouts.named import named_layout
 from planner.spec.resolve import cp_of, divisors
@@ -19,7 +19,7 @@ _RANKS_IN_A_NODE = 8
 
 
 def by_rule(spec: Spec, sequence: str, shape: Shape) -> Option:
-    cp, layers = cp_of(spec, sequence), list(kinds_of(spec, sequence).values())
+    cp, layers = cp_of(spec, sequence), list(layer_types_of(spec, sequence).values())
     hybrids = [layer for layer in layers if asked(spec, layer) == "hybrid"]
     degree = given_degree(spec, sequence) or _hybrid_degree(spec, hybrids)
     strategies = tuple(options.strategies(spec, sequence, layer, degree)[0] for layer in layers)

@@ -13,15 +13,15 @@ _MOST_PIECES = 1 << 15
 
 
 class Option(NamedTuple):
-    """degree: the sequence's `ulysses`. strategies: one for each kind of attention over the sequence."""
+    """degree: the sequence's `ulysses`. strategies: one for each layer type over the sequence."""
 
     layout: str
     degree: int
     strategies: tuple[str, ...]
 
 
-def kinds_of(spec: Spec, sequence: str) -> dict[str, Attention]:
-    return {kind: layer for kind, layer in spec.attention.items() if layer.sequence == sequence}
+def layer_types_of(spec: Spec, sequence: str) -> dict[str, Attention]:
+    return {layer_type: layer for layer_type, layer in spec.attention.items() if layer.sequence == sequence}
 
 
 def asked(spec: Spec, layer: Attention) -> str:
@@ -36,15 +36,17 @@ def given_degree(spec: Spec, sequence: str) -> int | None:
 
 def is_open(spec: Spec, sequence: str) -> bool:
     """Whether the spec leaves anything to choose."""
-    strategies = {asked(spec, layer) for layer in kinds_of(spec, sequence).values()}
+    strategies = {asked(spec, layer) for layer in layer_types_of(spec, sequence).values()}
     open_degree = "hybrid" in strategies and given_degree(spec, sequence) is None
     return spec.sequences[sequence].layout == "auto" or "auto" in strategies or open_degree
 
 
 def pinned(spec: Spec, sequence: str, option: Option) -> Spec:
     own = spec.sequences[sequence].model_copy(update={"layout": option.layout, "ulysses": option.degree})
-    layers = zip(kinds_of(spec, sequence).items(), option.strategies, strict=True)
-    attention = {kind: layer.model_copy(update={"strategy": strategy}) for (kind, layer), strategy in layers}
+    layers = zip(layer_types_of(spec, sequence).items(), option.strategies, strict=True)
+    attention = {
+        layer_type: layer.model_copy(update={"strategy": strategy}) for (layer_type, layer), strategy in layers
+    }
     return spec.model_copy(
         update={"sequences": spec.sequences | {sequence: own}, "attention": spec.attention | attention}
     )
@@ -54,7 +56,7 @@ def degrees(spec: Spec, sequence: str) -> list[int]:
     """The degree 1 also serves the ulysses strategy, which exchanges over all ranks under any layout."""
     if given := given_degree(spec, sequence):
         return [given]
-    cp, layers = cp_of(spec, sequence), kinds_of(spec, sequence).values()
+    cp, layers = cp_of(spec, sequence), layer_types_of(spec, sequence).values()
     strategies = {asked(spec, layer) for layer in layers}
     proper = [d for d in divisors(cp) if 1 < d < cp and cp // d % (spec.topology.inner_ring or 1) == 0]
     fitting = [degree for degree in proper if all(degree <= _heads(spec, layer) for layer in layers)]
@@ -64,17 +66,17 @@ def degrees(spec: Spec, sequence: str) -> list[int]:
 
 
 def layouts(spec: Spec, sequence: str, shape: Shape, degree: int, masked: Collection[str]) -> list[str]:
-    """masked: the kinds of attention that get a general mask."""
+    """masked: the layer types that get a general mask."""
     if (layout := spec.sequences[sequence].layout) != "auto":
         return [layout]
-    kinds, ring = kinds_of(spec, sequence), cp_of(spec, sequence) // degree
-    if ring == 1 or all(asked(spec, layer) == "ulysses" for layer in kinds.values()):
+    layer_types, ring = layer_types_of(spec, sequence), cp_of(spec, sequence) // degree
+    if ring == 1 or all(asked(spec, layer) == "ulysses" for layer in layer_types.values()):
         return ["contiguous"]
-    if any(layer.mask == "general" or kind in masked for kind, layer in kinds.items()):
+    if any(layer.mask == "general" or layer_type in masked for layer_type, layer in layer_types.items()):
         # Only this one follows a mask that is not known yet.
         return ["balanced"]
     few_pieces = len(shape.segments()) * ring <= _MOST_PIECES
-    two_way = shape.packed and any(layer.mask == "full" for layer in kinds.values())
+    two_way = shape.packed and any(layer.mask == "full" for layer in layer_types.values())
     return ["contiguous", *["per_document"] * (few_pieces and two_way), *["zigzag"] * few_pieces, "balanced"]
 
 

@@ -12,7 +12,7 @@ _TYPICAL = sum(size * size for size in _PATTERN) / sum(_PATTERN)
 _FINEST_PACKING = 5
 
 
-class SizeClass(NamedTuple):
+class SizeBucket(NamedTuple):
     """packing: a token's document holds about 4 ** -packing of its row, and 0 means one document.
     padding, prefix: quarters of the tokens. prefix is None where the rows have none.
     """
@@ -24,7 +24,7 @@ class SizeClass(NamedTuple):
     prefix: int | None
 
     @classmethod
-    def of(cls, shape: Shape, rows: int, *, bits: int) -> "SizeClass":
+    def of(cls, shape: Shape, rows: int, *, bits: int) -> "SizeBucket":
         """Sizes are rounded up to `bits` binary digits. Integers alone decide, so that all ranks agree."""
         tokens, packing = shape.length * len(shape.rows), 0
         if shape.packed:
@@ -38,7 +38,7 @@ class SizeClass(NamedTuple):
         return cls(_round_up(shape.length, bits), _round_up(rows, bits), packing, padding, quarters)
 
 
-def stand_ins(classes: Mapping[str, SizeClass]) -> dict[str, Shape]:
+def stand_ins(classes: Mapping[str, SizeBucket]) -> dict[str, Shape]:
     """A batch of these classes. All sequences get the documents of the first, since cross-attention pairs them."""
     first = next(iter(classes.values()))
     shares: list[float] = []
@@ -49,7 +49,7 @@ def stand_ins(classes: Mapping[str, SizeClass]) -> dict[str, Shape]:
     return {name: Shape((_row(each, shares),), first.rows) for name, each in classes.items()}
 
 
-def _row(size: SizeClass, shares: list[float]) -> Row:
+def _row(size: SizeBucket, shares: list[float]) -> Row:
     real = max(size.length * (4 - size.padding) // 4, len(shares))
     spare, total = real - len(shares), sum(shares)
     documents = [1 + int(spare * share / total) for share in shares]

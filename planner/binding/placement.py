@@ -1,77 +1,113 @@
-"""Which layout a sequence of a bound spec gets, given the kinds of attention that run on it."""
+"""Which layout a sequence gets, given the layer types that run on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from math import gcd
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from planner.ir.bands import Bands
 from planner.ir.batch_shape import Shape
 from planner.ir.ranges import RangeTable, ints
-from planner.layouts.balanced import Demand, balanced_layout, near_readers
-from planner.layouts.by_document import team_layout, tower_layout
+from planner.layouts.balanced import AttentionWorkload, balanced_layout, near_readers
+from planner.layouts.by_document import subgroup_layout, tower_layout
 from planner.layouts.named import named_layout
+from planner.masks.dense import GeneralMask
+from planner.schedule.strategies import exchange_degree
 from planner.spec.resolve import cp_of
-
-if TYPE_CHECKING:
-    from planner.binding.bound_plan import Compiled
+from planner.spec.schema import Spec
 
 
-def place(compiled: "Compiled", sequence: str) -> RangeTable:
-    shape, own, cp = compiled.shape(sequence), compiled.spec.sequences[sequence], compiled.spec.topology.cp
-    if cp_of(compiled.spec, sequence) < cp:
-        return _in_teams(compiled, sequence)
-    if own.layout == "balanced":
-        return _balanced(compiled, sequence)
-    return named_layout(own.layout, shape, cp, own.ulysses or 1)
+class LayoutProblem(NamedTuple):
+    """mask_bands: the structured mask of a layer type. masks: the dense ones, for the layer types that have one."""
+
+    spec: Spec
+    shapes: Mapping[str, Shape]
+    mask_bands: Callable[[str], Bands]
+    masks: Mapping[str, GeneralMask]
+    batch_size: int
 
 
-def _balanced(compiled: "Compiled", sequence: str) -> RangeTable:
-    """Even over the groups that exchange heads, or over single ranks if a kind of layer exchanges none."""
-    cp, shape, sequences_of = compiled.spec.topology.cp, compiled.shape(sequence), compiled.sequences_of
-    bound = [name for name in compiled.spec.attention if set(sequences_of(name)) <= compiled.shapes.keys()]
-    split = [name for name in bound if compiled.degree(name) < cp]
-    asking, reading = ([name for name in split if sequences_of(name)[side] == sequence] for side in (0, 1))
-    degree = gcd(cp, *map(compiled.degree, asking or reading))
-    if asking or not reading:
-        demands = [_demand(compiled, name) for name in asking]
-        return _balancer(compiled, sequence)(shape, demands, cp // degree).deal(degree)
-    work = [_demand(compiled, name).mask.dealt(compiled.layout(sequences_of(name)[0])) for name in reading]
+def sequences_of(spec: Spec, name: str) -> tuple[str, str]:
+    """The sequences of a layer type's queries and of its keys."""
+    layer = spec.attention[name]
+    return str(layer.sequence), str(layer.kv_sequence)
+
+
+def degree_of(spec: Spec, name: str) -> int:
+    """The all-to-all degree of a layer type."""
+    layer = spec.attention[name]
+    ulysses = spec.sequences[str(layer.sequence)].ulysses or 1
+    return exchange_degree(str(layer.strategy), cp=cp_of(spec, layer.sequence), ulysses=ulysses)
+
+
+def hidden_size_of(spec: Spec, sequence: str) -> int:
+    """The hidden size of the layers over a sequence, as their heads suggest it."""
+    layers = (layer for layer in spec.attention.values() if layer.sequence == sequence)
+    return max(((layer.heads or 0) * (layer.head_dim or 0) for layer in layers), default=0)
+
+
+def choose_layout(problem: LayoutProblem, sequence: str, layout_of: Callable[[str], RangeTable]) -> RangeTable:
+    """layout_of: the layout of another sequence. Keys that are only read follow the queries that read them."""
+    settings, cp = problem.spec.sequences[sequence], problem.spec.topology.cp
+    if cp_of(problem.spec, sequence) < cp:
+        return _in_subgroups(problem, sequence)
+    if settings.layout == "balanced":
+        return _balanced(problem, sequence, layout_of)
+    return named_layout(settings.layout, problem.shapes[sequence], cp, settings.ulysses or 1)
+
+
+def _balanced(problem: LayoutProblem, sequence: str, layout_of: Callable[[str], RangeTable]) -> RangeTable:
+    """Even over the groups that exchange heads, or over single ranks if a layer type exchanges none."""
+    spec, shape, cp = problem.spec, problem.shapes[sequence], problem.spec.topology.cp
+    bound = [name for name in spec.attention if set(sequences_of(spec, name)) <= problem.shapes.keys()]
+    split = [name for name in bound if degree_of(spec, name) < cp]
+    as_queries = [name for name in split if sequences_of(spec, name)[0] == sequence]
+    as_keys = [name for name in split if sequences_of(spec, name)[1] == sequence]
+    degree = gcd(cp, *(degree_of(spec, name) for name in as_queries or as_keys))
+    if as_queries or not as_keys:
+        workloads = [_workload(problem, name) for name in as_queries]
+        return _balancer(spec, sequence)(shape, workloads, cp // degree).split_evenly(degree)
+    work = [
+        _workload(problem, name).mask.restrict_to_queries(layout_of(sequences_of(spec, name)[0])) for name in as_keys
+    ]
     needs = Bands.concat(work).keys(cp).joined(np.arange(cp) // degree, cp // degree)
-    return near_readers(shape.length, needs).deal(degree)
+    return near_readers(shape.length, needs).split_evenly(degree)
 
 
-def _balancer(compiled: "Compiled", sequence: str) -> Callable[[Shape, list[Demand], int], RangeTable]:
+def _balancer(spec: Spec, sequence: str) -> Callable[[Shape, list[AttentionWorkload], int], RangeTable]:
     """A tower is one of several sequences, whose documents see all of themselves and meet no other sequence."""
-    spec = compiled.spec
-    kinds = [name for name in spec.attention if sequence in compiled.sequences_of(name)]
-    alone = all(len(set(compiled.sequences_of(name))) == 1 for name in kinds)
-    if len(spec.sequences) > 1 and alone and {spec.attention[name].mask for name in kinds} == {"full"}:
-        return partial(tower_layout, width=compiled.width(sequence))
+    layer_types = [name for name in spec.attention if sequence in sequences_of(spec, name)]
+    alone = all(len(set(sequences_of(spec, name))) == 1 for name in layer_types)
+    if len(spec.sequences) > 1 and alone and {spec.attention[name].mask for name in layer_types} == {"full"}:
+        return partial(tower_layout, width=hidden_size_of(spec, sequence))
     return balanced_layout
 
 
-def _in_teams(compiled: "Compiled", sequence: str) -> RangeTable:
-    own, size = compiled.spec.sequences[sequence], cp_of(compiled.spec, sequence)
-    kinds = [name for name in compiled.spec.attention if compiled.sequences_of(name)[0] == sequence]
+def _in_subgroups(problem: LayoutProblem, sequence: str) -> RangeTable:
+    spec = problem.spec
+    settings, size = spec.sequences[sequence], cp_of(spec, sequence)
+    layer_types = [name for name in spec.attention if sequences_of(spec, name)[0] == sequence]
+    degrees = [degree_of(spec, name) for name in layer_types]
 
-    def lay_out(shape: Shape, demands: list[Demand]) -> RangeTable:
-        if own.layout != "balanced":
-            return named_layout(own.layout, shape, size, own.ulysses or 1)
-        split = [demand for name, demand in zip(kinds, demands, strict=True) if compiled.degree(name) < size]
-        degree = gcd(size, *map(compiled.degree, kinds))
-        return _balancer(compiled, sequence)(shape, split, size // degree).deal(degree)
+    def lay_out(shape: Shape, workloads: list[AttentionWorkload]) -> RangeTable:
+        if settings.layout != "balanced":
+            return named_layout(settings.layout, shape, size, settings.ulysses or 1)
+        split = [workload for degree, workload in zip(degrees, workloads, strict=True) if degree < size]
+        degree = gcd(size, *degrees)
+        return _balancer(spec, sequence)(shape, split, size // degree).split_evenly(degree)
 
-    teams, demands = compiled.spec.topology.cp // size, [_demand(compiled, name) for name in kinds]
-    width = compiled.width(sequence)
-    return team_layout(compiled.shape(sequence), demands, width=width, teams=teams, size=size, lay_out=lay_out)
+    workloads = [_workload(problem, name) for name in layer_types]
+    width, subgroups = hidden_size_of(spec, sequence), spec.topology.cp // size
+    return subgroup_layout(
+        problem.shapes[sequence], workloads, width=width, subgroups=subgroups, size=size, lay_out=lay_out
+    )
 
 
-def _demand(compiled: "Compiled", name: str) -> Demand:
-    layer, mask = compiled.spec.attention[name], compiled.spec_mask(name)
-    if name in compiled.masks:
-        lengths = (ints([compiled.shape(sequence).length]) for sequence in compiled.sequences_of(name))
-        mask = mask.intersect(compiled.masks[name].lower(*lengths))
-    return Demand.of(layer, mask, rows=compiled.batch or 1, general=name in compiled.masks)
+def _workload(problem: LayoutProblem, name: str) -> AttentionWorkload:
+    layer, mask = problem.spec.attention[name], problem.mask_bands(name)
+    if name in problem.masks:
+        lengths = (ints([problem.shapes[sequence].length]) for sequence in sequences_of(problem.spec, name))
+        mask = mask.intersect(problem.masks[name].lower(*lengths))
+    return AttentionWorkload.of(layer, mask, rows=problem.batch_size, general=name in problem.masks)

@@ -2,25 +2,25 @@
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
+from planner.binding.bound_plan import BoundPlan
 from planner.ir.ranges import RangeTable
-from planner.ir.steps import Holding, Transfer, everyone
+from planner.ir.steps import ShardSpec, Transfer, everyone
 from planner.schedule.strategies.ulysses import by_heads, head_shards
 
 
-def gather_step(compiled: Compiled, sequence: str) -> Transfer:
+def gather_step(bound: BoundPlan, sequence: str) -> Transfer:
     """From the layout of a sequence to all its tokens on every rank."""
-    shards, length = compiled.shards("shards", sequence, 1), compiled.shape(sequence).length
-    whole = Holding("whole", lambda ranks: RangeTable.whole(len(ranks), length), shards.heads)
-    return Transfer(f"gather {sequence}", "gather", ("x",), shards, whole, everyone(_all_ranks(compiled)))
+    shards, length = bound.shards("shards", sequence, 1), bound.shape(sequence).length
+    whole = ShardSpec("whole", lambda ranks: RangeTable.whole(len(ranks), length), shards.heads)
+    return Transfer(f"gather {sequence}", "gather", ("x",), shards, whole, everyone(_all_ranks(bound)))
 
 
-def all_to_all_step(compiled: Compiled, sequence: str, *, heads: int, query_heads: int) -> Transfer:
+def all_to_all_step(bound: BoundPlan, sequence: str, *, heads: int, query_heads: int) -> Transfer:
     """From the layout of a sequence to all its tokens, for the heads that a rank's query heads read."""
-    shards = compiled.shards("shards", sequence, heads)
-    target = by_heads(shards, head_shards(query_heads, heads, compiled.spec.topology.cp)[1])
-    return Transfer(f"all-to-all {sequence}", "all-to-all", ("x",), shards, target, everyone(_all_ranks(compiled)))
+    shards = bound.shards("shards", sequence, heads)
+    target = by_heads(shards, head_shards(query_heads, heads, bound.spec.topology.cp)[1])
+    return Transfer(f"all-to-all {sequence}", "all-to-all", ("x",), shards, target, everyone(_all_ranks(bound)))
 
 
-def _all_ranks(compiled: Compiled) -> np.ndarray:
-    return np.arange(compiled.spec.topology.cp)[None]
+def _all_ranks(bound: BoundPlan) -> np.ndarray:
+    return np.arange(bound.spec.topology.cp)[None]

@@ -10,9 +10,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from planner.binding.bound_plan import Compiled
 from planner.cli.init_template import starter_spec
 from planner.cli.megatron.command import import_flags
+from planner.compiled import Compiled
 from planner.errors import SpecError, VerificationError, printable
 from planner.explain import check_explainable, render
 from planner.explain.ascii_art import PLAIN_CHARACTERS
@@ -145,7 +145,7 @@ def _write(path: Path | None, text: str, compiled: Compiled | None = None) -> No
     if path is None:
         sys.stdout.write(text)
         return
-    source = compiled.root.origin.name if compiled else None
+    source = compiled.origin.name if compiled else None
     if source is not None and path.exists() and path.samefile(source):
         raise SpecError(printable(f"{path} is the spec itself, which would be lost. Write to another file."))
     write_whole(path, text)

@@ -1,11 +1,11 @@
-"""What one layer of a kind of attention costs each rank, over the whole batch: pairs computed and bytes sent."""
+"""What one layer of a layer type costs each rank, over the whole batch: pairs computed and bytes sent."""
 
 from collections.abc import Callable
 from functools import cache, cached_property
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
+from planner.binding.bound_plan import BoundPlan
 from planner.ir.bands import ALL_ROWS, Bands
 from planner.ir.ranges import Ints, total_by
 from planner.ir.steps import Attend, Messages, Tiles, Transfer
@@ -13,18 +13,18 @@ from planner.schedule.passes import Pass
 from planner.spec.schema import ITEM_BYTES
 
 
-class Figures:
-    def __init__(self, compiled: Compiled, name: str) -> None:
-        self.schedule, self.sizes = compiled.schedule(name), compiled.heads(name)
-        self.ranks, self.rows = compiled.spec.topology.cp, batch_rows(compiled, name)
-        self._item_bytes, self._mask = ITEM_BYTES[compiled.spec.dtype], compiled.masks.get(name)
+class LayerStats:
+    def __init__(self, bound: BoundPlan, name: str) -> None:
+        self.schedule, self.sizes = bound.schedule(name), bound.heads(name)
+        self.ranks, self.rows = bound.spec.topology.cp, bound.batch_rows(name)
+        self._item_bytes, self._mask = ITEM_BYTES[bound.spec.dtype], bound.masks.get(name)
         self._tiles: Callable[[Tiles], Bands] = cache(lambda tiles: tiles(None))
         self.step_bytes: Callable[[Transfer], Ints] = cache(self._step_bytes)
         self.step_pairs: Callable[[Attend], list[int]] = cache(self._step_pairs)
 
     @classmethod
-    def of(cls, compiled: Compiled, name: str) -> "Figures":
-        return compiled.memo(("figures", name), lambda: cls(compiled, name))
+    def of(cls, bound: BoundPlan, name: str) -> "LayerStats":
+        return bound.derived(cls, name)
 
     @property
     def attends(self) -> list[Attend]:
@@ -68,13 +68,6 @@ class Figures:
             for tile in np.stack(tiles.select(tiles.partial == 1), axis=1).tolist():
                 totals[tile[-1]] += self._mask.count(tuple(tile), rows=self.rows, heads=range(*heads[tile[-1]]))
         return totals
-
-
-def batch_rows(compiled: Compiled, name: str | None = None) -> int:
-    """name: a kind of attention. A tower's has one row, whatever the batch."""
-    if name is not None and compiled.in_tower(name):
-        return 1
-    return compiled.batch or compiled.spec.batch or 1
 
 
 def imbalance(amounts: list[int]) -> float:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.binding.bound_plan import BoundPlan
 from planner.ir.bands import ALL_ROWS, Bands
 from planner.ir.ranges import Ints
-from planner.spec.hardware import Hardware, Link, presets, read_hardware
+from planner.spec.hardware import Hardware, Link, read_preset
 from planner.spec.resolve import Heads
 from planner.spec.schema import ITEM_BYTES, Spec
 
@@ -51,16 +52,16 @@ class Work(NamedTuple):
     def of(cls, tiles: Bands, heads: Ints, kv_heads: Ints, *, rows: int, strip: int | None) -> "Work":
         ranks, height = len(heads), tiles.q1 - tiles.q0
         copies = np.where(tiles.row == ALL_ROWS, float(rows), 1.0)
-        near = np.clip(tiles.k1 - 1 + tiles.near - tiles.q0, 0, height)
-        far = np.clip(tiles.q1 - 1 - tiles.k0 - tiles.far, 0, height)
+        lower = np.clip(tiles.k1 - 1 + tiles.min_offset - tiles.q0, 0, height)
+        upper = np.clip(tiles.q1 - 1 - tiles.k0 - tiles.max_offset, 0, height)
         counts = (tiles.pairs(), height, tiles.k1 - tiles.k0)
         pairs, queries, keys = (copies * count.astype(np.float64) for count in counts)
-        amounts = (pairs, copies * (near + far), pairs * tiles.partial, queries, keys)
+        amounts = (pairs, copies * (lower + upper), pairs * tiles.partial, queries, keys)
         pairs, diagonal, masked, all_queries, all_keys = (sum_by(tiles.rank, each, ranks) for each in amounts)
         if strip is None:
             calls, queries, keys = (pairs > 0).astype(np.float64), all_queries, all_keys
         else:
-            calls = sum_by(tiles.rank, 1 + np.maximum(near, far) // strip, ranks)
+            calls = sum_by(tiles.rank, 1 + np.maximum(lower, upper) // strip, ranks)
             queries, keys = (max_by(tiles.rank, each, np.zeros(ranks)) for each in (queries, keys))
         sizes = (all_queries * heads, all_keys * kv_heads, queries * heads, keys * kv_heads)
         return cls(calls, pairs * heads, diagonal * heads, masked, *sizes)
@@ -94,7 +95,7 @@ class Machine:
         topology = spec.topology
         hardware = topology.hardware or _DEFAULT_FOR_KERNEL.get(topology.kernel, _DEFAULT)
         if isinstance(hardware, str):
-            hardware = read_hardware(presets()[hardware])
+            hardware = read_preset(hardware)
         node = np.arange(topology.cp) * topology.tp // (topology.ranks_per_node or hardware.ranks_per_node)
         return cls(hardware, topology.hardware is not None, spec.dtype, node)
 
@@ -103,7 +104,7 @@ class Machine:
         return ITEM_BYTES[self.dtype]
 
     @property
-    def wide(self) -> int:
+    def accum_item(self) -> int:
         return max(self.item, 4)
 
     @property
@@ -140,3 +141,7 @@ class Machine:
             busy = np.maximum(busy, seconds + (seconds > 0) * link.latency_us * 1e-6)
             lost += seconds * (1 - link.overlap)
         return busy, lost
+
+
+def machine_of(bound: BoundPlan) -> Machine:
+    return Machine.of(bound.spec)

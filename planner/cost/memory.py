@@ -3,27 +3,24 @@
 import numpy as np
 
 from planner.cost.machine import Floats
-from planner.cost.step_costs import Loads
+from planner.cost.step_costs import StepCosts
 from planner.ir.steps import Attend, Transfer, Value
 from planner.schedule.actions import actions
 from planner.schedule.passes import Pass
 
-WIDENED_BLOCK = (256, 1024)
-"""The most queries and keys that the CPU kernel copies to float32 at a time."""
 
-
-def peak_bytes(plan: Pass, loads: Loads) -> Floats:
+def peak_bytes(plan: Pass, costs: StepCosts) -> Floats:
     """The operands, the results, borrowed tokens, message buffers, and what a kernel call returns."""
-    item, wide = loads.machine.item, loads.machine.wide
+    item, accum_item = costs.machine.item, costs.machine.accum_item
     live: dict[Value, Floats] = {}
     in_flight: dict[Transfer, Floats] = {}
-    now, peak = np.zeros(loads.ranks), np.zeros(loads.ranks)
+    now, peak = np.zeros(costs.ranks), np.zeros(costs.ranks)
 
     def allocate(values: list[Value] | tuple[Value, ...], *, sums: bool) -> Floats:
         fresh = [value for value in values if value not in live]
         for value in fresh:
-            live[value] = loads.elements(value) * (wide if sums else loads.wire_item(value.tensor))
-        return sum((live[value] for value in fresh), np.zeros(loads.ranks))
+            live[value] = costs.elements(value) * (accum_item if sums else costs.wire_item(value.tensor))
+        return sum((live[value] for value in fresh), np.zeros(costs.ranks))
 
     now += allocate(plan.inputs, sums=False)
     for verb, step, frees in actions(plan):
@@ -34,47 +31,48 @@ def peak_bytes(plan: Pass, loads: Loads) -> Floats:
             now -= passing
         elif isinstance(step, Transfer):
             now += allocate(step.reads, sums=True) + allocate(step.writes if step.combine == "copy" else (), sums=False)
-            in_flight[step] = loads.traffic(step).packed + loads.traffic(step).landed
+            in_flight[step] = costs.traffic(step).packed + costs.traffic(step).landed
             now += in_flight[step]
         elif isinstance(step, Attend):
             now += allocate(step.writes, sums=True)
-            passing = _results_of_a_call(step, loads)
+            passing = _results_of_a_call(step, costs)
         else:
             now += allocate(step.reads, sums=True)
             # The merge hands on the tensors that it read, unless it must round them.
             for part, whole in zip(step.reads, step.writes, strict=True):
-                if loads.wire_item(whole.tensor) == wide:
-                    live[whole], live[part] = live[part], np.zeros(loads.ranks)
+                if costs.wire_item(whole.tensor) == accum_item:
+                    live[whole], live[part] = live[part], np.zeros(costs.ranks)
             now += allocate(step.writes, sums=False)
         peak = np.maximum(peak, now + passing)
         # The caller holds the inputs until the pass returns.
         for value in (value for value in frees if value not in plan.inputs and value in live):
             size = live.pop(value)
             if isinstance(step, Transfer):
-                lent = size * loads.traffic(step).lends
-                in_flight[step], size = in_flight[step] + lent, size - lent
+                still_in_use = size * costs.traffic(step).in_place
+                in_flight[step], size = in_flight[step] + still_in_use, size - still_in_use
             now -= size
-    if item < wide:
+    if item < accum_item:
         # Gradients that are still wide sums are rounded before they are returned.
         summed = {value for step in plan.steps if getattr(step, "combine", "") != "copy" for value in step.writes}
         gradients = (value for value in plan.outputs if value in summed and value.tensor in ("dq", "dk", "dv"))
-        peak = np.maximum(peak, now + sum(loads.elements(value) * item for value in gradients))
+        peak = np.maximum(peak, now + sum(costs.elements(value) * item for value in gradients))
     return peak
 
 
-def _results_of_a_call(step: Attend, loads: Loads) -> Floats:
-    work, sizes, item, wide = loads.work(step), loads.figures.sizes, loads.machine.item, loads.machine.wide
-    if loads.machine.hardware.widens and item < wide:
+def _results_of_a_call(step: Attend, costs: StepCosts) -> Floats:
+    work, sizes, item, accum_item = costs.work(step), costs.stats.sizes, costs.machine.item, costs.machine.accum_item
+    hardware = costs.machine.hardware
+    if hardware.widens and item < accum_item:
         # The operands of a call are copied too, so the kernel keeps its calls small.
         held = (step.queries, step.keys)
         most = (
-            limit * loads.figures.rows * np.diff(each.heads)[:, 0]
-            for limit, each in zip(WIDENED_BLOCK, held, strict=True)
+            limit * costs.stats.rows * np.diff(each.heads)[:, 0]
+            for limit, each in zip((hardware.widened_queries, hardware.widened_keys), held, strict=True)
         )
-        distinct = np.minimum(work.queries, loads.cells(step.queries))
+        distinct = np.minimum(work.queries, costs.cells(step.queries))
         queries, keys = map(np.minimum, (distinct, work.call_keys), most)
-        copies: Floats = (queries + keys) * (sizes.head_dim + sizes.value_dim) * wide * (1 + step.backward)
+        copies: Floats = (queries + keys) * (sizes.head_dim + sizes.value_dim) * accum_item * (1 + step.backward)
         return copies
     if step.backward:
         return (work.call_queries * sizes.head_dim + work.call_keys * (sizes.head_dim + sizes.value_dim)) * item
-    return work.call_queries * (sizes.value_dim * (item + wide * (item < wide)) + wide)
+    return work.call_queries * (sizes.value_dim * (item + accum_item * (item < accum_item)) + accum_item)

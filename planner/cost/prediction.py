@@ -1,23 +1,23 @@
-"""The predicted time, traffic and memory of one kind of attention."""
+"""The predicted time, traffic and memory of one layer type."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
-from planner.cost.counts import Figures
-from planner.cost.machine import Floats
+from planner.binding.bound_plan import BoundPlan
+from planner.cost.counts import LayerStats
+from planner.cost.machine import Floats, machine_of
 from planner.cost.memory import peak_bytes
-from planner.cost.step_costs import Loads
+from planner.cost.step_costs import StepCosts
 from planner.cost.timeline import Timeline
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """One layer of a kind of attention, forward and backward. memory: each rank's peak, in bytes."""
+    """One layer of a layer type, forward and backward. memory: each rank's peak, in bytes."""
 
-    loads: Loads
+    costs: StepCosts
     forward: Timeline
     backward: Timeline
     memory: Floats
@@ -34,14 +34,15 @@ class Prediction:
     def sent(self) -> Floats:
         """The bytes that each rank sends."""
         flights = (*self.forward.flights, *self.backward.flights)
-        return sum((self.loads.traffic(step).sent for step in flights), np.zeros_like(self.memory))
+        return sum((self.costs.traffic(step).sent for step in flights), np.zeros_like(self.memory))
 
 
-def predict(compiled: Compiled, name: str) -> Prediction:
-    def make() -> Prediction:
-        loads = Loads(Figures.of(compiled, name), compiled.root.machine)
-        passes = (compiled.schedule(name).forward, compiled.schedule(name).backward)
-        memory = np.maximum(*(peak_bytes(plan, loads) for plan in passes))
-        return Prediction(loads, Timeline(passes[0], loads), Timeline(passes[1], loads), memory)
+def predict(bound: BoundPlan, name: str) -> Prediction:
+    return bound.derived(_predict, name)
 
-    return compiled.memo(("prediction", name), make)
+
+def _predict(bound: BoundPlan, name: str) -> Prediction:
+    costs = StepCosts(LayerStats.of(bound, name), machine_of(bound))
+    passes = (bound.schedule(name).forward, bound.schedule(name).backward)
+    memory = np.maximum(*(peak_bytes(each, costs) for each in passes))
+    return Prediction(costs, Timeline(passes[0], costs), Timeline(passes[1], costs), memory)

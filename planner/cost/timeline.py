@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.cost.machine import Floats, max_by
-from planner.cost.step_costs import Loads, Traffic
+from planner.cost.step_costs import StepCosts, Traffic
 from planner.ir.ranges import Ints
 from planner.ir.steps import Step, Transfer
 from planner.schedule.actions import actions
@@ -37,23 +37,23 @@ class Timeline:
     clocks: entry i has the time at which each rank begins action i, and the last that at which it ends the pass.
     """
 
-    def __init__(self, plan: Pass, loads: Loads) -> None:
+    def __init__(self, plan: Pass, costs: StepCosts) -> None:
         self.actions = actions(plan)
-        self.clocks = [np.zeros(loads.ranks)]
+        self.clocks = [np.zeros(costs.ranks)]
         self.flights: dict[Transfer, Flight] = {}
         links_free = self.clocks[0]
         for index, (verb, step, _) in enumerate(self.actions):
             clock = self.clocks[-1]
             if not isinstance(step, Transfer):
-                clock = clock + loads.seconds(step)
+                clock = clock + costs.seconds(step)
             elif verb == "start":
-                traffic = loads.traffic(step)
+                traffic = costs.traffic(step)
                 clock = clock + traffic.start
                 self.flights[step] = _fly(index, traffic, clock, links_free)
                 links_free = np.where(traffic.wire > 0, self.flights[step].end, links_free)
                 clock = clock + traffic.lost
             else:
-                clock = np.maximum(clock, self.flights[step].end) + loads.traffic(step).finish
+                clock = np.maximum(clock, self.flights[step].end) + costs.traffic(step).finish
             self.clocks.append(clock)
 
     @property

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from planner.binding.bound_plan import Compiled
+from planner.compiled import Compiled
 from planner.errors import SpecError
 from planner.explain.overview import overview
 from planner.explain.rank import rank_steps

@@ -3,7 +3,7 @@
 import numpy as np
 from rich.text import Text
 
-from planner.cost.counts import Figures
+from planner.cost.counts import LayerStats
 from planner.explain.formatting import colour
 from planner.ir.bands import ALL_ROWS, Bands
 from planner.ir.ranges import Ints, RangeTable, expand, split_points, total_by
@@ -40,12 +40,12 @@ def ranks_a_symbol(ranks: int) -> int:
     return -(-ranks // len(_SYMBOLS))
 
 
-def mask_picture(figures: Figures, queries: int, keys: int, size: int) -> list[Text]:
+def mask_picture(stats: LayerStats, queries: int, keys: int, size: int) -> list[Text]:
     """Each cell shows the rank that computes most of its pairs, for the first head and the first row."""
-    rows, columns, together = _cells(queries, size), _cells(keys, 2 * size), ranks_a_symbol(figures.ranks)
+    rows, columns, together = _cells(queries, size), _cells(keys, 2 * size), ranks_a_symbol(stats.ranks)
     shown = []
-    for step in figures.attends:
-        tiles = figures.tiles(step)
+    for step in stats.attends:
+        tiles = stats.tiles(step)
         wanted = (step.queries.heads[:, 0][tiles.rank] == 0) & ((tiles.row == ALL_ROWS) | (tiles.row == 0))
         shown.append(tiles if wanted.all() else tiles.select(wanted))
     work = np.zeros((rows.rows, columns.rows, len(_SYMBOLS)))

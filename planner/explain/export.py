@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
-from planner.cost.counts import Figures
+from planner.compiled import Compiled
+from planner.cost.counts import LayerStats
+from planner.cost.machine import machine_of
 from planner.errors import printable
 from planner.explain.choices import choice_json
-from planner.explain.feature_routing import handover_json
+from planner.explain.feature_routing import routing_json
 from planner.explain.predictions import prediction_json, step_seconds
 from planner.explain.steps import step_line
 from planner.ir.bands import Bands
@@ -29,44 +30,44 @@ def as_json(compiled: Compiled, *, rank: int | None = None) -> dict[str, Any]:
             "length": compiled.shape(name).length,
             "ranges": [compiled.layout(name).ranges(each) for each in range(compiled.spec.topology.cp)],
             **choice_json(compiled, name),
-            **handover_json(compiled, name),
+            **routing_json(compiled, name),
         }
         for name, sequence in compiled.spec.sequences.items()
     }
     attention = {}
     for name, layer in compiled.spec.attention.items():
-        figures = Figures.of(compiled, name)
-        forward, backward = figures.schedule.forward, figures.schedule.backward
+        stats = LayerStats.of(compiled, name)
+        forward, backward = stats.schedule.forward, stats.schedule.backward
         attention[name] = {
             "strategy": layer.strategy,
-            "pairs": figures.pairs,
-            "sent_bytes": figures.sent_bytes(forward),
-            "backward_sent_bytes": figures.sent_bytes(backward),
-            "forward": [_step(figures, step, rank) for step in forward.steps],
-            "backward": [_step(figures, step, rank) for step in backward.steps],
+            "pairs": stats.pairs,
+            "sent_bytes": stats.sent_bytes(forward),
+            "backward_sent_bytes": stats.sent_bytes(backward),
+            "forward": [_step(stats, step, rank) for step in forward.steps],
+            "backward": [_step(stats, step, rank) for step in backward.steps],
             "predicted": prediction_json(compiled, name),
         }
-    predicted = {"hardware": compiled.root.machine.hardware.name, "step_seconds": step_seconds(compiled)}
+    predicted = {"hardware": machine_of(compiled).hardware.name, "step_seconds": step_seconds(compiled)}
     return {"sequences": sequences, "attention": attention, "predicted": predicted}
 
 
-def _step(figures: Figures, step: Step, rank: int | None) -> dict[str, Any]:
+def _step(stats: LayerStats, step: Step, rank: int | None) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": step.name, "kind": step.kind}
     if isinstance(step, Transfer):
-        entry |= {"tensors": step.tensors, "most_sent_bytes": int(figures.step_bytes(step).max())}
+        entry |= {"tensors": step.tensors, "most_sent_bytes": int(stats.step_bytes(step).max())}
         if rank is not None:
             sends, receives = step.messages(rank)
-            entry |= {"sends": _messages(figures, step, sends), "receives": _messages(figures, step, receives)}
+            entry |= {"sends": _messages(stats, step, sends), "receives": _messages(stats, step, receives)}
     elif isinstance(step, Attend):
-        entry["most_pairs"] = max(figures.step_pairs(step))
+        entry["most_pairs"] = max(stats.step_pairs(step))
         if rank is not None:
             tiles = np.stack(step.tiles(rank), axis=1).tolist()
             entry["tiles"] = [dict(zip(Bands._fields, tile, strict=True)) for tile in tiles]
     return entry
 
 
-def _messages(figures: Figures, step: Transfer, messages: Messages) -> list[dict[str, Any]]:
-    columns = (messages.sender, messages.receiver, messages.heads, figures.message_bytes(step, messages))
+def _messages(stats: LayerStats, step: Transfer, messages: Messages) -> list[dict[str, Any]]:
+    columns = (messages.sender, messages.receiver, messages.heads, stats.message_bytes(step, messages))
     return [
         {"from": sender, "to": receiver, "tokens": messages.tokens.ranges(index), "heads": heads, "bytes": size}
         for index, (sender, receiver, heads, size) in enumerate(zip(*(c.tolist() for c in columns), strict=True))
@@ -87,7 +88,7 @@ def as_dot(compiled: Compiled) -> str:
             if node.attention == name:
                 words = [node.name]
                 if name is not None:
-                    words = list(filter(None, step_line(Figures.of(compiled, name), graph.nodes[node]["step"])))
+                    words = list(filter(None, step_line(LayerStats.of(compiled, name), graph.nodes[node]["step"])))
                 fill = _FILLS.get(node.kind, _TRANSFER_FILL)
                 lines.append(f'    n{numbers[node]} [label={_quoted(*words)}, fillcolor="{fill}"];')
         lines += ["  }"] * (name is not None)

@@ -4,9 +4,9 @@ from typing import Any
 
 from rich.text import Text
 
-from planner.binding.bound_plan import Compiled
-from planner.binding.feature_routing import assumed_handovers, feeds_of, row_width, sent_bytes
-from planner.explain.formatting import counted, in_bytes, line, spans, table
+from planner.binding.feature_routing import assumed_routings, feeds_of, row_width, sent_bytes
+from planner.compiled import Compiled
+from planner.explain.formatting import counted, format_bytes, line, spans, table
 from planner.ir.steps import Transfer
 from planner.spec.schema import ITEM_BYTES
 
@@ -16,31 +16,31 @@ ASSUMED = "Each batch places its own placeholders. Here the documents are spread
 
 def handover_lines(compiled: Compiled, rank: int | None = None) -> list[Text]:
     lines = []
-    for name, handover in assumed_handovers(compiled).items():
+    for name, routing in assumed_routings(compiled).items():
         rows = handover_rows(compiled, name)
         if rank is not None:
-            rows = [[step.name, text] for step in handover.steps for text in _messages(compiled, name, step, rank)]
+            rows = [[step.name, text] for step in routing.steps for text in _messages(compiled, name, step, rank)]
         lines += [Text(), handover_title(compiled, name), *table(rows, "lllr"[: len(rows[0])], header=rank is None)]
     return lines + [line((f"  {ASSUMED}", "dim"))] * bool(lines)
 
 
 def handover_title(compiled: Compiled, name: str) -> Text:
-    feeds, count = feeds_of(compiled, name), len(assumed_handovers(compiled)[name].makers)
+    feeds, count = feeds_of(compiled, name), len(assumed_routings(compiled)[name].src_rank)
     facts = f": {counted(count, 'row')} of {counted(feeds.merge, 'token')} each, once a batch"
     return line((f"Features of {name} into {feeds.sequence}", "bold"), facts)
 
 
 def handover_rows(compiled: Compiled, name: str) -> list[list[str]]:
     rows = [["step", "what, on the busiest rank", "[rows, width]", "sends"]]
-    for step in assumed_handovers(compiled)[name].steps:
+    for step in assumed_routings(compiled)[name].steps:
         shape = f"[{step.target.table().sizes().max()}, {row_width(compiled, name, step)}]"
-        rows.append([step.name, _WHAT[step.kind], shape, in_bytes(sent_bytes(compiled, name, step).max())])
+        rows.append([step.name, _WHAT[step.kind], shape, format_bytes(sent_bytes(compiled, name, step).max())])
     return rows
 
 
-def handover_json(compiled: Compiled, name: str) -> dict[str, Any]:
+def routing_json(compiled: Compiled, name: str) -> dict[str, Any]:
     """Nothing for a sequence that is no tower."""
-    if (handover := assumed_handovers(compiled).get(name)) is None:
+    if (routing := assumed_routings(compiled).get(name)) is None:
         return {}
     steps = [
         {
@@ -50,7 +50,7 @@ def handover_json(compiled: Compiled, name: str) -> dict[str, Any]:
             "width": row_width(compiled, name, step),
             "sent_bytes": sent_bytes(compiled, name, step).tolist(),
         }
-        for step in handover.steps
+        for step in routing.steps
     ]
     return {"feeds": {"sequence": feeds_of(compiled, name).sequence, "steps": steps}}
 
@@ -59,7 +59,7 @@ def _messages(compiled: Compiled, name: str, step: Transfer, rank: int) -> list[
     (sends, receives), size = step.messages(rank), row_width(compiled, name, step) * ITEM_BYTES[compiled.spec.dtype]
     noun = "tokens" if step.kind == "collect" else "rows for"
     return [
-        f"{word} rank {peer}: {noun} {spans(table.tokens.ranges(index), 3)}, {in_bytes(rows * size)}"
+        f"{word} rank {peer}: {noun} {spans(table.tokens.ranges(index), 3)}, {format_bytes(rows * size)}"
         for word, table, peers in (("to", sends, sends.receiver), ("from", receives, receives.sender))
         for index, (peer, rows) in enumerate(zip(peers.tolist(), table.cells().tolist(), strict=True))
         if peer != rank

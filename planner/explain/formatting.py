@@ -25,17 +25,17 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def in_bytes(size: float) -> str:
+def format_bytes(size: float) -> str:
     return _scaled(size, 1024, (" B", " KiB", " MiB", " GiB", " TiB", " PiB"))
 
 
-def in_seconds(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     number = seconds * scale
     return f"{number:,.{0 if number >= 100 or not number else 1 if number >= 10 else 2}f} {unit}"
 
 
-def in_short(number: float) -> str:
+def format_number(number: float) -> str:
     return _scaled(number, 1000, ("", " k", " M", " G", " T", " P"))
 
 

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from planner.binding.bound_plan import Compiled
-from planner.binding.feature_routing import assumed_handovers, feeds_of
+from planner.binding.feature_routing import assumed_routings, feeds_of
+from planner.compiled import Compiled
 from planner.schedule.actions import predecessors
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ def plan_graph(compiled: Compiled) -> "nx.DiGraph[Node]":
     splits = {name: Node(None, f"split {name}", "split") for name in compiled.spec.sequences}
     graph.add_nodes_from(splits.values())
     collects = {}
-    for name, handover in assumed_handovers(compiled).items():
-        collects[name], deliver = path = [Node(None, step.name, step.kind) for step in handover.steps]
-        graph.add_nodes_from((node, {"step": step}) for node, step in zip(path, handover.steps, strict=True))
+    for name, routing in assumed_routings(compiled).items():
+        collects[name], deliver = path = [Node(None, step.name, step.kind) for step in routing.steps]
+        graph.add_nodes_from((node, {"step": step}) for node, step in zip(path, routing.steps, strict=True))
         graph.add_edges_from([(collects[name], deliver), (deliver, splits[feeds_of(compiled, name).sequence])])
     for name in compiled.spec.attention:
         schedule, (queries, keys) = compiled.schedule(name), compiled.sequences_of(name)
@@ -43,7 +43,7 @@ def plan_graph(compiled: Compiled) -> "nx.DiGraph[Node]":
             ends = (collects[queries],)
         for step, node in nodes.items():
             inputs = (value for value in step.reads if value in schedule.forward.inputs)
-            graph.add_edges_from((sources[value.holding], node) for value in inputs)
+            graph.add_edges_from((sources[value.shard_spec], node) for value in inputs)
             if schedule.result in step.writes:
                 graph.add_edges_from((node, end) for end in ends)
     return graph

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from rich.text import Text
 
-from planner.binding.bound_plan import Compiled
-from planner.cost.counts import Figures, batch_rows, imbalance
+from planner.compiled import Compiled
+from planner.cost.counts import LayerStats, imbalance
 from planner.explain.ascii_art import mask_picture, ranks_a_symbol, token_bar
 from planner.explain.feature_routing import handover_lines
-from planner.explain.formatting import colour, counted, few, in_bytes, in_short, line, table
+from planner.explain.formatting import colour, counted, few, format_bytes, format_number, line, table
 from planner.explain.predictions import predictions
 from planner.explain.steps import step_line
 from planner.spec.resolve import cp_of
@@ -26,17 +26,17 @@ def overview(compiled: Compiled) -> list[Text]:
     for name in compiled.spec.sequences:
         lines += [Text(), *_sequence(compiled, name)]
     for name in compiled.spec.attention:
-        figures = Figures.of(compiled, name)
-        lines += [Text(), attention_title(compiled, name), *_steps(compiled, name, figures)]
-        lines += [Text(), *_mask_and_balance(compiled, name, figures)]
+        stats = LayerStats.of(compiled, name)
+        lines += [Text(), attention_title(compiled, name), *_steps(compiled, name, stats)]
+        lines += [Text(), *_mask_and_balance(compiled, name, stats)]
     return [*lines, *handover_lines(compiled), Text(), *predictions(compiled)]
 
 
 def title(compiled: Compiled) -> Text:
-    spec, source = compiled.spec, compiled.root.origin.name
+    spec, source = compiled.spec, compiled.origin.name
     axes = {"cp": spec.topology.cp, "dp": spec.topology.dp, "tp": spec.topology.tp if spec.topology.tp > 1 else None}
     facts = [spec.model, " x ".join(f"{axis} {size}" for axis, size in axes.items() if size), spec.dtype]
-    facts.append(f"batch {batch_rows(compiled)}")
+    facts.append(f"batch {compiled.batch_rows()}")
     return line((Path(source).stem if source else "Plan", "bold"), ": ", ", ".join(filter(None, facts)))
 
 
@@ -48,13 +48,13 @@ def attention_title(compiled: Compiled, name: str) -> Text:
         strategy += f" (ulysses {degree} x {cp // degree})"
     heads = f"{sizes.heads} / {sizes.kv_heads} heads of {sizes.head_dim}"
     heads += f" ({sizes.value_dim} for values)" * (sizes.value_dim != sizes.head_dim)
-    facts = [counted(layer.layers or 1, "layer"), _mask_words(layer, planned=name in compiled.masks), heads]
+    facts = [counted(layer.layers or 1, "layer"), _describe_mask(layer, planned=name in compiled.masks), heads]
     if len(compiled.spec.sequences) > 1:
         facts.insert(1, " on ".join(dict.fromkeys(compiled.sequences_of(name))))
     return line((f"Attention {name}", "bold"), f": {', '.join(facts)}, ", (strategy, "bold"))
 
 
-def _mask_words(layer: Attention, *, planned: bool) -> str:
+def _describe_mask(layer: Attention, *, planned: bool) -> str:
     mask = str(layer.mask)
     if planned:
         mask = "general" if mask == "general" else f"{mask} and general"
@@ -105,48 +105,50 @@ def _sequence(compiled: Compiled, name: str) -> list[Text]:
     return lines
 
 
-def _steps(compiled: Compiled, name: str, figures: Figures) -> list[Text]:
-    steps, (head, tail) = figures.schedule.forward.steps, _STEPS_SHOWN
+def _steps(compiled: Compiled, name: str, stats: LayerStats) -> list[Text]:
+    steps, (head, tail) = stats.schedule.forward.steps, _STEPS_SHOWN
     sequence = compiled.sequences_of(name)[0]
     most, length = compiled.layout(sequence).sizes().max(), compiled.shape(sequence).length
     rows: list[list[str]] = [["step", "what, on the busiest rank", "[batch, heads, tokens, dim]", "sends or computes"]]
     rows.append(["split", f"{most:,} of {counted(length, 'token')}, once a batch", "", ""])
     if len(steps) > head + tail + 1:
-        rows += [list(step_line(figures, step)) for step in steps[:head]]
+        rows += [list(step_line(stats, step)) for step in steps[:head]]
         rows.append([f"... {len(steps) - head - tail:,} more steps, up to '{steps[-tail - 1].name}'"])
         steps = steps[-tail:]
-    rows += [list(step_line(figures, step)) for step in steps]
+    rows += [list(step_line(stats, step)) for step in steps]
     rows += [["gather, reduce", "outputs and loss, once a batch", "", ""]] * (not compiled.in_tower(name))
     return table(rows, "lllr")
 
 
-def _mask_and_balance(compiled: Compiled, name: str, figures: Figures) -> list[Text]:
+def _mask_and_balance(compiled: Compiled, name: str, stats: LayerStats) -> list[Text]:
     queries, keys = (compiled.shape(sequence).length for sequence in compiled.sequences_of(name))
-    size = 8 if figures.ranks <= 4 else 16
-    picture = [line(("mask by owner", "dim")), *mask_picture(figures, queries, keys, size)]
-    pairs, sent = figures.pairs, figures.sent_bytes(figures.schedule.forward)
+    size = 8 if stats.ranks <= 4 else 16
+    picture = [line(("mask by owner", "dim")), *mask_picture(stats, queries, keys, size)]
+    pairs, sent = stats.pairs, stats.sent_bytes(stats.schedule.forward)
     rows: list[list[str | Text]] = [["rank", "heads", "work", "pairs", "sends"]]
-    together = ranks_a_symbol(figures.ranks)
+    together = ranks_a_symbol(stats.ranks)
     for rank in _shown(pairs):
         if rank is None:
             rows.append(["..."])
             continue
         bar = Text("█" * round(24 * pairs[rank] / max(*pairs, 1)), colour(rank // together))
-        heads = "{}:{}".format(*figures.schedule.inner.queries.heads[rank])
-        rows.append([str(rank), heads, bar, in_short(pairs[rank]), in_bytes(sent[rank])])
+        heads = "{}:{}".format(*stats.schedule.inner.queries.heads[rank])
+        rows.append([str(rank), heads, bar, format_number(pairs[rank]), format_bytes(sent[rank])])
     lines = []
     for left, right in zip_longest(picture, table(rows, "rllrr"), fillvalue=None):
         cell = left or Text()
         cell.align("left", 2 * size)
         lines.append(line("  ", cell, "  ", right or ""))
     notes = [f"0 to 9 and then letters count the ranks{f' in steps of {together}' * (together > 1)}"]
-    notes *= figures.ranks > 10
+    notes *= stats.ranks > 10
     notes += ["it shows head 0"] * (compiled.degree(name) > 1)
-    notes += ["it shows row 0"] * bool((figures.schedule.mask.row > 0).any())
+    notes += ["it shows row 0"] * bool((stats.schedule.mask.row > 0).any())
     lines += [line((f"  In the mask, {'; '.join(notes)}.", "dim"))] * bool(notes)
-    backward = max(figures.sent_bytes(figures.schedule.backward))
+    backward = max(stats.sent_bytes(stats.schedule.backward))
     balance = line("  Work is ", (f"{imbalance(pairs):.2f}", "bold"), " max / mean. ")
     return [
         *lines,
-        balance.append(f"A rank sends up to {in_bytes(max(sent))} a layer, and {in_bytes(backward)} in backward."),
+        balance.append(
+            f"A rank sends up to {format_bytes(max(sent))} a layer, and {format_bytes(backward)} in backward."
+        ),
     ]

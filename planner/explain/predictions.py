@@ -6,11 +6,12 @@ from typing import Any
 from rich.text import Text
 
 from planner.auto.heuristic import FEW_TOKENS_A_RANK
-from planner.auto.options import kinds_of
-from planner.binding.bound_plan import Compiled
+from planner.auto.options import layer_types_of
+from planner.compiled import Compiled
+from planner.cost.machine import machine_of
 from planner.cost.prediction import Prediction, predict
 from planner.explain.choices import alternatives, cells, columns, why
-from planner.explain.formatting import few, in_bytes, in_seconds, line, table
+from planner.explain.formatting import few, format_bytes, format_seconds, line, table
 
 _ALTERNATIVES_SHOWN = 4
 
@@ -20,14 +21,14 @@ def step_seconds(compiled: Compiled) -> float:
     return sum((layer.layers or 1) * predict(compiled, name).seconds for name, layer in compiled.spec.attention.items())
 
 
-def hardware_words(compiled: Compiled) -> str:
-    machine = compiled.root.machine
+def describe_hardware(compiled: Compiled) -> str:
+    machine = machine_of(compiled)
     dtype = machine.hardware.kernel.nearest(machine.dtype)[0]
     notes = ["the default"] * (not machine.stated) + [f"at the speed of {dtype}"] * (dtype != machine.dtype)
     return machine.hardware.name + f" ({', '.join(notes)})" * bool(notes)
 
 
-def path_words(found: Prediction) -> str:
+def describe_path(found: Prediction) -> str:
     """The critical path, as the share of each kind of step and the ranks that it runs through."""
     path = [*found.forward.critical_path, *found.backward.critical_path]
     kinds: dict[str, float] = defaultdict(float)
@@ -40,7 +41,7 @@ def path_words(found: Prediction) -> str:
     return f"{', '.join(shares)}, on rank{'s' * (len(names) > 1)} {few(names, 3)}"
 
 
-def choice_words(compiled: Compiled, sequence: str) -> str:
+def describe_choice(compiled: Compiled, sequence: str) -> str:
     """What `auto` did, for a sequence in `compiled.choices`."""
     count, stand_in = len(alternatives(compiled, sequence)), compiled.choices[sequence].stand_in
     if count == 1:
@@ -48,27 +49,27 @@ def choice_words(compiled: Compiled, sequence: str) -> str:
     if count:
         batch = f" for batches of up to {stand_in:,} tokens" if stand_in else ""
         return f"chose the first of {count}{batch}, by the predictions for a step."
-    if compiled.spec.topology.cp == 1 or not kinds_of(compiled.spec, sequence):
+    if compiled.spec.topology.cp == 1 or not layer_types_of(compiled.spec, sequence):
         return "had nothing to weigh."
     return f"took an even split without a search, as it does below {FEW_TOKENS_A_RANK} tokens a rank."
 
 
 def predictions(compiled: Compiled) -> list[Text]:
-    total = f": attention takes {in_seconds(step_seconds(compiled))} a step, forward and backward"
-    lines = [line((f"Predicted on {hardware_words(compiled)}", "bold"), total)]
+    total = f": attention takes {format_seconds(step_seconds(compiled))} a step, forward and backward"
+    lines = [line((f"Predicted on {describe_hardware(compiled)}", "bold"), total)]
     rows = [["a layer of", "forward", "backward", "exposed transfers", "peak memory", "critical path"]]
     for name in compiled.spec.attention:
         found = predict(compiled, name)
-        times = map(in_seconds, (found.forward.seconds, found.backward.seconds, found.exposed))
-        rows.append([name, *times, in_bytes(found.memory.max()), path_words(found)])
+        times = map(format_seconds, (found.forward.seconds, found.backward.seconds, found.exposed))
+        rows.append([name, *times, format_bytes(found.memory.max()), describe_path(found)])
     lines += table(rows, "lrrrrl")
     for name in compiled.choices:
-        lines += [Text(), line((f"Auto for {name}", "bold"), f" {choice_words(compiled, name)}")]
+        lines += [Text(), line((f"Auto for {name}", "bold"), f" {describe_choice(compiled, name)}")]
         if len(listed := alternatives(compiled, name)) > 1:
             rows = [cells(compiled, name, each) for each in listed[:_ALTERNATIVES_SHOWN]]
             lines += table([columns(compiled, name), *rows], "llrrrrl")
             lines += [line(f"  {reason}") for reason in why(compiled, name)]
-            notes = ["~ is a quick estimate."] * (not all(each.walked for each in listed[:_ALTERNATIVES_SHOWN]))
+            notes = ["~ is a quick estimate."] * (not all(each.simulated for each in listed[:_ALTERNATIVES_SHOWN]))
             notes += ["--json and --html list them all."] * (len(listed) > _ALTERNATIVES_SHOWN)
             lines += [line((f"  {' '.join(notes)}", "dim"))] * bool(notes)
     return lines

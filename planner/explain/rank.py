@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from rich.text import Text
 
-from planner.binding.bound_plan import Compiled
-from planner.cost.counts import Figures
+from planner.compiled import Compiled
+from planner.cost.counts import LayerStats
 from planner.explain.feature_routing import handover_lines
-from planner.explain.formatting import counted, in_bytes, in_short, line, spans, table
+from planner.explain.formatting import counted, format_bytes, format_number, line, spans, table
 from planner.explain.overview import attention_title, title
 from planner.ir.bands import ALL_ROWS
 from planner.ir.steps import Attend, Transfer
@@ -25,42 +25,46 @@ def rank_steps(compiled: Compiled, rank: int) -> list[Text]:
         held = f"{counted(int(layout.sizes()[rank]), 'token')} of {name}: {spans(layout.ranges(rank), 8)}"
         lines.append(line((f"Rank {rank}", "bold"), f" holds {held}"))
     for name in compiled.spec.attention:
-        figures = Figures.of(compiled, name)
+        stats = LayerStats.of(compiled, name)
         lines += [Text(), attention_title(compiled, name)]
-        for label, plan in (("forward", figures.schedule.forward), ("backward", figures.schedule.backward)):
-            sent = in_bytes(figures.sent_bytes(plan)[rank])
-            lines += table([[label, "", f"sends {sent}"], *_rows(figures, plan, rank)], "lll")
+        for label, plan in (("forward", stats.schedule.forward), ("backward", stats.schedule.backward)):
+            sent = format_bytes(stats.sent_bytes(plan)[rank])
+            lines += table([[label, "", f"sends {sent}"], *_rows(stats, plan, rank)], "lll")
     return [*lines, *handover_lines(compiled, rank)]
 
 
-def _rows(figures: Figures, plan: Pass, rank: int) -> Iterator[list[str]]:
+def _rows(stats: LayerStats, plan: Pass, rank: int) -> Iterator[list[str]]:
     for verb, step, _ in actions(plan):
         if isinstance(step, Transfer):
-            details = list(_messages(figures, step, rank, sending=verb == "start")) or ["nothing"]
+            details = list(_messages(stats, step, rank, sending=verb == "start")) or ["nothing"]
         elif isinstance(step, Attend):
-            details = list(_tiles(figures, step, rank))
+            details = list(_tiles(stats, step, rank))
         else:
             details = ["partial results, by log-sum-exp"]
         yield [verb, step.name, details[0]]
         yield from (["", "", detail] for detail in details[1:])
 
 
-def _messages(figures: Figures, step: Transfer, rank: int, *, sending: bool) -> Iterator[str]:
+def _messages(stats: LayerStats, step: Transfer, rank: int, *, sending: bool) -> Iterator[str]:
     messages = step.messages(rank)[0 if sending else 1]
     peers = messages.receiver if sending else messages.sender
-    for index, size in enumerate(figures.message_bytes(step, messages).tolist()):
+    for index, size in enumerate(stats.message_bytes(step, messages).tolist()):
         if peers[index] != rank:
             whom = f"{'to' if sending else 'from'} rank {peers[index]}"
             what = f"tokens {spans(messages.tokens.ranges(index), 3)}, heads {spans([messages.heads[index]])}"
-            yield f"{', '.join(step.tensors)} {whom}: {what}, {in_bytes(size)}"
+            yield f"{', '.join(step.tensors)} {whom}: {what}, {format_bytes(size)}"
 
 
-def _tiles(figures: Figures, step: Attend, rank: int) -> Iterator[str]:
+def _tiles(stats: LayerStats, step: Attend, rank: int) -> Iterator[str]:
     tiles = step.tiles(rank)
     heads = spans([step.queries.heads[rank]])
-    yield f"{counted(tiles.size, 'tile')}, heads {heads}, {in_short(figures.step_pairs(step)[rank])} pairs"
-    for q0, q1, k0, k1, near, far, row, partial, _ in sorted(np.stack(tiles, axis=1).tolist())[:_TILES_SHOWN]:
-        cuts = [f"q - k >= {near}"] * (near > q0 - k1 + 1) + [f"q - k <= {far}"] * (far < q1 - 1 - k0)
+    yield f"{counted(tiles.size, 'tile')}, heads {heads}, {format_number(stats.step_pairs(step)[rank])} pairs"
+    for q0, q1, k0, k1, min_offset, max_offset, row, partial, _ in sorted(np.stack(tiles, axis=1).tolist())[
+        :_TILES_SHOWN
+    ]:
+        cuts = [f"q - k >= {min_offset}"] * (min_offset > q0 - k1 + 1) + [f"q - k <= {max_offset}"] * (
+            max_offset < q1 - 1 - k0
+        )
         cuts += ["general mask"] * partial + [f"row {row}"] * (row != ALL_ROWS)
         yield f"  queries {q0}:{q1} x keys {k0}:{k1}" + "".join(f", {cut}" for cut in cuts)
     if tiles.size > _TILES_SHOWN:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.cost.counts import Figures
-from planner.explain.formatting import counted, in_bytes, in_short
+from planner.cost.counts import LayerStats
+from planner.explain.formatting import counted, format_bytes, format_number
 from planner.ir.ranges import total_by
-from planner.ir.steps import Attend, Holding, Step, Transfer
+from planner.ir.steps import Attend, ShardSpec, Step, Transfer
 
 
 class StepLine(NamedTuple):
@@ -19,19 +19,19 @@ class StepLine(NamedTuple):
     cost: str
 
 
-def step_line(figures: Figures, step: Step) -> StepLine:
+def step_line(stats: LayerStats, step: Step) -> StepLine:
     if isinstance(step, Transfer):
-        what = f"{', '.join(step.tensors)} {_peers(step, figures.ranks)}"
-        cost = in_bytes(figures.step_bytes(step).max())
-        return StepLine(step.name, what, _shape(figures, step.target, step.tensors[0]), cost)
+        what = f"{', '.join(step.tensors)} {_peers(step, stats.ranks)}"
+        cost = format_bytes(stats.step_bytes(step).max())
+        return StepLine(step.name, what, _shape(stats, step.target, step.tensors[0]), cost)
     if isinstance(step, Attend):
-        ranks = figures.tiles(step).rank
-        tiles = int(total_by(ranks, np.ones_like(ranks), figures.ranks).max())
-        borrowed = [holding.name for holding in (step.queries, step.keys) if holding.loan]
+        ranks = stats.tiles(step).rank
+        tiles = int(total_by(ranks, np.ones_like(ranks), stats.ranks).max())
+        borrowed = [shard_spec.name for shard_spec in (step.queries, step.keys) if shard_spec.remote]
         what = f"{counted(tiles, 'tile')} on {' and '.join(borrowed) or 'own keys'}"
-        cost = f"{in_short(max(figures.step_pairs(step)))} pairs"
-        return StepLine(step.name, what, _shape(figures, step.queries, "q"), cost)
-    return StepLine(step.name, "partial results, by log-sum-exp", _shape(figures, step.queries, "out"), "")
+        cost = f"{format_number(max(stats.step_pairs(step)))} pairs"
+        return StepLine(step.name, what, _shape(stats, step.queries, "q"), cost)
+    return StepLine(step.name, "partial results, by log-sum-exp", _shape(stats, step.queries, "out"), "")
 
 
 def _peers(step: Transfer, ranks: int) -> str:
@@ -45,6 +45,6 @@ def _peers(step: Transfer, ranks: int) -> str:
     return f"to {counted(int(np.bincount(senders).max()), 'rank')}"
 
 
-def _shape(figures: Figures, holding: Holding, tensor: str) -> str:
-    tokens, heads = holding.table().sizes().max(), np.diff(holding.heads).max()
-    return f"[{figures.rows}, {heads}, {tokens}, {figures.sizes.width(tensor)}]"
+def _shape(stats: LayerStats, shard_spec: ShardSpec, tensor: str) -> str:
+    tokens, heads = shard_spec.table().sizes().max(), np.diff(shard_spec.heads).max()
+    return f"[{stats.rows}, {heads}, {tokens}, {stats.sizes.width(tensor)}]"

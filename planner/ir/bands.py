@@ -15,13 +15,13 @@ UNBOUNDED = 1 << 40
 class Bands(NamedTuple):
     """A table of bands, one array for each column.
 
-    A band is the pairs (q, k) of [q0, q1) x [k0, k1) with  near <= q - k <= far.
+    A band is the pairs (q, k) of [q0, q1) x [k0, k1) with  min_offset <= q - k <= max_offset.
 
-    A window of 3 is near=0, far=2:     k 0 1 2 3
-                                      q 0 # . . .
-                                        1 # # . .
-                                        2 # # # .
-                                        3 . # # #
+    A causal window of 3 has the offsets 0 to 2:     k 0 1 2 3
+                                                   q 0 # . . .
+                                                     1 # # . .
+                                                     2 # # # .
+                                                     3 . # # #
 
     row: the row of the batch, or ALL_ROWS.
     partial: 1 where a general mask hides some of the band's pairs.
@@ -34,8 +34,8 @@ class Bands(NamedTuple):
     q1: Ints
     k0: Ints
     k1: Ints
-    near: Ints
-    far: Ints
+    min_offset: Ints
+    max_offset: Ints
     row: Ints
     partial: Ints
     rank: Ints
@@ -46,12 +46,12 @@ class Bands(NamedTuple):
         queries: tuple[ArrayLike, ArrayLike],
         keys: tuple[ArrayLike, ArrayLike],
         *,
-        near: ArrayLike = -UNBOUNDED,
-        far: ArrayLike = UNBOUNDED,
+        min_offset: ArrayLike = -UNBOUNDED,
+        max_offset: ArrayLike = UNBOUNDED,
         row: ArrayLike = ALL_ROWS,
         partial: ArrayLike = 0,
     ) -> "Bands":
-        columns = (np.atleast_1d(ints(column)) for column in (*queries, *keys, near, far, row, partial, 0))
+        columns = (np.atleast_1d(ints(column)) for column in (*queries, *keys, min_offset, max_offset, row, partial, 0))
         return cls(*np.broadcast_arrays(*columns)).tight()
 
     @classmethod
@@ -72,15 +72,17 @@ class Bands(NamedTuple):
 
     def flipped(self) -> "Bands":
         """With queries and keys in each other's place."""
-        return self._replace(q0=self.k0, q1=self.k1, k0=self.q0, k1=self.q1, near=-self.far, far=-self.near)
+        return self._replace(
+            q0=self.k0, q1=self.k1, k0=self.q0, k1=self.q1, min_offset=-self.max_offset, max_offset=-self.min_offset
+        )
 
     def tight(self) -> "Bands":
         """Shrink each rectangle and pair of diagonals to the band's pairs, and drop the empty bands."""
-        q0, q1 = np.maximum(self.q0, self.k0 + self.near), np.minimum(self.q1, self.k1 + self.far)
-        k0, k1 = np.maximum(self.k0, q0 - self.far), np.minimum(self.k1, q1 - self.near)
-        near, far = np.maximum(self.near, q0 - k1 + 1), np.minimum(self.far, q1 - 1 - k0)
-        real = (q0 < q1) & (k0 < k1) & (near <= far)
-        shrunk = Bands(q0, q1, k0, k1, near, far, self.row, self.partial, self.rank)
+        q0, q1 = np.maximum(self.q0, self.k0 + self.min_offset), np.minimum(self.q1, self.k1 + self.max_offset)
+        k0, k1 = np.maximum(self.k0, q0 - self.max_offset), np.minimum(self.k1, q1 - self.min_offset)
+        min_offset, max_offset = np.maximum(self.min_offset, q0 - k1 + 1), np.minimum(self.max_offset, q1 - 1 - k0)
+        real = (q0 < q1) & (k0 < k1) & (min_offset <= max_offset)
+        shrunk = Bands(q0, q1, k0, k1, min_offset, max_offset, self.row, self.partial, self.rank)
         return shrunk if np.count_nonzero(real) == len(real) else shrunk.select(real)
 
     def pairs(self) -> Ints:
@@ -88,7 +90,7 @@ class Bands(NamedTuple):
         q0, q1, k0, k1 = self[:4]
         # Each corner of the rectangle, with each diagonal, bounds a triangle. The band is a signed sum of the eight.
         corners = np.array([q1 - k0, q0 - k1, q0 - k0, q1 - k1])
-        from_near, past_far = np.maximum(corners - self.near, 0), np.maximum(corners - (self.far + 1), 0)
+        from_near, past_far = np.maximum(corners - self.min_offset, 0), np.maximum(corners - (self.max_offset + 1), 0)
         twice = (from_near - past_far) * (from_near + past_far + 1)
         return ints((twice[0] + twice[1] - twice[2] - twice[3]) >> 1)
 
@@ -100,21 +102,27 @@ class Bands(NamedTuple):
         most, least = np.maximum, np.minimum
         return Bands(
             *(most(a.q0, b.q0), least(a.q1, b.q1), most(a.k0, b.k0), least(a.k1, b.k1)),
-            *(most(a.near, b.near), least(a.far, b.far), most(a.row, b.row), a.partial | b.partial, a.rank),
+            *(
+                most(a.min_offset, b.min_offset),
+                least(a.max_offset, b.max_offset),
+                most(a.row, b.row),
+                a.partial | b.partial,
+                a.rank,
+            ),
         ).tight()
 
-    def dealt(self, queries: RangeTable) -> "Bands":
+    def restrict_to_queries(self, queries: RangeTable) -> "Bands":
         """Cut the bands to the queries in each row of a table. That row becomes the `rank`."""
         band, held = overlapping(self.q0, self.q1, queries.start, queries.stop)
         cut = self.select(band)
         q0, q1 = np.maximum(cut.q0, queries.start[held]), np.minimum(cut.q1, queries.stop[held])
         return cut._replace(q0=q0, q1=q1, rank=queries.row[held]).tight()
 
-    def with_keys(self, keys: RangeTable) -> "Bands":
+    def restrict_to_keys(self, keys: RangeTable) -> "Bands":
         """Cut each band to the keys in its rank's row of a table."""
         which, k0, k1 = keys.cut(self.rank, self.k0, self.k1)
-        q0, q1, near, far, row, partial, rank = (column[which] for column in (*self[:2], *self[4:]))
-        return Bands(q0, q1, k0, k1, near, far, row, partial, rank).tight()
+        q0, q1, min_offset, max_offset, row, partial, rank = (column[which] for column in (*self[:2], *self[4:]))
+        return Bands(q0, q1, k0, k1, min_offset, max_offset, row, partial, rank).tight()
 
     def keys(self, ranks: int) -> RangeTable:
         """The keys that the bands of each rank read."""

@@ -216,7 +216,7 @@ class RangeTable:
         start, stop = np.maximum(low[new] + shift, self.start[index]), np.minimum(high[new] + shift, self.stop[index])
         return RangeTable(len(row), (new << _SHIFT) + start, (new << _SHIFT) + stop)
 
-    def deal(self, pieces: int) -> "RangeTable":
+    def split_evenly(self, pieces: int) -> "RangeTable":
         """Cut each row, in order, among `pieces` consecutive rows of a new table."""
         if pieces == 1:
             return self

@@ -21,22 +21,22 @@ Tiles = Callable[[int | None], Bands]
 
 
 @dataclass(frozen=True, eq=False)
-class Holding:
+class ShardSpec:
     """Which tokens and heads each rank holds of some tensors, which are [batch, tokens, heads, dim].
 
     heads: [ranks, 2], the range of heads on each rank.
-    loan: set where the tokens are a passing copy of other ranks' tokens.
+    remote: set where the tokens are a passing copy of other ranks' tokens.
     """
 
     name: str
     tokens: Tokens
     heads: Ints
-    loan: "Loan | None" = None
-    _common: dict[tuple["Holding", bytes, bytes], RangeTable] = field(default_factory=dict, init=False, repr=False)
+    remote: "RemoteShard | None" = None
+    _common: dict[tuple["ShardSpec", bytes, bytes], RangeTable] = field(default_factory=dict, init=False, repr=False)
 
-    def in_common(self, ranks: Ints, other: "Holding", other_ranks: Ints) -> RangeTable:
+    def in_common(self, ranks: Ints, other: "ShardSpec", other_ranks: Ints) -> RangeTable:
         """The tokens that each of `ranks` shares with its peer in `other`. A fetch and its return ask the same."""
-        if self.loan is None and other.loan is not None:
+        if self.remote is None and other.remote is not None:
             return other.in_common(other_ranks, self, ranks)
         key = (other, ranks.tobytes(), other_ranks.tobytes())
         if key not in self._common:
@@ -48,14 +48,14 @@ class Holding:
 
 
 @dataclass(frozen=True, eq=False)
-class Loan:
+class RemoteShard:
     """Whose tokens a holding borrows. Results and gradients go straight back there.
 
     links: from each owner to each borrower, whichever way the tokens travel.
     used: the tokens that the borrower computes with, where it only passes others on.
     """
 
-    home: Holding
+    owner: ShardSpec
     links: Links
     used: Tokens | None = None
 
@@ -64,11 +64,11 @@ class Value(NamedTuple):
     """One tensor of one holding: `k`, `v`, `q`, `out`, `lse`, the unmerged `part`, or a gradient such as `dk`."""
 
     tensor: str
-    holding: Holding
+    shard_spec: ShardSpec
 
 
-def values(tensors: tuple[str, ...], holding: Holding) -> list[Value]:
-    return [Value(tensor, holding) for tensor in tensors]
+def values(tensors: tuple[str, ...], shard_spec: ShardSpec) -> list[Value]:
+    return [Value(tensor, shard_spec) for tensor in tensors]
 
 
 class Messages(NamedTuple):
@@ -98,8 +98,8 @@ class Transfer:
     name: str
     kind: str
     tensors: tuple[str, ...]
-    source: Holding
-    target: Holding
+    source: ShardSpec
+    target: ShardSpec
     links: Links
     combine: Literal["copy", "add", "merge"] = "copy"
     only: Tokens | None = None
@@ -145,15 +145,15 @@ class Transfer:
 class Attend:
     """Run the kernel on some tiles, and add the result to what the queries have gathered so far.
 
-    spare: backward keeps the step for its very end, to hide the last return of gradients.
+    deferred: backward keeps the step for its very end, to hide the last return of gradients.
     """
 
     name: str
-    queries: Holding
-    keys: Holding
+    queries: ShardSpec
+    keys: ShardSpec
     tiles: Tiles
     backward: bool = False
-    spare: bool = False
+    deferred: bool = False
     kind = "attend"
 
     @cached_property
@@ -172,7 +172,7 @@ class Merge:
     """Close the softmax over all tiles: count the sinks once, and round to the dtype of the queries."""
 
     name: str
-    queries: Holding
+    queries: ShardSpec
     kind = "merge"
 
     @cached_property

@@ -20,7 +20,7 @@ def named_layout(name: str, shape: Shape, cp: int, ulysses: int) -> RangeTable:
     owners = np.arange(ring)
     if name == "zigzag":
         owners = np.concatenate([owners, owners[::-1]])
-    return _cut_each(ints(segments), owners, ring).deal(ulysses)
+    return _cut_each(ints(segments), owners, ring).split_evenly(ulysses)
 
 
 def _cut_each(lengths: Ints, owners: Ints, ranks: int) -> RangeTable:

@@ -66,11 +66,13 @@ class GeneralMask:
 
     def count(self, tile: tuple[int, ...], *, rows: int, heads: range) -> int:
         """The visible (query, key, head) triples of one tile, given as the columns of `Bands`."""
-        q0, q1, k0, k1, near, far, row = tile[:7]
+        q0, q1, k0, k1, min_offset, max_offset, row = tile[:7]
         own_rows = slice(None) if row == ALL_ROWS else slice(row, row + 1)
         wanted = (own_rows, slice(heads.start, heads.stop), slice(q0, q1), slice(k0, k1))
         part = self.visible[tuple(s if n > 1 else slice(None) for s, n in zip(wanted, self.visible.shape, strict=True))]
-        inside = np.tri(q1 - q0, k1 - k0, q0 - k0 - near, bool) & ~np.tri(q1 - q0, k1 - k0, q0 - k0 - far - 1, bool)
+        inside = np.tri(q1 - q0, k1 - k0, q0 - k0 - min_offset, bool) & ~np.tri(
+            q1 - q0, k1 - k0, q0 - k0 - max_offset - 1, bool
+        )
         copies = (rows if row == ALL_ROWS else 1) * len(heads) // max(part.shape[0] * part.shape[1], 1)
         return int(np.count_nonzero(part & inside)) * copies
 

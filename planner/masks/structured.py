@@ -36,20 +36,22 @@ def _row_bands(layer: Attention, query_row: Row, key_row: Row) -> Bands:
     ahead = 0 if layer.mask in ("causal", "prefix_lm") else reach
     if layer.mask == "prefix_lm":
         end = np.minimum(q0 + ints(query_row.prefixes), q1)
-        prefix = Bands.of((q0, end), (k0, end), near=-reach, far=reach)
-        bands = Bands.concat([prefix, Bands.of((end, q1), (k0, k1), near=0, far=reach)])
+        prefix = Bands.of((q0, end), (k0, end), min_offset=-reach, max_offset=reach)
+        bands = Bands.concat([prefix, Bands.of((end, q1), (k0, k1), min_offset=0, max_offset=reach)])
     else:
-        bands = Bands.of((q0, q1), (k0, k1), near=diagonal - ahead, far=diagonal + reach)
+        bands = Bands.of((q0, q1), (k0, k1), min_offset=diagonal - ahead, max_offset=diagonal + reach)
     if layer.mask == "causal" and query_row.blocks and layer.sequence == layer.kv_sequence:
         first, last = ints(query_row.blocks).T
-        later = Bands.of((first, last), (first, last), far=-1)
+        later = Bands.of((first, last), (first, last), max_offset=-1)
         bands = bands.joined(later.intersect(Bands.of((q0, q1), (k0, k1))))
     if layer.chunk is not None:
         chunks = _chunks(query_row, layer.chunk, q0, q1)
         bands = bands.intersect(Bands.of(chunks, chunks))
     if key_row.unseen:
-        bands = bands.with_keys(RangeTable.whole(1, sum(key_row.documents)) - RangeTable.from_lists([key_row.unseen]))
-    return bands.with_keys(_real(key_row)) if key_row.padding else bands
+        bands = bands.restrict_to_keys(
+            RangeTable.whole(1, sum(key_row.documents)) - RangeTable.from_lists([key_row.unseen])
+        )
+    return bands.restrict_to_keys(_real(key_row)) if key_row.padding else bands
 
 
 def _chunks(row: Row, size: int, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:

@@ -32,16 +32,16 @@ def actions(plan: Pass) -> list[Action]:
 
 def _ordered(plan: Pass) -> Iterator[Action]:
     last_reader = {value: step for step in plan.steps for value in step.reads if value not in plan.outputs}
-    flying: list[Transfer] = []
+    pending: list[Transfer] = []
     for step in plan.steps:
         # Two transfers that sum into one tensor take turns, which bounds the memory of their buffers.
         needed = {*step.reads, *(step.writes if isinstance(step, Transfer) else ())}
-        for transfer in [transfer for transfer in flying if not needed.isdisjoint(transfer.writes)]:
-            flying.remove(transfer)
+        for transfer in [transfer for transfer in pending if not needed.isdisjoint(transfer.writes)]:
+            pending.remove(transfer)
             yield Action("wait", transfer)
         frees = tuple(value for value in step.reads if last_reader.get(value) is step)
         if isinstance(step, Transfer):
-            flying.append(step)
+            pending.append(step)
         yield Action("start" if isinstance(step, Transfer) else "run", step, frees)
-    for transfer in flying:
+    for transfer in pending:
         yield Action("wait", transfer)

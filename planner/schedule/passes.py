@@ -10,8 +10,8 @@ from planner.ir.steps import (
     PARTIAL,
     QUERIES,
     Attend,
-    Holding,
     Merge,
+    ShardSpec,
     Step,
     Transfer,
     Value,
@@ -79,7 +79,7 @@ class Schedule:
     def backward(self) -> Pass:
         steps = (
             *(step.adjoint("all-to-all dout", ("dout",), "copy") for step in self.leave),
-            *_with_returns(tuple(sorted(map(_again, self.rounds), key=lambda s: isinstance(s, Attend) and s.spare))),
+            *_with_returns(tuple(sorted(map(_again, self.rounds), key=lambda s: isinstance(s, Attend) and s.deferred))),
             *(_gradients_out(step) for step in self.enter),
         )
         gradients = (Value("dq", self.outer.queries), *values(("dk", "dv"), self.outer.keys))
@@ -109,28 +109,28 @@ def _again(step: Step) -> Step:
 
 def _with_returns(rounds: tuple[Step, ...]) -> list[Step]:
     """After the last step that computes on borrowed tokens, send what it wrote to their owners."""
-    last = {value.holding: step for step in rounds if isinstance(step, Attend) for value in step.writes}
+    last = {value.shard_spec: step for step in rounds if isinstance(step, Attend) for value in step.writes}
     steps: list[Step] = []
     for step in rounds:
         steps.append(step)
         if isinstance(step, Attend):
-            borrowed = (held for held in (step.queries, step.keys) if held.loan and last.get(held) is step)
-            steps += [_return(step, holding) for holding in borrowed]
+            borrowed = (held for held in (step.queries, step.keys) if held.remote and last.get(held) is step)
+            steps += [_return(step, shard_spec) for shard_spec in borrowed]
     return steps
 
 
-def _return(step: Attend, holding: Holding) -> Transfer:
-    loan = holding.loan
-    assert loan is not None, "only a borrowed holding has somewhere to return to"
-    tensors = tuple(value.tensor for value in step.writes if value.holding is holding)
+def _return(step: Attend, shard_spec: ShardSpec) -> Transfer:
+    remote = shard_spec.remote
+    assert remote is not None, "only a borrowed holding has somewhere to return to"
+    tensors = tuple(value.tensor for value in step.writes if value.shard_spec is shard_spec)
     label = {PARTIAL: "parts", ("dq",): "dq"}.get(tensors, "dkv")
     return Transfer(
         f"reduce {label} {step.name.removeprefix('attend ')}",
         "reduce",
         tensors,
-        holding,
-        loan.home,
-        reverse(loan.links),
+        shard_spec,
+        remote.owner,
+        reverse(remote.links),
         "merge" if tensors == PARTIAL else "add",
-        loan.used,
+        remote.used,
     )

@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -116,6 +117,10 @@ class Hardware(_Part):
     Default: one call takes all the tiles of a step."""
     widens: bool = False
     """The kernel works on float32 copies of narrower operands, as on a CPU without instructions for them."""
+    widened_queries: Count = 256
+    """The most queries that such a kernel copies at a time."""
+    widened_keys: Count = 1024
+    """The most keys that it copies at a time."""
     step_us: Amount = 0
     """Microseconds that the host spends on each step of a plan."""
     message_us: Amount = 0
@@ -153,6 +158,12 @@ def presets() -> dict[str, Path]:
     return {file.stem: file for file in sorted((shipped_folder() / "hardware").glob("*.yaml"))}
 
 
+@cache
+def read_preset(name: str) -> Hardware:
+    """The shipped files never change, and a search asks for one many times."""
+    return read_hardware(presets()[name])
+
+
 def read_hardware(path: Path) -> Hardware:
     data, lines = yaml_reader.parse(read_text(path), str(path))
     try:
@@ -162,7 +173,7 @@ def read_hardware(path: Path) -> Hardware:
         raise SpecError("\n".join(text.replace(": The spec ", ": The file ", 1) for text in located)) from None
 
 
-def with_figures(data: Any, folder: Path) -> Any:
+def inline_hardware(data: Any, folder: Path) -> Any:
     """A spec's data in which a hardware file's figures stand for its name, so that the plan never needs it again."""
     topology = data.get("topology") if isinstance(data, dict) else None
     given, at = topology.get("hardware") if isinstance(topology, dict) else None, ("topology", "hardware")

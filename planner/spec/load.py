@@ -9,7 +9,7 @@ from typing import Any
 from planner.errors import Problem, ProblemsError, SpecError, printable
 from planner.spec import saved, yaml_reader
 from planner.spec.files import find_spec, read_text
-from planner.spec.hardware import with_figures
+from planner.spec.hardware import inline_hardware
 from planner.spec.hf_config import fill_from_config, read_config
 from planner.spec.resolve import resolve
 from planner.spec.schema import Spec
@@ -48,7 +48,7 @@ def load(source: Source, overrides: Iterable[str] = ()) -> tuple[Spec, Origin]:
             origin.lines = {path[1:]: line for path, line in origin.lines.items() if path[0] == "spec"}
         for override in overrides:
             data = _override(data, override, origin)
-        spec = validate(Spec, with_figures(data, folder))
+        spec = validate(Spec, inline_hardware(data, folder))
         # A saved plan already holds what its model filled in, and opens without the network.
         if spec.model is not None and (not is_plan or ("model",) in origin.typed):
             spec = fill_from_config(spec, read_config(spec.model, folder))

@@ -13,7 +13,7 @@ DEFAULT_SEQUENCE = "text"
 
 @dataclass(frozen=True, slots=True)
 class Heads:
-    """The sizes of a kind of attention on one tensor-parallel rank."""
+    """The sizes of a layer type on one tensor-parallel rank."""
 
     heads: int
     kv_heads: int
@@ -50,7 +50,7 @@ def cp_ranks_in_a_node(topology: Topology) -> int | None:
 
 
 def resolve(spec: Spec) -> Spec:
-    """Name the sequences and mask of each kind of attention. Shapes that are absent stay absent."""
+    """Name the sequences and mask of each layer type. Shapes that are absent stay absent."""
     sequences = spec.sequences or {DEFAULT_SEQUENCE: Sequence()}
     only = next(iter(sequences)) if len(sequences) == 1 else None
     attention = {}
@@ -119,7 +119,7 @@ def _sequence_problems(spec: Spec, name: str) -> Iterator[Problem]:
         yield Problem(at, "has the name of the batch dim. Rename it.")
     layers = [layer for layer in spec.attention.values() if layer.sequence == name]
     if sequence.prefix is not None and not any(layer.mask == "prefix_lm" for layer in layers):
-        yield Problem((*at, "prefix"), "has no effect without `mask: prefix_lm`. Add that to a kind of attention.")
+        yield Problem((*at, "prefix"), "has no effect without `mask: prefix_lm`. Add that to a layer type.")
     try:
         shape = shape_of(sequence, at)
     except ProblemsError as error:
@@ -140,7 +140,7 @@ def _feeds_problems(spec: Spec, name: str) -> Iterator[Problem]:
     if sequence.documents and isinstance(sequence.documents[0], tuple):
         yield Problem((*at, "documents"), "are listed by row, but a tower packs all rows into one. Write one list.")
     if not any(layer.sequence == name for layer in spec.attention.values()):
-        yield Problem((*at, "feeds"), f"needs the tower's layers. Add a kind of attention with `sequence: {name}`.")
+        yield Problem((*at, "feeds"), f"needs the tower's layers. Add a layer type with `sequence: {name}`.")
 
 
 def _attention_problems(spec: Spec, name: str) -> Iterator[Problem]:

@@ -45,7 +45,7 @@ Strategy = Annotated[
         hybrid_adaptive_cp_algo="direct",
     ),
 ]
-Ranks = Annotated[int, _count(values.MAX_RANKS)]
+ParallelDims = Annotated[int, _count(values.MAX_RANKS)]
 TokenCount = Annotated[int, _count(values.MAX_TOKENS)]
 Size = Annotated[int, _count(1 << 16)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(values.patterns, json_schema_input_type=str | list[str])]
@@ -67,17 +67,17 @@ class Section(BaseModel):
 class Topology(Section):
     """How the ranks are arranged. Global rank = tp rank + tp x (cp rank + cp x dp rank)."""
 
-    cp: Ranks
+    cp: ParallelDims
     """The ranks that share one sequence."""
     strategy: Strategy = "auto"
-    """How queries and keys meet, for each kind of attention that does not name its own."""
-    ulysses: Ranks | None = None
+    """How queries and keys meet, for each layer type that does not name its own."""
+    ulysses: ParallelDims | None = None
     """The all-to-all degree. The ring degree is cp / ulysses."""
-    inner_ring: Ranks | None = None
+    inner_ring: ParallelDims | None = None
     """For a double ring, the members of each inner ring. It divides the ring degree."""
     buffer_tokens: TokenCount | None = None
     """For the direct strategy, the most remote tokens that a rank fetches in a round. Default: its own share."""
-    ranks_per_node: Ranks | None = None
+    ranks_per_node: ParallelDims | None = None
     """The consecutive global ranks that share a node. Heavy traffic is kept among them."""
     hardware: Annotated[str | Hardware, BeforeValidator(_hardware)] | None = None
     """What the predictions assume: a preset, a file that `runtime calibrate` wrote, or the keys of such a file."""
@@ -85,7 +85,7 @@ class Topology(Section):
     """The most attention memory that a rank may use, in bytes or like 20GiB."""
     dp: Annotated[int, _count(1 << 20)] | None = None
     """Data-parallel replicas. Default: what the world size leaves."""
-    tp: Ranks = 1
+    tp: ParallelDims = 1
     """Tensor-parallel ranks, which divide the heads among them."""
     weights: Annotated[_Weights, _choice(_Weights)] = "replicated"
     """Who keeps the weights and averages their gradients."""
@@ -128,9 +128,9 @@ class Sequence(Lengths):
 
     layout: Annotated[_Layout, _choice(_Layout)] = "auto"
     """Which rank holds which token."""
-    cp: Ranks | None = None
+    cp: ParallelDims | None = None
     """The ranks that share one document. It divides topology.cp, and each team of this size takes other documents."""
-    ulysses: Ranks | None = None
+    ulysses: ParallelDims | None = None
     """Overrides topology.ulysses."""
     feeds: Feeds | None = None
     """For a tower: where its features go. The documents of all rows are then packed into one."""
@@ -141,7 +141,7 @@ class Sequence(Lengths):
 
 
 class Attention(Section):
-    """A kind of attention layer."""
+    """A layer type layer."""
 
     modules: Patterns | None = None
     """The names of its modules, where * stands for one part of a name."""

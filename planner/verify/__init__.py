@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
-from planner.binding.feature_routing import assumed_handovers
+from planner.binding.bound_plan import BoundPlan
+from planner.binding.feature_routing import assumed_routings
 from planner.errors import VerificationError
 from planner.ir.bands import Bands
 from planner.ir.ranges import RangeTable
@@ -17,14 +17,14 @@ from planner.verify.tables import Tables
 from planner.verify.transfers import check_transfers
 
 
-def verify(compiled: Compiled) -> None:
-    """Raise `VerificationError` unless every layout and every kind of attention is right."""
-    for name in compiled.spec.sequences:
-        check_layout(name, compiled.layout(name), compiled.shape(name).length)
-    for handover in assumed_handovers(compiled).values():
-        check_transfers(Pass(handover.steps, (), ()), Tables(compiled.spec.topology.cp))
-    for name in compiled.spec.attention:
-        schedule, heads = compiled.schedule(name), compiled.heads(name)
+def verify(bound: BoundPlan) -> None:
+    """Raise `VerificationError` unless every layout and every layer type is right."""
+    for name in bound.spec.sequences:
+        check_layout(name, bound.layout(name), bound.shape(name).length)
+    for routing in assumed_routings(bound).values():
+        check_transfers(Pass(routing.steps, (), ()), Tables(bound.spec.topology.cp))
+    for name in bound.spec.attention:
+        schedule, heads = bound.schedule(name), bound.heads(name)
         try:
             verify_passes([schedule.forward, schedule.backward], schedule.mask, heads.heads, heads.kv_heads)
         except VerificationError as error:
@@ -38,7 +38,7 @@ def check_layout(name: str, layout: RangeTable, length: int) -> None:
 
 
 def verify_passes(passes: list[Pass], mask: Bands, heads: int, kv_heads: int) -> None:
-    tables = Tables(len(passes[0].inputs[0].holding.heads))
+    tables = Tables(len(passes[0].inputs[0].shard_spec.heads))
     covered = set()
     for plan in passes:
         check_order(plan)

@@ -66,7 +66,10 @@ def _batches(steps: list[Attend], tables: Tables) -> Iterator[tuple[Bands, Ints,
 def _check_held(step: Attend, tables: Tables, group: int) -> None:
     tiles = tables.tiles(step.tiles)
     heads, kv_heads = (held.heads.take(tiles.rank, axis=0) for held in (step.queries, step.keys))
-    low, high = np.maximum(tiles.near, tiles.q0 - tiles.k1 + 1), np.minimum(tiles.far, tiles.q1 - 1 - tiles.k0)
+    low, high = (
+        np.maximum(tiles.min_offset, tiles.q0 - tiles.k1 + 1),
+        np.minimum(tiles.max_offset, tiles.q1 - 1 - tiles.k0),
+    )
     conditions = {
         "queries that it does not hold": tables.held(step.queries).holds(tiles.rank, tiles.q0, tiles.q1),
         "keys that it does not hold": tables.held(step.keys).holds(tiles.rank, tiles.k0, tiles.k1),
@@ -89,8 +92,8 @@ def _groups(keys: Ints) -> Iterator[Ints]:
 
 def _corners(bands: Bands) -> _Polynomial:
     """Times (1 - y), a band is its left edge less its right edge. Each has a vertical and a diagonal part."""
-    q0, q1, k0, k1, near, far = bands[:6]
-    left_bend, right_bend = np.clip(k0 + far + 1, q0, q1), np.clip(k1 + near - 1, q0, q1)
+    q0, q1, k0, k1, min_offset, max_offset = bands[:6]
+    left_bend, right_bend = np.clip(k0 + max_offset + 1, q0, q1), np.clip(k1 + min_offset - 1, q0, q1)
 
     def edges(step: int, left: tuple[Ints, Ints, Ints], right: tuple[Ints, Ints, Ints]) -> _Polynomial:
         (a, b), (c, d) = (
@@ -101,7 +104,7 @@ def _corners(bands: Bands) -> _Polynomial:
         return _collected(terms >> 1, 2 * (terms & 1) - 1)
 
     vertical = edges(_X, (q0, left_bend, k0), (right_bend, q1, k1))
-    diagonal = edges(_XY, (left_bend, q1, -far), (q0, right_bend, 1 - near))
+    diagonal = edges(_XY, (left_bend, q1, -max_offset), (q0, right_bend, 1 - min_offset))
     return _sum([vertical, vertical.shifted(_XY, -1), diagonal, diagonal.shifted(_X, -1)])
 
 

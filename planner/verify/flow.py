@@ -52,11 +52,11 @@ def check_results_arrive(plan: Pass, tables: Tables) -> None:
 
 
 def _check_carried(step: Step, value: Value, carrier: Transfer, tables: Tables) -> None:
-    ranks, holding = tables.ranks, value.holding
-    written = tables.held(holding)
+    ranks, shard_spec = tables.ranks, value.shard_spec
+    written = tables.held(shard_spec)
     if isinstance(step, Attend):
         tiles = tables.tiles(step.tiles)
-        written = tiles.queries(ranks) if holding is step.queries else tiles.keys(ranks)
+        written = tiles.queries(ranks) if shard_spec is step.queries else tiles.keys(ranks)
     sends = tables.messages(carrier)[0]
     # The sends do not overlap, so counting the (token, head) pairs that they carry is enough.
     carried = sends._replace(tokens=sends.tokens & written.take(sends.sender))
@@ -65,9 +65,9 @@ def _check_carried(step: Step, value: Value, carrier: Transfer, tables: Tables) 
 
 
 def _cells(tokens: RangeTable, value: Value) -> int:
-    heads = value.holding.heads
+    heads = value.shard_spec.heads
     return int((tokens.sizes() * (heads[:, 1] - heads[:, 0])).sum())
 
 
 def _named(value: Value) -> str:
-    return f"{value.tensor} of {value.holding.name}"
+    return f"{value.tensor} of {value.shard_spec.name}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from planner.ir.bands import Bands
 from planner.ir.ranges import RangeTable, check_table_size
-from planner.ir.steps import Holding, Messages, Tiles, Transfer
+from planner.ir.steps import Messages, ShardSpec, Tiles, Transfer
 
 # Up to here the verifier asks each rank for its own rows, as the runtime does. Beyond, that is too slow,
 # and it reads each step's whole table, which the same code computes.
@@ -21,7 +21,7 @@ class Tables:
         self.ranks = ranks
         self._entries = 0
         self.sound: set[Transfer] = set()
-        self.held: Callable[[Holding], RangeTable] = cache(Holding.table)
+        self.held: Callable[[ShardSpec], RangeTable] = cache(ShardSpec.table)
         self.messages: Callable[[Transfer], tuple[Messages, Messages]] = cache(self._messages)
         self.tiles: Callable[[Tiles], Bands] = cache(self._tiles)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from planner.errors import VerificationError
 from planner.ir.ranges import Ints, RangeTable, distinct, total_by
-from planner.ir.steps import Holding, Messages, Transfer
+from planner.ir.steps import Messages, ShardSpec, Transfer
 from planner.schedule.passes import Pass
 from planner.verify.tables import Tables
 
@@ -26,9 +26,9 @@ def check_transfers(plan: Pass, tables: Tables) -> None:
                 _fail(step, f"rank {rank} sends a part of {step.source.name} twice, so it is counted twice")
 
 
-def first_uncovered(messages: Messages, ranks: Ints, holding: Holding, tables: Tables) -> int | None:
+def first_uncovered(messages: Messages, ranks: Ints, shard_spec: ShardSpec, tables: Tables) -> int | None:
     """A rank whose messages do not make up what it holds exactly once."""
-    wanted = tables.held(holding).sizes() * (holding.heads[:, 1] - holding.heads[:, 0])
+    wanted = tables.held(shard_spec).sizes() * (shard_spec.heads[:, 1] - shard_spec.heads[:, 0])
     short = np.flatnonzero(total_by(ranks, messages.cells(), tables.ranks) != wanted)
     return int(short[0]) if len(short) else first_repeat(messages, ranks, tables.ranks)
 
@@ -71,12 +71,12 @@ def _check_matched(step: Transfer, sends: Messages, receives: Messages, ranks: i
         _fail(step, "a receiver takes a message for other tokens or heads than were sent")
 
 
-def _check_held(step: Transfer, messages: Messages, ranks: Ints, holding: Holding, tables: Tables) -> None:
-    tokens, heads = messages.tokens, holding.heads.take(ranks, axis=0)
+def _check_held(step: Transfer, messages: Messages, ranks: Ints, shard_spec: ShardSpec, tables: Tables) -> None:
+    tokens, heads = messages.tokens, shard_spec.heads.take(ranks, axis=0)
     outside = (messages.heads[:, 0] < heads[:, 0]) | (messages.heads[:, 1] > heads[:, 1])
-    outside[tokens.row[~tables.held(holding).holds(ranks[tokens.row], tokens.start, tokens.stop)]] = True
+    outside[tokens.row[~tables.held(shard_spec).holds(ranks[tokens.row], tokens.start, tokens.stop)]] = True
     for rank in ranks[outside][:1]:
-        _fail(step, f"a message of rank {rank} lies outside what it holds of {holding.name}")
+        _fail(step, f"a message of rank {rank} lies outside what it holds of {shard_spec.name}")
 
 
 def _fail(step: Transfer, text: str) -> NoReturn:

@@ -8,11 +8,10 @@ from typing import Any, TypeVar, overload
 from torch import nn
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.plan import compiled_of
+from planner.backend import Compiled, compiled_of
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.parallel.grad_sync import Averager
 
@@ -73,7 +72,7 @@ def _wrap_trainer(compiled: Compiled, trainer: Any) -> None:
     from runtime.adapters.hf.trainer import check_trainer, fit_trainer
 
     applied = Averager.plan_of(trainer.model)
-    if applied is not None and ranks_of(applied) is not ranks_of(compiled):
+    if applied is not None and parallel_dims_of(applied) is not parallel_dims_of(compiled):
         raise ValueError("The Trainer's model was wrapped with another topology. Apply the same plan to both.")
     check_trainer(applied or compiled, trainer, wrapped=applied is not None)
     if applied is None:

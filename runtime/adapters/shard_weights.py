@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from planner.binding.bound_plan import Compiled
-from runtime.adapters.module.tensor_parallel import Passage, projections
+from planner.backend import Compiled
+from runtime.adapters.module.tensor_parallel import UnwrapShardHook, projections
 from runtime.comm.dtensor import axes_within, holds_dtensors, is_dtensor
 from runtime.comm.mesh import started
 from runtime.parallel import fsdp, meta_init, tensor_parallel
@@ -18,13 +18,13 @@ def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[
 
     pretrained: the transformers model in it, or None.
     """
-    topology, ranks = compiled.spec.topology, started(compiled)
+    topology, parallel_dims = compiled.spec.topology, started(compiled)
     sharded, styles, passages = topology.weights == "sharded", {}, []
     if sharded:
         fsdp.check_shardable(model)
     if topology.tp > 1 and pretrained is None:
         passages = projections(model)
-    elif topology.tp > 1 and not any(is_dtensor(p) and axes_within(p, ranks.tp) for p in model.parameters()):
+    elif topology.tp > 1 and not any(is_dtensor(p) and axes_within(p, parallel_dims.tp) for p in model.parameters()):
         if holds_dtensors(model):
             raise ValueError("The model is sharded already, so its TP plan comes too late. Call runtime.apply first.")
         # Heads that tp does not divide are refused here, by the key of the spec.
@@ -32,16 +32,16 @@ def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[
         styles = tensor_parallel.read_styles(pretrained, topology.tp)
 
     def cut() -> None:
-        tensor_parallel.cut(ranks, model, styles)
+        tensor_parallel.cut(parallel_dims, model, styles)
         head = None if pretrained is None else pretrained.get_output_embeddings()
         if head is not None and holds_dtensors(head):
-            tensor_parallel.NeverEmpty(head)
+            tensor_parallel.PadEmptyInput(head)
         for module in passages:
-            Passage(module)
+            UnwrapShardHook(module)
         if sharded:
-            fsdp.shard(ranks, model, pretrained)
+            fsdp.shard(parallel_dims, model, pretrained)
             if model is pretrained and all(parameter.is_meta for parameter in model.parameters()):
-                meta_init.initialise(ranks, model)
+                meta_init.initialise(parallel_dims, model)
         save_and_load_whole(model)
 
     return cut

@@ -3,33 +3,40 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.errors import either
-from planner.ir.batch_shape import Row, Shape
-from planner.plan import compiled_of
-from planner.spec.lengths import documents_between
-from planner.spec.resolve import Heads
+from planner.backend import Compiled, Heads, Row, Shape, compiled_of, documents_between, either
 from runtime.attn.arguments import read_bias, read_mask, read_number, read_sinks
 from runtime.attn.autograd import Job, attend
 from runtime.attn.program import Program
 from runtime.base.rng import draw_seed
 from runtime.comm.consistency import agreement
-from runtime.comm.mesh import Ranks, ranks_of
+from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.sharding import check_local_tokens
 from runtime.kernels import check_device
 from runtime.kernels.base import Traits
-from runtime.kernels.score_mod import Scores
+from runtime.kernels.score_mod import ScoreMod
 
 # The permutation from each order to [batch, tokens, heads, dim]. Each is its own inverse.
 _ORDERS = {"bhsd": (0, 2, 1, 3), "bshd": (0, 1, 2, 3), "sbhd": (1, 0, 2, 3), "thd": (0, 1, 2, 3)}
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Compared(set[str]):
+    """The layer types whose arguments the ranks have compared."""
+
+
+@dataclass
+class _AttentionCache:
+    """What all layers of one binding share."""
+
+    programs: dict[tuple[str, Heads, int], Program] = field(default_factory=dict)
+    masks: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict)
 
 
 def attention(
@@ -53,7 +60,7 @@ def attention(
 
     The result is softmax([softcap * tanh(scale * q.k / softcap) + bias, masked ; sink]) @ v.
 
-    name: the kind of attention, where the spec has several.
+    name: the layer type, where the spec has several.
     mask: bool, True = visible, [Sq, Sk] or [batch, heads, Sq, Sk] over the whole sequence.
     bias: shaped like the mask, or a module from (query positions, key positions) to [heads, queries, keys].
     sinks: one logit for each head. Like `bias`, it gets only this rank's part of its gradient.
@@ -63,8 +70,8 @@ def attention(
     """
     compiled = compiled_of(plan)
     name = compiled.attention_name(name)
-    ranks = ranks_of(compiled)
-    with _compared_once(compiled, name, ranks) as facts:
+    parallel_dims = parallel_dims_of(compiled)
+    with _compared_once(compiled, name, parallel_dims) as facts:
         if order not in _ORDERS:
             raise ValueError(f"order is {order!r}. Use {either(_ORDERS)}.")
         if keep is not None and not isinstance(keep, dict):
@@ -79,7 +86,7 @@ def attention(
             raise ValueError(f"attention.{name} has `mask: general`, but no mask. Give it to plan.bind, or pass mask=.")
         dropout = read_number("dropout", dropout, "a probability from 0 to below 1", lambda p: 0 <= p < 1)
         tiled_bias = read_bias(bias, whole, q.device)
-        scores = Scores(
+        scores = ScoreMod(
             scale=1 / math.sqrt(sizes.head_dim) if scale is None else read_number("scale", scale, "a finite number"),
             softcap=None if softcap is None else read_number("softcap", softcap, "above 0, or None", lambda c: c > 0),
             bias=tiled_bias,
@@ -96,22 +103,24 @@ def attention(
             facts |= {"the plan": compiled.spec.model_dump_json(exclude={"model"}), "the documents": compiled.shapes}
             facts |= {"the mask": compiled.masks.get(name) and compiled.masks[name].digest, "the heads": sizes}
             facts |= {"the rows": len(q), "the dtype": q.dtype, "the scale": (scores.scale, scores.softcap)}
-    rank = ranks.cp.index
-    program = compiled.memo(("program", name, sizes, rank), lambda: Program(compiled, name, sizes, rank))
-    out = attend(Job(program, ranks, traits, scores), q, k, v, sinks, keep)
+    programs, key = compiled.binding_state.get(_AttentionCache).programs, (name, sizes, parallel_dims.cp.index)
+    if key not in programs:
+        programs[key] = Program(compiled, *key)
+    program = programs[key]
+    out = attend(Job(program, parallel_dims, traits, scores), q, k, v, sinks, keep)
     return out[0] if order == "thd" else out.permute(_ORDERS[order])
 
 
 @contextmanager
-def _compared_once(compiled: Compiled, name: str, ranks: Ranks) -> Iterator[dict[str, object] | None]:
+def _compared_once(compiled: Compiled, name: str, parallel_dims: ParallelDims) -> Iterator[dict[str, object] | None]:
     """Until a spec's first call has succeeded, the ranks compare these facts and share their errors."""
-    notes = compiled.root.notes
-    if ("compared", name) in notes:
+    compared = compiled.plan_state.get(_Compared)
+    if name in compared:
         yield None
         return
-    with agreement(ranks, with_replicas=False, within_cp=True) as agreed:
+    with agreement(parallel_dims, with_replicas=False, within_cp=True) as agreed:
         yield agreed.facts
-    notes["compared", name] = True
+    compared.add(name)
 
 
 def _canonical(label: str, tensor: Tensor, order: str) -> Tensor:
@@ -148,8 +157,8 @@ def _check_operands(compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tens
             f"q, k and v do not fit each other: as [batch, tokens, heads, dim] they are {shapes}. They need the same "
             "batch, k needs the dim of q and the tokens and heads of v, and its heads must divide those of q."
         )
-    if compiled.batch not in (None, len(q)) and not compiled.in_tower(name):
-        raise ValueError(f"The plan is bound to {compiled.batch} rows, but q has {len(q)}. Bind it to this batch.")
+    if compiled.batch_size not in (None, len(q)) and not compiled.in_tower(name):
+        raise ValueError(f"The plan is bound to {compiled.batch_size} rows, but q has {len(q)}. Bind it to this batch.")
     for label, tensor, sequence in zip("qk", (q, k), compiled.sequences_of(name), strict=True):
         check_local_tokens(compiled, sequence, label, tensor.shape[1])
     return sizes
@@ -158,7 +167,10 @@ def _check_operands(compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tens
 def _planned_mask(compiled: Compiled, name: str, device: torch.device) -> Tensor | None:
     if name not in compiled.masks:
         return None
-    return compiled.memo(("mask", name, device), lambda: torch.from_numpy(compiled.masks[name].visible).to(device))
+    masks = compiled.binding_state.get(_AttentionCache).masks
+    if (name, device) not in masks:
+        masks[name, device] = torch.from_numpy(compiled.masks[name].visible).to(device)
+    return masks[name, device]
 
 
 def _with_documents(compiled: Compiled, name: str, cu_seqlens: Tensor | Sequence[int]) -> Compiled:

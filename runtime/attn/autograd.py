@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from planner.ir.steps import Value
+from planner.backend import Value
 from runtime.attn.executor import Executor
 from runtime.attn.program import Program
-from runtime.base.online_softmax import wide
+from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import in_backward
-from runtime.comm.mesh import Ranks
+from runtime.comm.mesh import ParallelDims
 from runtime.kernels.base import Traits
-from runtime.kernels.score_mod import Scores
+from runtime.kernels.score_mod import ScoreMod
 
 _LARGE_BIAS = 1 << 22
 
@@ -26,13 +26,13 @@ class Job:
     """All of an attention call that is not a tensor with a gradient. It travels with the autograd graph."""
 
     program: Program
-    ranks: Ranks
+    parallel_dims: ParallelDims
     traits: Traits
-    scores: Scores
+    scores: ScoreMod
     kernel_state: dict[Hashable, dict[Hashable, Any]] = field(default_factory=dict)
 
     def executor(self, batch: int, sinks: Tensor | None) -> Executor:
-        return Executor(self.program, self.ranks, self.traits, batch, self.scores, sinks, self.kernel_state)
+        return Executor(self.program, self.parallel_dims, self.traits, batch, self.scores, sinks, self.kernel_state)
 
 
 def attend(job: Job, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keep: dict[str, Any] | None) -> Tensor:
@@ -51,9 +51,9 @@ def _unit_stride(tensor: Tensor) -> Tensor:
 
 def _zero_total(bias: Tensor) -> Tensor:
     """A rank writes only its own rows of a dense bias's gradient. numpy's zeros cost nothing until they are written."""
-    if bias.is_cpu and bias.numel() >= _LARGE_BIAS and wide(bias.dtype) == torch.float32:
+    if bias.is_cpu and bias.numel() >= _LARGE_BIAS and accum_dtype(bias.dtype) == torch.float32:
         return torch.from_numpy(np.zeros(bias.shape, np.float32))
-    return torch.zeros_like(bias, dtype=wide(bias.dtype))
+    return torch.zeros_like(bias, dtype=accum_dtype(bias.dtype))
 
 
 class _Attend(torch.autograd.Function):
@@ -98,7 +98,7 @@ class _Attend(torch.autograd.Function):
         if ctx.needs_input_grad[5]:
             merged = schedule.inner.queries
             heads = slice(*merged.heads[job.program.rank].tolist())
-            pull = (out.to(lse.dtype) * results[Value("dout", merged)]).sum(-1)
+            delta = (out.to(lse.dtype) * results[Value("dout", merged)]).sum(-1)
             dsinks = torch.zeros_like(sinks)
-            dsinks[heads] = -(torch.exp(sinks[heads] - lse[..., 0]) * pull).sum((0, 1))
+            dsinks[heads] = -(torch.exp(sinks[heads] - lse[..., 0]) * delta).sum((0, 1))
         return None, None, dq, dk, dv, dsinks, *executor.dbias

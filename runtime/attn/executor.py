@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.ir.steps import Attend, Merge, Step, Transfer, Value
-from planner.schedule.passes import Pass
+from planner.backend import Attend, Merge, Pass, Step, Transfer, Value
 from runtime.attn.program import Program
-from runtime.base.online_softmax import Partial, wide
+from runtime.base.online_softmax import Partial, accum_dtype
 from runtime.base.rng import derive_seed
 from runtime.base.torch_internals import traced
 from runtime.comm.exchange import Finish
-from runtime.comm.mesh import Ranks
+from runtime.comm.mesh import ParallelDims
 from runtime.kernels.accumulators import Result, Store, Sum
 from runtime.kernels.base import Call, Gradients, Traits
-from runtime.kernels.score_mod import Scores
+from runtime.kernels.score_mod import ScoreMod
 
 
 @dataclass(eq=False)
@@ -29,10 +28,10 @@ class Executor:
     """
 
     program: Program
-    ranks: Ranks
+    parallel_dims: ParallelDims
     traits: Traits
     batch: int
-    scores: Scores
+    scores: ScoreMod
     sinks: Tensor | None
     kernel_state: dict[Hashable, dict[Hashable, Any]]
     dbias: list[Tensor | None] = field(default_factory=list)
@@ -43,16 +42,16 @@ class Executor:
         store = self._store = Store(
             given, partial(_shape, self.program, self.batch), self.traits.dtype, self.traits.device
         )
-        flying: dict[Step, Finish] = {}
+        pending: dict[Step, Finish] = {}
         title = f"{self.program.name} {'backward' if plan is self.program.schedule.backward else 'forward'}"
         with torch.autocast(self.traits.device.type, enabled=False), traced(title):
             for verb, step, frees in self.program.actions(plan):
                 with traced(f"{verb} {step.name}"):
                     if verb == "wait":
                         copies = isinstance(step, Transfer) and step.combine == "copy"
-                        flying.pop(step)([(store.read if copies else store.running)(value) for value in step.writes])
+                        pending.pop(step)([(store.read if copies else store.running)(value) for value in step.writes])
                     elif isinstance(step, Transfer):
-                        flying[step] = self._start(step)
+                        pending[step] = self._start(step)
                     elif isinstance(step, Attend):
                         self._attend(step)
                     else:
@@ -63,17 +62,19 @@ class Executor:
 
     def _start(self, step: Transfer) -> Finish:
         # Sums travel in the dtype of the inputs. Each is rounded once, so the error does not grow with the ranks.
-        dtypes = [wide(self.traits.dtype) if name.endswith("lse") else self.traits.dtype for name in step.tensors]
+        dtypes = [
+            accum_dtype(self.traits.dtype) if name.endswith("lse") else self.traits.dtype for name in step.tensors
+        ]
         sources = [self._store.read(value) for value in step.reads]
         fresh = list(map(self._store.new, step.writes, dtypes)) if step.combine == "copy" else []
-        return self.program.exchange(step).start(self.ranks.cp, sources, dtypes, fresh)
+        return self.program.exchange(step).start(self.parallel_dims.cp, sources, dtypes, fresh)
 
     def _attend(self, step: Attend) -> None:
         *of_queries, k, v = (self._store.tensors[value] for value in step.reads)
         for kernel, tiles in self.program.kernels(step, self.traits):
             for heads, local, kv_local in self.program.head_runs(step):
                 name = (step.name, kernel.name, heads.start)
-                seed = derive_seed(self.scores.seed, self.ranks.rank, *name) if self.scores.dropout else 0
+                seed = derive_seed(self.scores.seed, self.parallel_dims.rank, *name) if self.scores.dropout else 0
                 q, *merged = (tensor[:, :, local] for tensor in of_queries)
                 state = self.kernel_state.setdefault(name, {})
                 call = Call(q, k[:, :, kv_local], v[:, :, kv_local], self.scores, heads, seed, state)
@@ -96,4 +97,4 @@ class Executor:
 
 
 def _shape(program: Program, batch: int, value: Value) -> tuple[int, ...]:
-    return batch, *program.size(value.holding), program.sizes.width(value.tensor)
+    return batch, *program.size(value.shard_spec), program.sizes.width(value.tensor)

@@ -6,12 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
-from planner.ir.ranges import ints
-from planner.ir.steps import Attend, Holding, Transfer
-from planner.schedule.actions import Action, actions
-from planner.schedule.passes import Pass
-from planner.spec.resolve import Heads
+from planner.backend import Action, Attend, Compiled, Heads, Pass, ShardSpec, Transfer, actions, ints
 from runtime.comm.exchange import Exchange, local_size
 from runtime.kernels import assign
 from runtime.kernels.base import Kernel, Tile, Tiles, Traits
@@ -23,7 +18,7 @@ class Program:
         self.schedule = compiled.schedule(name, sizes)
         self.actions: Callable[[Pass], list[Action]] = cache(actions)
         self.exchange: Callable[[Transfer], Exchange] = cache(lambda step: Exchange(step, rank))
-        self.size: Callable[[Holding], tuple[int, int]] = cache(lambda holding: local_size(holding, rank))
+        self.size: Callable[[ShardSpec], tuple[int, int]] = cache(lambda shard_spec: local_size(shard_spec, rank))
         self._assigned: dict[Hashable, list[tuple[Kernel, Tiles]]] = {}
 
     def kernels(self, step: Attend, traits: Traits) -> list[tuple[Kernel, Tiles]]:
@@ -41,7 +36,7 @@ class Program:
         skew = q_shift - k_shift
         columns = (
             *(bands.q0 - q_shift, bands.q1 - q_shift, bands.k0 - k_shift, bands.k1 - k_shift),
-            *(bands.near - skew, bands.far - skew, bands.row, bands.partial, q_shift, k_shift),
+            *(bands.min_offset - skew, bands.max_offset - skew, bands.row, bands.partial, q_shift, k_shift),
         )
         return [Tile(*tile) for tile in sorted(np.stack(columns, axis=1).tolist())]
 

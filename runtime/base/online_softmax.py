@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums are kept."""
     return torch.promote_types(dtype, torch.float32)
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.ir.steps import Transfer
-from runtime.base.online_softmax import wide
+from planner.backend import Transfer
+from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import traced
 from runtime.comm.exchange import Exchange, local_size
 from runtime.comm.transport import Group
@@ -24,7 +24,7 @@ class Route:
 
     def carry(self, group: Group, source: Tensor, *, adjoint: bool) -> Tensor:
         shape = (len(source), *self._sizes[adjoint], source.shape[3])
-        target = source.new_zeros(shape, dtype=wide(source.dtype)) if adjoint else source.new_empty(shape)
+        target = source.new_zeros(shape, dtype=accum_dtype(source.dtype)) if adjoint else source.new_empty(shape)
         if len(source) and source.shape[3]:
             exchange = self._exchanges[adjoint]
             with traced(exchange.step.name):
@@ -51,7 +51,7 @@ def shared_input(group: Group, x: Tensor) -> Tensor:
 
 
 def _all_reduce(group: Group, x: Tensor) -> Tensor:
-    return group.all_reduce(x.to(wide(x.dtype), copy=True))
+    return group.all_reduce(x.to(accum_dtype(x.dtype), copy=True))
 
 
 class _Move(torch.autograd.Function):

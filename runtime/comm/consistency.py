@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime.base.rng import derive_seed, peek_seed
-from runtime.comm.mesh import Ranks
+from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
 
 
@@ -25,14 +25,14 @@ class Agreement:
 
 
 @contextmanager
-def agreement(ranks: Ranks, *, with_replicas: bool, within_cp: bool = False) -> Iterator[Agreement]:
+def agreement(parallel_dims: ParallelDims, *, with_replicas: bool, within_cp: bool = False) -> Iterator[Agreement]:
     """Read a batch inside. If any rank raises there, or the facts differ, every rank raises.
 
     with_replicas: a loss or a backward will follow, so the other replicas must hear of a failure too.
     within_cp: the facts may differ between tensor-parallel ranks, and other replicas may not come here at all.
     """
-    own, everyone = (ranks.cp, ranks.data) if within_cp else (ranks.replica, ranks.everyone)
-    with_replicas |= ranks.lockstep and not within_cp
+    own, everyone = (parallel_dims.cp, parallel_dims.dp_cp) if within_cp else (parallel_dims.cp_tp, parallel_dims.world)
+    with_replicas |= parallel_dims.lockstep and not within_cp
     agreed = Agreement()
     failure: Exception | None = None
     digests: dict[str, int] = {}

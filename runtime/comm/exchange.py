@@ -7,8 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from planner.ir.ranges import Ints, expand, ints
-from planner.ir.steps import Holding, Messages, Transfer
+from planner.backend import Ints, Messages, ShardSpec, Transfer, expand, ints
 from runtime.base.online_softmax import Partial
 from runtime.base.upload import upload
 from runtime.comm.transport import Group, Message
@@ -48,10 +47,10 @@ class Leg:
         return self._indices[device]
 
 
-def local_size(holding: Holding, rank: int) -> tuple[int, int]:
+def local_size(shard_spec: ShardSpec, rank: int) -> tuple[int, int]:
     """The tokens and heads that a rank holds."""
-    first, last = holding.heads[rank].tolist()
-    return int(holding.tokens(ints([rank])).sizes()[0]), last - first
+    first, last = shard_spec.heads[rank].tolist()
+    return int(shard_spec.tokens(ints([rank])).sizes()[0]), last - first
 
 
 class Exchange:
@@ -112,12 +111,12 @@ def _in_place(leg: Leg, targets: Sequence[Tensor], dtypes: Sequence[torch.dtype]
     return views if all(v.is_contiguous() and v.dtype == d for v, d in zip(views, dtypes, strict=False)) else []
 
 
-def _legs(messages: Messages, peers: Ints, holding: Holding, rank: int) -> list[Leg]:
+def _legs(messages: Messages, peers: Ints, shard_spec: ShardSpec, rank: int) -> list[Leg]:
     tokens = messages.tokens
-    start = holding.tokens(ints([rank])).local(tokens.row * 0, tokens.start)
+    start = shard_spec.tokens(ints([rank])).local(tokens.row * 0, tokens.start)
     stop = start + tokens.stop - tokens.start
     edges = tokens.row.searchsorted(range(len(peers) + 1)).tolist()
-    heads = (messages.heads - holding.heads[rank, 0]).tolist()
+    heads = (messages.heads - shard_spec.heads[rank, 0]).tolist()
     legs = []
     for index, (peer, count) in enumerate(zip(peers.tolist(), tokens.sizes().tolist(), strict=True)):
         own = slice(edges[index], edges[index + 1])

@@ -3,6 +3,7 @@
 import atexit
 import copy
 import os
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -13,20 +14,17 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.plan import compiled_of
-from planner.spec.schema import Topology
-from runtime.comm.transport import Group, patient_threads
+from planner.backend import Compiled, Topology, compiled_of
+from runtime.comm.transport import Group, gloo_batch_scheduling
 
 _AXES = ("dp", "cp", "tp")
-_GIVEN = "ranks of a given mesh"
 
 
-class Ranks:
+class ParallelDims:
     """The groups that this rank is in.
 
-    cp: the ranks that split a batch. tp: those that split the heads. replica: cp x tp, which all take the same batch.
-    data: dp x cp, which hold the same weights.
+    cp: the ranks that split a batch. tp: those that split the heads. cp_tp: one replica, whose ranks all
+    take the same batch. dp_cp: the ranks that hold the same weights.
     grid: the global ranks, as [dp, cp, tp]. given: the caller's mesh, from which it was read.
     lockstep: every forward has collectives over all replicas.
     """
@@ -37,11 +35,11 @@ class Ranks:
         self._groups: dict[tuple[str, ...], Group] = {}
         self._meshes: dict[str, DeviceMesh] = {}
         self.dp, self.dp_index = len(grid), int((grid == rank).nonzero()[0, 0])
-        self.cp, self.tp, self.replica = self._group("cp"), self._group("tp"), self._group("cp", "tp")
-        self.data, self.everyone = self._group("dp", "cp"), self._group(*_AXES)
+        self.cp, self.tp, self.cp_tp = self._group("cp"), self._group("tp"), self._group("cp", "tp")
+        self.dp_cp, self.world = self._group("dp", "cp"), self._group(*_AXES)
 
     @cached_property
-    def in_lockstep(self) -> "Ranks":
+    def in_lockstep(self) -> "ParallelDims":
         """The same groups and meshes."""
         twin = copy.copy(self)
         twin.lockstep = True
@@ -76,7 +74,7 @@ class Ranks:
         return self._grid.permute(*outer, *inner).flatten(len(outer))[None].flatten(end_dim=-2).tolist()
 
     def _handle(self, lists: list[list[int]]) -> dist.ProcessGroup:
-        with patient_threads():
+        with gloo_batch_scheduling():
             handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, timeout=self._timeout)[0]
         return handle
 
@@ -89,29 +87,39 @@ class Ranks:
         return self._groups[key]
 
 
+@dataclass
+class PlanGroups:
+    """given: the groups of the mesh that `with_mesh` got. lone: those of a job of one rank with no process group."""
+
+    given: ParallelDims | None = None
+    lone: ParallelDims | None = None
+
+
 # Groups are costly and live as long as torch's default group, so plans with one topology share them.
-_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[object, ...], Ranks]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[object, ...], ParallelDims]] = WeakKeyDictionary()
 
 
-def ranks_of(compiled: Compiled) -> Ranks:
+def parallel_dims_of(compiled: Compiled) -> ParallelDims:
     """Start the process group if need be. The first call for a topology is collective over all ranks."""
-    ranks: Ranks = compiled.root.notes.get(_GIVEN) or _standard_ranks(compiled)
-    return ranks.in_lockstep if compiled.spec.topology.weights == "sharded" else ranks
+    parallel_dims = compiled.plan_state.get(PlanGroups).given or _standard_dims(compiled)
+    return parallel_dims.in_lockstep if compiled.spec.topology.weights == "sharded" else parallel_dims
 
 
-def _standard_ranks(compiled: Compiled) -> Ranks:
+def _standard_dims(compiled: Compiled) -> ParallelDims:
     topology = compiled.spec.topology
     timeout = timedelta(seconds=topology.timeout)
     if not dist.is_initialized():
         sizes = _sizes(topology, int(os.environ.get("WORLD_SIZE", 1)))
         if sizes == (1, 1, 1):
-            return compiled.memo("lone rank", lambda: Ranks(_grid(sizes), 0, timeout))
+            groups = compiled.plan_state.get(PlanGroups)
+            groups.lone = groups.lone or ParallelDims(_grid(sizes), 0, timeout)
+            return groups.lone
         _start(timeout)
     sizes = _sizes(topology, dist.get_world_size())
     assert dist.group.WORLD is not None, "the default group was just started"
     made = _made.setdefault(dist.group.WORLD, {})
     if (sizes, timeout) not in made:
-        made[sizes, timeout] = Ranks(_grid(sizes), dist.get_rank(), timeout)
+        made[sizes, timeout] = ParallelDims(_grid(sizes), dist.get_rank(), timeout)
     return made[sizes, timeout]
 
 
@@ -138,8 +146,9 @@ def with_mesh(plan: Plan, mesh: DeviceMesh) -> Plan:
             raise ValueError(f"topology.{axis} is {getattr(topology, axis)}, but the mesh has {size}. Make them equal.")
     order = sorted(range(len(names)), key=lambda dim: _AXES.index(names[dim][:2]))
     grid = mesh.mesh.long().permute(order).reshape(-1, cp, tp)
-    ranks = Ranks(grid, dist.get_rank(), timedelta(seconds=topology.timeout), mesh)
-    other_plan = Compiled.of(compiled.root.typed, compiled.root.origin, {_GIVEN: ranks})
+    parallel_dims = ParallelDims(grid, dist.get_rank(), timedelta(seconds=topology.timeout), mesh)
+    other_plan = Compiled.of(compiled.user_spec, compiled.origin)
+    other_plan.plan_state.get(PlanGroups).given = parallel_dims
     masks = {name: mask.visible for name, mask in compiled.masks.items()}
     return Plan(other_plan.bind_shapes(compiled.shapes, masks, compiled.lengths))
 
@@ -149,12 +158,12 @@ def mesh(plan: Plan) -> DeviceMesh:
     return started(compiled_of(plan)).mesh
 
 
-def started(compiled: Compiled) -> Ranks:
-    """As `ranks_of`, but a lone rank gets a process group too, which a mesh needs."""
-    ranks_of(compiled)
+def started(compiled: Compiled) -> ParallelDims:
+    """As `parallel_dims_of`, but a lone rank gets a process group too, which a mesh needs."""
+    parallel_dims_of(compiled)
     if not dist.is_initialized():
         _start(timedelta(seconds=compiled.spec.topology.timeout), alone=True)
-    return ranks_of(compiled)
+    return parallel_dims_of(compiled)
 
 
 def _sizes(topology: Topology, world: int) -> tuple[int, int, int]:

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.plan import compiled_of
+from planner.backend import Compiled, compiled_of
 from runtime.comm.sharding import shard
 
 # Attention needs these whole: they describe the sequence, and hold no value for each token of a shard.

@@ -1,18 +1,27 @@
 """Between whole tensors, token shards and head shards."""
 
+from dataclasses import dataclass, field
 from math import prod
 
 import torch
 from torch import Tensor
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.binding.reshard import all_to_all_step, gather_step
-from planner.plan import compiled_of
+from planner.backend import Compiled, all_to_all_step, compiled_of, gather_step
 from runtime.base.torch_internals import traced
 from runtime.comm.collectives import Route, move
 from runtime.comm.exchange import local_size
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
+
+
+@dataclass
+class _ShardingCache:
+    """The positions and routes of one binding. Each key begins with the sequence, and includes the CP rank."""
+
+    positions: dict[tuple[str, int, torch.device], Tensor] = field(default_factory=dict)
+    gathers: dict[tuple[str, int], Route] = field(default_factory=dict)
+    to_heads: dict[tuple[str, int, int, int], Route] = field(default_factory=dict)
+    to_tokens: dict[tuple[str, int, int], tuple[Route, tuple[int, int]]] = field(default_factory=dict)
 
 
 def positions(plan: Plan, *, sequence: str | None = None) -> Tensor:
@@ -38,11 +47,12 @@ def shard(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Te
 def gather(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Tensor:
     """The whole sequence along `dim`, in its own order, from each rank's tokens."""
     compiled = compiled_of(plan)
-    sequence, dim, group = compiled.sequence_name(sequence), _dim(x, dim), ranks_of(compiled).cp
+    sequence, dim, group = compiled.sequence_name(sequence), _dim(x, dim), parallel_dims_of(compiled).cp
     check_local_tokens(compiled, sequence, "x", x.shape[dim])
-    route = compiled.memo(
-        ("gather", sequence, group.index), lambda: Route(gather_step(compiled, sequence), group.index)
-    )
+    routes, key = compiled.binding_state.get(_ShardingCache).gathers, (sequence, group.index)
+    if key not in routes:
+        routes[key] = Route(gather_step(compiled, sequence), group.index)
+    route = routes[key]
     before, after = x.shape[:dim], x.shape[dim + 1 :]
     whole = move(route, group, x.reshape(prod(before), x.shape[dim], 1, prod(after)))
     return whole.view(*before, whole.shape[1], *after)
@@ -62,12 +72,11 @@ def to_head_shards(
     heads = x.shape[_dim(x, head_dim)]
     if query_heads is not None and (query_heads < heads or query_heads % heads):
         raise ValueError(f"query_heads is {query_heads}, which is not a multiple of the {heads} heads of x.")
-    group = ranks_of(compiled).cp
-    route = compiled.memo(
-        ("to heads", sequence, heads, query_heads, group.index),
-        lambda: Route(all_to_all_step(compiled, sequence, heads=heads, query_heads=query_heads or heads), group.index),
-    )
-    return _all_to_all(compiled, route, x, dim, head_dim)
+    rank, query_heads = parallel_dims_of(compiled).cp.index, query_heads or heads
+    routes, key = compiled.binding_state.get(_ShardingCache).to_heads, (sequence, heads, query_heads, rank)
+    if key not in routes:
+        routes[key] = Route(all_to_all_step(compiled, sequence, heads=heads, query_heads=query_heads), rank)
+    return _all_to_all(compiled, routes[key], x, dim, head_dim)
 
 
 def to_token_shards(
@@ -75,13 +84,12 @@ def to_token_shards(
 ) -> Tensor:
     """The inverse of `to_head_shards`. heads: how many there are on all ranks together."""
     compiled = compiled_of(plan)
-    sequence, rank = compiled.sequence_name(sequence), ranks_of(compiled).cp.index
-
-    def build() -> tuple[Route, tuple[int, int]]:
+    sequence, rank = compiled.sequence_name(sequence), parallel_dims_of(compiled).cp.index
+    routes, key = compiled.binding_state.get(_ShardingCache).to_tokens, (sequence, heads, rank)
+    if key not in routes:
         step = all_to_all_step(compiled, sequence, heads=heads, query_heads=heads)
-        return Route(step.adjoint(step.name, step.tensors, "copy"), rank), local_size(step.target, rank)
-
-    route, size = compiled.memo(("to tokens", sequence, heads, rank), build)
+        routes[key] = Route(step.adjoint(step.name, step.tensors, "copy"), rank), local_size(step.target, rank)
+    route, size = routes[key]
     if (found := (x.shape[_dim(x, dim)], x.shape[_dim(x, head_dim)])) != size:
         raise ValueError(
             f"x has {found[0]} tokens and {found[1]} heads, but CP rank {rank} holds {size[0]} tokens and "
@@ -91,17 +99,16 @@ def to_token_shards(
 
 
 def local_positions(compiled: Compiled, sequence: str, device: torch.device) -> Tensor:
-    rank = ranks_of(compiled).cp.index
-
-    def make() -> Tensor:
+    rank = parallel_dims_of(compiled).cp.index
+    cached, key = compiled.binding_state.get(_ShardingCache).positions, (sequence, rank, device)
+    if key not in cached:
         with torch.inference_mode(False):
-            return torch.from_numpy(compiled.layout(sequence).positions(rank)).to(device, non_blocking=True)
-
-    return compiled.memo(("positions", sequence, rank, device), make)
+            cached[key] = torch.from_numpy(compiled.layout(sequence).positions(rank)).to(device, non_blocking=True)
+    return cached[key]
 
 
 def check_local_tokens(compiled: Compiled, sequence: str, label: str, tokens: int) -> None:
-    rank, length = ranks_of(compiled).cp.index, compiled.shape(sequence).length
+    rank, length = parallel_dims_of(compiled).cp.index, compiled.shape(sequence).length
     held = len(local_positions(compiled, sequence, torch.device("cpu")))
     if tokens != held:
         mend = "Pass it through runtime.shard first" if tokens == length else "Shard it with the same bound plan"
@@ -115,7 +122,7 @@ def _all_to_all(compiled: Compiled, route: Route, x: Tensor, dim: int, head_dim:
     if dims[0] == dims[1]:
         raise ValueError(f"dim and head_dim are both {dims[0]}. Name the dim of the tokens and the dim of the heads.")
     x = x.movedim(dims, (0, 1))
-    moved = move(route, ranks_of(compiled).cp, x.reshape(1, *x.shape[:2], prod(x.shape[2:])))
+    moved = move(route, parallel_dims_of(compiled).cp, x.reshape(1, *x.shape[:2], prod(x.shape[2:])))
     return moved.view(*moved.shape[1:3], *x.shape[2:]).movedim((0, 1), dims)
 
 

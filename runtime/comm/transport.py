@@ -103,7 +103,7 @@ class Group:
 
 
 @contextmanager
-def patient_threads() -> Iterator[None]:
+def gloo_batch_scheduling() -> Iterator[None]:
     """The threads of a gloo group that is made inside do not take the core from a running thread when they wake.
 
     Where no core is free, gloo's socket thread would stop the thread that is posting a message, and then spin on that

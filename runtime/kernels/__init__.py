@@ -2,10 +2,10 @@
 
 import warnings
 from collections import defaultdict
+from dataclasses import dataclass, field
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.plan import compiled_of
+from planner.backend import Compiled, compiled_of
 from runtime.kernels.base import Kernel, Tile, Tiles, Traits
 from runtime.kernels.blockwise import BlockwiseKernel
 from runtime.kernels.cpu.kernel import CpuKernel
@@ -20,12 +20,18 @@ _FUSED: dict[str, tuple[Kernel, ...]] = {
     "cuda": (FlashKernel(), EfficientKernel()),
     "npu": (NpuKernel(),),
 }
-_NOTES = "kernels"
+
+
+@dataclass
+class _KernelLog:
+    """For each layer type, the kernels that have run and why."""
+
+    used: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 def kernels_used(plan: Plan) -> dict[str, dict[str, str]]:
-    """For each kind of attention, the kernels that have run on this rank under the plan, and why."""
-    used: dict[str, dict[str, str]] = compiled_of(plan).root.notes.get(_NOTES, {})
+    """For each layer type, the kernels that have run on this rank under the plan, and why."""
+    used = compiled_of(plan).plan_state.get(_KernelLog).used
     return {name: dict(kernels) for name, kernels in used.items()}
 
 
@@ -42,7 +48,7 @@ def assign(compiled: Compiled, name: str, traits: Traits, tiles: list[Tile]) -> 
     """Give each tile to the first kernel that can take it. A fall back is reported once for a spec."""
     forced = compiled.spec.topology.kernel
     groups: dict[Kernel, list[Tile]] = defaultdict(list)
-    used = compiled.root.notes.setdefault(_NOTES, {}).setdefault(name, {})
+    used = compiled.plan_state.get(_KernelLog).used.setdefault(name, {})
     for tile in tiles:
         kernel, why = _choose(forced, traits, tile)
         groups[kernel].append(tile)

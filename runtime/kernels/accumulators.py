@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from planner.ir.steps import Value
-from runtime.base.online_softmax import Partial, wide
+from planner.backend import Value
+from runtime.base.online_softmax import Partial, accum_dtype
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Store:
     def read(self, value: Value) -> Tensor:
         """A value that nothing has written yet is an empty sum."""
         if value not in self.tensors:
-            self.new(value, wide(self.dtype)).fill_(-torch.inf if value.tensor == "part_lse" else 0)
+            self.new(value, accum_dtype(self.dtype)).fill_(-torch.inf if value.tensor == "part_lse" else 0)
         elif value in self._unwritten:
             self.tensors[value][:, self._unwritten.pop(value) :].zero_()
         return self.tensors[value]
@@ -45,7 +45,7 @@ class Store:
         That spares filling them with zeros and reading those again.
         """
         if value not in self.tensors:
-            self.new(value, wide(self.dtype))
+            self.new(value, accum_dtype(self.dtype))
             self._unwritten[value] = 0
         if value not in self._unwritten:
             return self.running(value)[index], False
@@ -59,7 +59,7 @@ class Store:
 
     def running(self, value: Value) -> Tensor:
         """The sum so far, in float32 or wider, to be added to in place."""
-        self.tensors[value] = self.read(value).to(wide(self.dtype))
+        self.tensors[value] = self.read(value).to(accum_dtype(self.dtype))
         return self.tensors[value]
 
 

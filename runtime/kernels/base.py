@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import torch
 from torch import Tensor
 
-from planner.ir.bands import ALL_ROWS
+from planner.backend import ALL_ROWS
 from runtime.kernels.accumulators import Result, Sum
-from runtime.kernels.score_mod import Index, Scores
+from runtime.kernels.score_mod import Index, ScoreMod
 
 T = TypeVar("T")
 
 
 class Tile(NamedTuple):
-    """The pairs of [q0, q1) x [k0, k1) with near <= q - k <= far, as indices into a rank's tensors.
+    """The pairs of [q0, q1) x [k0, k1) with min_offset <= q - k <= max_offset, in local indices.
 
     A tile is tight: each of its queries sees a key, unless a general mask or a bias hides it.
     Tiles of one step share no pair, but they may share queries and keys.
@@ -27,8 +27,8 @@ class Tile(NamedTuple):
     q1: int
     k0: int
     k1: int
-    near: int
-    far: int
+    min_offset: int
+    max_offset: int
     row: int
     partial: int
     q_shift: int
@@ -50,16 +50,16 @@ class Tile(NamedTuple):
 
     @property
     def is_rectangle(self) -> bool:
-        return self.near <= self.q0 - self.k1 + 1 and self.far >= self.q1 - 1 - self.k0
+        return self.min_offset <= self.q0 - self.k1 + 1 and self.max_offset >= self.q1 - 1 - self.k0
 
     def within(self, q0: int, q1: int, k0: int, k1: int) -> "list[Tile]":
         """The tight tile of the pairs inside a rectangle, or nothing."""
         k0, k1 = max(k0, self.k0), min(k1, self.k1)
-        q0, q1 = max(q0, self.q0, k0 + self.near), min(q1, self.q1, k1 + self.far)
-        k0, k1 = max(k0, q0 - self.far), min(k1, q1 - self.near)
+        q0, q1 = max(q0, self.q0, k0 + self.min_offset), min(q1, self.q1, k1 + self.max_offset)
+        k0, k1 = max(k0, q0 - self.max_offset), min(k1, q1 - self.min_offset)
         if q0 >= q1 or k0 >= k1:
             return []
-        return [Tile(q0, q1, k0, k1, max(self.near, q0 - k1 + 1), min(self.far, q1 - 1 - k0), *self[6:])]
+        return [Tile(q0, q1, k0, k1, max(self.min_offset, q0 - k1 + 1), min(self.max_offset, q1 - 1 - k0), *self[6:])]
 
     def blocks(self, queries: int, keys: int) -> "list[Tile]":
         """The tile in pieces of at most this size."""
@@ -69,7 +69,7 @@ class Tile(NamedTuple):
     def band(self, device: torch.device) -> Tensor:
         """[queries, keys], True between the two diagonals."""
         inside = torch.ones(self.q1 - self.q0, self.k1 - self.k0, dtype=torch.bool, device=device)
-        return inside.tril_(self.q0 - self.k0 - self.near).triu_(self.q0 - self.k0 - self.far)
+        return inside.tril_(self.q0 - self.k0 - self.min_offset).triu_(self.q0 - self.k0 - self.max_offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class Traits:
     bias_is_learned: bool
 
     @classmethod
-    def of(cls, q: Tensor, v: Tensor, scores: Scores) -> "Traits":
+    def of(cls, q: Tensor, v: Tensor, scores: ScoreMod) -> "Traits":
         features = (scores.softcap is not None, scores.dropout > 0, scores.mask is not None, scores.bias is not None)
         return cls(q.device, q.dtype, q.shape[2], q.shape[3], v.shape[3], *features, scores.bias_is_learned)
 
@@ -125,7 +125,7 @@ class Call:
     q: Tensor
     k: Tensor
     v: Tensor
-    scores: Scores
+    scores: ScoreMod
     heads: slice
     seed: int
     state: dict[Hashable, Any]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.base.online_softmax import wide
+from runtime.base.online_softmax import accum_dtype
 from runtime.kernels.accumulators import Result
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
 
@@ -49,13 +49,13 @@ class BlockwiseKernel:
                 k, v = scorer.keys(block)
                 scores, _ = scorer.scores(strip, block, k, None if bias is None else bias.tile(call.index(block)))
                 # The clamp keeps a row of -inf from becoming nan. Its weights are then 0, and its lse -inf.
-                peak = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
-                weights = _exp_(scores.sub_(peak))
+                row_max = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
+                weights = _exp_(scores.sub_(row_max))
                 total = weights.sum(-1, keepdim=True)
                 if scorer.kept is not None:
                     weights *= scorer.kept(weights)
                 out = (weights @ v).div_(total.clamp(min=1).mul_(1 - call.scores.dropout))
-                parts = (strip.unfolded(part).transpose(1, 2) for part in (out, total.log_().add_(peak)))
+                parts = (strip.unfolded(part).transpose(1, 2) for part in (out, total.log_().add_(row_max)))
                 result.part(*strip.queries).merge(*parts)
 
     def backward(self, call: Call, tiles: Tiles, gradients: Gradients) -> None:
@@ -65,7 +65,7 @@ class BlockwiseKernel:
                 strip.folded(tensor[strip.queries].transpose(1, 2)).to(strip.q.dtype)
                 for tensor in (gradients.out, gradients.lse, gradients.dout)
             )
-            pull, dout = (out * dout).sum(-1, keepdim=True), dout / (1 - call.scores.dropout)
+            delta, dout = (out * dout).sum(-1, keepdim=True), dout / (1 - call.scores.dropout)
             dq = torch.zeros_like(strip.q)
             for block in strip.blocks:
                 k, v = scorer.keys(block)
@@ -74,10 +74,10 @@ class BlockwiseKernel:
                 weights, dscores = _exp_(scores.sub_(lse)), dout @ v.mT
                 if scorer.kept is None:
                     dropped = weights
-                    dscores.sub_(pull).mul_(weights)
+                    dscores.sub_(delta).mul_(weights)
                 else:
                     dropped = scorer.kept(weights).mul_(weights)
-                    dscores.mul_(dropped).addcmul_(weights, pull, value=-1)
+                    dscores.mul_(dropped).addcmul_(weights, delta, value=-1)
                 gradients.dv[block.keys].add_((dropped.mT @ dout).transpose(1, 2))
                 if add_dbias is not None:
                     add_dbias(strip.unfolded(dscores))
@@ -92,7 +92,7 @@ class _Scorer:
     """It gives the same blocks in the same order in forward and backward, and so the same dropout."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._dtype = call, wide(call.q.dtype)
+        self._call, self._dtype = call, accum_dtype(call.q.dtype)
         softcap = call.scores.softcap
         self._by_sigmoid = softcap is not None and softcap <= _LARGEST_SIGMOID_CAP and call.q.is_cpu
         # The queries are divided by this, so that their products are the argument of the sigmoid or of tanh.
@@ -133,7 +133,7 @@ class _Scorer:
         if (visible := call.scores.visible(call.index(block), partial=bool(block.partial))) is not None:
             by_head.masked_fill_(~visible, -torch.inf)
         # Only the first and the last keys of a block can lie outside its band.
-        inside = max(block.k0, block.q1 - 1 - block.far), min(block.k1, block.q0 - block.near + 1)
+        inside = max(block.k0, block.q1 - 1 - block.max_offset), min(block.k1, block.q0 - block.min_offset + 1)
         for k0, k1 in ((block.k0, inside[0]), (inside[1], block.k1)) if inside[0] < inside[1] else [block[2:4]]:
             if k0 < k1:
                 hidden = ~block._replace(k0=k0, k1=k1).band(scores.device)

@@ -88,7 +88,7 @@ class ModuleBias:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreMod:
     """softcap * tanh(scale * q.k / softcap) + bias, where the masks allow.
 
     mask: holds in every tile. planned_mask: the plan's own general mask, which only partial tiles need.

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from planner.binding.bound_plan import Compiled
+from planner.backend import Compiled
 from runtime.comm.collectives import summed
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.loss.cross_entropy import Count
 
 
 def joined_mean(compiled: Compiled, losses: Tensor, count: Count) -> Tensor:
     """losses: one for each target of this replica, the same on all ranks of its CP group."""
-    ranks = ranks_of(compiled)
-    items = int(ranks.data.all_reduce(torch.tensor([losses.numel()], device="cpu"))) // ranks.cp.size
-    total = summed(ranks.data, losses.sum()) / ranks.cp.size
+    parallel_dims = parallel_dims_of(compiled)
+    items = int(parallel_dims.dp_cp.all_reduce(torch.tensor([losses.numel()], device="cpu"))) // parallel_dims.cp.size
+    total = summed(parallel_dims.dp_cp, losses.sum()) / parallel_dims.cp.size
     if compiled.spec.loss.reduction == "sum":
         return total
     count = count.item() if isinstance(count, Tensor) else count

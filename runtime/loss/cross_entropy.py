@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.plan import compiled_of
-from runtime.base.online_softmax import wide
+from planner.backend import Compiled, compiled_of
+from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import traced
 from runtime.comm.collectives import summed
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import check_local_tokens, local_positions
 from runtime.loss.linear_cross_entropy import Head, Projection, weighted_loss
 
@@ -52,10 +51,10 @@ def strays_among(targets: Tensor, classes: int, ignore_index: int) -> Tensor:
     return ((targets != ignore_index) & ((targets < 0) | (targets >= classes))).sum()
 
 
-def refuse_strays(strays: int, classes: int, ignore_index: int) -> None:
-    if strays:
+def refuse_strays(out_of_range: int, classes: int, ignore_index: int) -> None:
+    if out_of_range:
         raise ValueError(
-            f"{strays} targets are neither a class from 0 to {classes - 1} nor loss.ignore_index "
+            f"{out_of_range} targets are neither a class from 0 to {classes - 1} nor loss.ignore_index "
             f"({ignore_index}). Mend the labels."
         )
 
@@ -80,15 +79,15 @@ def global_loss(
     count: Count,
     sequence: str | None = None,
 ) -> Tensor:
-    options, group = compiled.spec.loss, ranks_of(compiled).data
+    options, group = compiled.spec.loss, parallel_dims_of(compiled).dp_cp
     targets = targets.to(x.device, torch.int64)
     counted = targets != options.ignore_index
     if options.reduction == "sample_mean":
-        weights, items = _document_weights(compiled, sequence, counted, wide(x.dtype))
+        weights, items = _document_weights(compiled, sequence, counted, accum_dtype(x.dtype))
     else:
-        weights, items = counted.to(wide(x.dtype)), counted.sum()
-    strays = strays_among(targets, classes, options.ignore_index)
-    total, stray_total = group.all_reduce(torch.stack([items, strays])).tolist()
+        weights, items = counted.to(accum_dtype(x.dtype)), counted.sum()
+    out_of_range = strays_among(targets, classes, options.ignore_index)
+    total, stray_total = group.all_reduce(torch.stack([items, out_of_range])).tolist()
     refuse_strays(stray_total, classes, options.ignore_index)
     own = weighted_loss(x[counted], head, targets[counted], weights[counted])
     with traced("reduce loss"):
@@ -110,7 +109,7 @@ def _document_weights(
     """One over the targets in each token's document, and this rank's part of the documents that have any."""
     if sequence is None and len(compiled.spec.sequences) > 1:
         raise ValueError("`loss.reduction: sample_mean` needs a spec with one sequence, whose documents it counts.")
-    sequence, group = compiled.sequence_name(sequence), ranks_of(compiled).cp
+    sequence, group = compiled.sequence_name(sequence), parallel_dims_of(compiled).cp
     if counted.ndim not in (1, 2):
         raise ValueError(f"Under sample_mean, targets must be [batch, tokens], not {list(counted.shape)}.")
     rows, shape = torch.atleast_2d(counted), compiled.shape(sequence)

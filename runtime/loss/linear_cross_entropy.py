@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from runtime.base.online_softmax import wide
+from runtime.base.online_softmax import accum_dtype
 from runtime.comm.dtensor import whole_weight
 
 
@@ -50,7 +50,7 @@ def chunk_size(x: Tensor) -> int:
 
 
 def _of_logits(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    losses = F.cross_entropy(logits.to(wide(logits.dtype)), targets, reduction="none")
+    losses = F.cross_entropy(logits.to(accum_dtype(logits.dtype)), targets, reduction="none")
     return (losses * weights.to(losses.dtype)).sum()
 
 
@@ -67,14 +67,18 @@ class _ProjectedLoss(torch.autograd.Function):
         elif weight.dtype != dtype:
             raise ValueError(f"x is {dtype} but weight is {weight.dtype}. Give them one dtype, or use autocast.")
         dx, dweight, dbias = (
-            torch.zeros_like(tensor, dtype=wide(dtype)) if tensor is not None and training and needed else None
+            torch.zeros_like(tensor, dtype=accum_dtype(dtype)) if tensor is not None and training and needed else None
             for tensor, needed in zip((x, weight, bias), ctx.needs_input_grad, strict=False)
         )
-        weight, bias, weights = weight.to(dtype), None if bias is None else bias.to(dtype), weights.to(wide(dtype))
-        total = x.new_zeros((), dtype=wide(dtype))
+        weight, bias, weights = (
+            weight.to(dtype),
+            None if bias is None else bias.to(dtype),
+            weights.to(accum_dtype(dtype)),
+        )
+        total = x.new_zeros((), dtype=accum_dtype(dtype))
         # All chunks share two buffers, since a CPU pays for each page of a fresh one.
         size = (min(chunk_size(x), len(x)), len(weight))
-        buffers = (x.new_empty(size, dtype=dtype), x.new_empty(size, dtype=wide(dtype)))
+        buffers = (x.new_empty(size, dtype=dtype), x.new_empty(size, dtype=accum_dtype(dtype)))
         with torch.autocast(device, enabled=False):
             for start in range(0, len(x), chunk_size(x)):
                 rows = slice(start, start + chunk_size(x))

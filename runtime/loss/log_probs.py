@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from planner import Plan
-from planner.plan import compiled_of
+from planner.backend import compiled_of
 from runtime.attn.arguments import read_number
-from runtime.base.online_softmax import wide
-from runtime.comm.mesh import ranks_of
+from runtime.base.online_softmax import accum_dtype
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import check_local_tokens, gather
 from runtime.loss.cross_entropy import read_head, refuse_strays, strays_among
 from runtime.loss.linear_cross_entropy import Head, Projection, chunk_size
@@ -63,8 +63,8 @@ def log_probs(
         raise ValueError(f"targets must be [batch, tokens] or [tokens], not {list(targets.shape)}.")
     check_local_tokens(compiled, sequence, "targets", targets.shape[-1])
     targets, ignore_index = targets.to(x.device, torch.int64), compiled.spec.loss.ignore_index
-    strays = ranks_of(compiled).cp.all_reduce(strays_among(targets, classes, ignore_index)[None])
-    refuse_strays(int(strays), classes, ignore_index)
+    out_of_range = parallel_dims_of(compiled).cp.all_reduce(strays_among(targets, classes, ignore_index)[None])
+    refuse_strays(int(out_of_range), classes, ignore_index)
     own = local_log_probs(x, head, targets, ignore_index=ignore_index, temperature=temperature, entropy=entropy)
     return unstacked(gather(plan, own, -2, sequence=sequence))
 
@@ -91,7 +91,7 @@ def unstacked(result: Tensor) -> Tensor | tuple[Tensor, Tensor]:
 
 def _of_chunk(head: Head, temperature: float, entropy: bool, x: Tensor, targets: Tensor) -> Tensor:
     logits = F.linear(x, head.weight, head.bias) if isinstance(head, Projection) else x if head is None else head(x)
-    logits = logits.to(wide(logits.dtype))
+    logits = logits.to(accum_dtype(logits.dtype))
     every = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     wanted = every.gather(1, targets[:, None])
     if not entropy:

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from runtime.base.patching import Override, is_wrapped
 from runtime.base.torch_internals import in_backward
-from runtime.comm.mesh import Ranks
+from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded, reduce_unused_parameters, within_root
 
@@ -32,15 +32,15 @@ def check_shardable(model: nn.Module) -> None:
             raise ValueError(f"{name} has no dims, and so cannot be sharded. Give it the shape [1].")
 
 
-def shard(ranks: Ranks, model: nn.Module, pretrained: Any) -> None:
+def shard(parallel_dims: ParallelDims, model: nn.Module, pretrained: Any) -> None:
     """pretrained: the transformers model in it, or None."""
-    units = _untied(model, list(_layers(model)) if pretrained is None else _certain_layers(pretrained, ranks))
+    units = _untied(model, list(_layers(model)) if pretrained is None else _certain_layers(pretrained, parallel_dims))
     inside = {inner for unit in units for inner in unit.modules()}
     entries = [m for m in model.modules() if is_wrapped(m) and m not in inside] if pretrained is not None else []
     for module in (*units, model):
-        reduce_unused_parameters(fully_shard(module, mesh=ranks.weights_mesh, reshard_after_forward=True))
-    if pretrained is None and ranks.dp > 1:
-        _compare_calls(ranks.data, model, units)
+        reduce_unused_parameters(fully_shard(module, mesh=parallel_dims.weights_mesh, reshard_after_forward=True))
+    if pretrained is None and parallel_dims.dp > 1:
+        _compare_calls(parallel_dims.dp_cp, model, units)
     for module in dict.fromkeys((model, *entries)):
         module.forward = Override(module.forward, partial(within_root, model, module))
     vars(model).setdefault("no_sync", _Pause(model).no_sync)
@@ -61,8 +61,8 @@ def _has_towers(model: Any) -> bool:
     return "text_config" in model.config.sub_configs
 
 
-def _certain_layers(model: Any, ranks: Ranks) -> list[nn.Module]:
-    if ranks.dp > 1 and any(key.endswith("layerdrop") and rate for key, rate in model.config.to_dict().items()):
+def _certain_layers(model: Any, parallel_dims: ParallelDims) -> list[nn.Module]:
+    if parallel_dims.dp > 1 and any(key.endswith("layerdrop") and rate for key, rate in model.config.to_dict().items()):
         return []
     layers = _layers(model.get_decoder() if _has_towers(model) else model.base_model)
     # Every layer of T5 reads the first one's table.

@@ -16,12 +16,11 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.plan import compiled_of
-from runtime.base.online_softmax import wide
+from planner.backend import Compiled, compiled_of
+from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import after_backward, backward_id, in_backward, traced
 from runtime.comm.dtensor import axes_within, is_dtensor, own_part
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import unaveraged
 from runtime.parallel.unused_params import Unused
@@ -93,7 +92,7 @@ class Averager:
         """Hook those that are new or newly unfrozen, for a backward that passes through no output."""
         for name, parameter in self._model.named_parameters():
             if parameter.requires_grad and parameter not in self._watched:
-                if is_dtensor(parameter) and axes_within(parameter, ranks_of(self._compiled).data):
+                if is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(self._compiled).dp_cp):
                     raise ValueError(f"{name} is sharded over dp or cp. Set topology.weights to external.")
                 self._watched[parameter] = True
                 parameter.register_hook(partial(_call_weakly, weakref.WeakMethod(self._on_gradient), id(parameter)))
@@ -107,7 +106,7 @@ class Averager:
         tensors = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn is not None]
         if weights == "replicated":
             self.watch_parameters()
-        elif (reason := unaveraged(self._model, data := ranks_of(self._compiled).data, weights)) is None:
+        elif (reason := unaveraged(self._model, data := parallel_dims_of(self._compiled).dp_cp, weights)) is None:
             self._unused.watch(self._model, data, tensors)
             return
         elif self._model.training:
@@ -118,7 +117,7 @@ class Averager:
             tensor.register_hook(hook)
 
     def average(self) -> None:
-        group = ranks_of(self._compiled).data
+        group = parallel_dims_of(self._compiled).dp_cp
         named = dict(self._model.named_parameters())
         if group.size == 1 or not named:
             return
@@ -135,7 +134,7 @@ class Averager:
             if holders and parameter.grad is not None:
                 used.append(own_part(parameter.grad))
         with traced("average gradients"):
-            in_buckets(used, lambda flat: group.all_reduce(flat.to(wide(flat.dtype))).div_(group.size))
+            in_buckets(used, lambda flat: group.all_reduce(flat.to(accum_dtype(flat.dtype))).div_(group.size))
 
     def _after_forward(self, module: nn.Module, arguments: object, outputs: object) -> None:
         self.watch_outputs(outputs)
@@ -164,7 +163,7 @@ class Averager:
 
     def _finish(self) -> None:
         self._queued = lambda: None
-        if self._unstored and ranks_of(self._compiled).data.size > 1:
+        if self._unstored and parallel_dims_of(self._compiled).dp_cp.size > 1:
             raise RuntimeError(
                 "torch.autograd.grad gives only this rank's part of a parameter's gradient, since the averaging "
                 "over ranks works on .grad. Call backward() and read .grad."

@@ -6,23 +6,25 @@ import torch
 
 from runtime.base.rng import derive_seed, draw_seed, stream
 from runtime.comm.dtensor import axes_within, own_part
-from runtime.comm.mesh import Ranks
+from runtime.comm.mesh import ParallelDims
 from runtime.parallel.grad_sync import broadcast
 
 
-def initialise(ranks: Ranks, model: Any) -> None:
+def initialise(parallel_dims: ParallelDims, model: Any) -> None:
     """It is the model's own initialisation, which also fills the buffers that no checkpoint holds."""
-    kind = ranks.weights_mesh.device_type
+    kind = parallel_dims.weights_mesh.device_type
     device = torch.device(kind) if kind == "cpu" else torch.device(kind, torch.accelerator.current_device_index())
     filled = {name: buffer for name, buffer in model.named_buffers() if not buffer.is_meta}
     model.to_empty(device=device)
     for each in (*model.modules(), *model.parameters(), *model.buffers()):
         vars(each).pop("_is_hf_initialized", None)
     # With one seed, all shards of a weight would be equal.
-    with stream(derive_seed(draw_seed(), ranks.rank), device):
+    with stream(derive_seed(draw_seed(), parallel_dims.rank), device):
         model.initialize_weights()
     for name, buffer in filled.items():
         model.get_buffer(name).copy_(buffer)
-    broadcast(ranks.everyone, model.buffers())
-    uncut = (p for p in model.parameters() if all(p.placements[a].is_replicate() for a in axes_within(p, ranks.tp)))
-    broadcast(ranks.tp, map(own_part, uncut))
+    broadcast(parallel_dims.world, model.buffers())
+    uncut = (
+        p for p in model.parameters() if all(p.placements[a].is_replicate() for a in axes_within(p, parallel_dims.tp))
+    )
+    broadcast(parallel_dims.tp, map(own_part, uncut))

@@ -5,8 +5,8 @@ from typing import Any
 from torch.utils.data import Dataset, DistributedSampler
 
 from planner import Plan
-from planner.plan import compiled_of
-from runtime.comm.mesh import ranks_of
+from planner.backend import compiled_of
+from runtime.comm.mesh import parallel_dims_of
 
 
 def sampler(
@@ -18,5 +18,7 @@ def sampler(
             f"dataset is {type(dataset).__name__}, which has no length to sample from. "
             'Split a stream by runtime.mesh(plan)["dp"].get_local_rank().'
         )
-    ranks = ranks_of(compiled_of(plan))
-    return DistributedSampler(dataset, ranks.dp, ranks.dp_index, shuffle=shuffle, seed=seed, drop_last=drop_last)
+    parallel_dims = parallel_dims_of(compiled_of(plan))
+    return DistributedSampler(
+        dataset, parallel_dims.dp, parallel_dims.dp_index, shuffle=shuffle, seed=seed, drop_last=drop_last
+    )

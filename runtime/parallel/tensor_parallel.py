@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-from runtime.base.online_softmax import wide
+from runtime.base.online_softmax import accum_dtype
 from runtime.base.patching import matching
-from runtime.comm.mesh import Ranks
+from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
 
 Styles = dict[nn.Module, str]
@@ -87,17 +87,17 @@ def _ties(model: nn.Module) -> list[list[tuple[nn.Module, str]]]:
     return [each for each in owners.values() if each[1:]]
 
 
-def cut(ranks: Ranks, model: nn.Module, styles: Styles) -> None:
+def cut(parallel_dims: ParallelDims, model: nn.Module, styles: Styles) -> None:
     ties = _ties(model)
     for module, style in styles.items():
         if style == _SUMMED:
-            module.register_forward_pre_hook(_GradientSum(ranks.tp))
+            module.register_forward_pre_hook(_GradientSum(parallel_dims.tp))
             continue
-        learning = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
-        parallelize_module(module, ranks.mesh["tp"], _STYLES[style](), src_data_rank=None)
+        training = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
+        parallelize_module(module, parallel_dims.mesh["tp"], _STYLES[style](), src_data_rank=None)
         module.register_forward_pre_hook(_fix_sizes, prepend=True)
         for name, parameter in module.named_parameters():
-            parameter.requires_grad_(learning[name])
+            parameter.requires_grad_(training[name])
     for first, *others in ties:
         for module, name in others:
             setattr(module, name, getattr(*first))
@@ -110,7 +110,7 @@ def _fix_sizes(module: nn.Module, args: tuple[Tensor, ...]) -> None:
             torch._dynamo.mark_static(x)
 
 
-class NeverEmpty:
+class PadEmptyInput:
     """DTensor fails on an input without tokens, which is what a head gets where the loss is computed in chunks."""
 
     def __init__(self, head: nn.Module) -> None:
@@ -148,4 +148,4 @@ class _GradientSum:
                 parameter.register_hook(self._summed)
 
     def _summed(self, gradient: Tensor) -> Tensor:
-        return self._group.all_reduce(gradient.to(wide(gradient.dtype), copy=True)).to(gradient.dtype)
+        return self._group.all_reduce(gradient.to(accum_dtype(gradient.dtype), copy=True)).to(gradient.dtype)

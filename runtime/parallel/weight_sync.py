@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from planner.binding.bound_plan import Compiled
+from planner.backend import Compiled
 from runtime.comm.dtensor import axes_within, is_dtensor, own_part
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.grad_sync import broadcast
 
 
@@ -25,12 +25,15 @@ class Weights:
 
     def share(self) -> None:
         """Give all ranks the first rank's values of new parameters, and the first time of the buffers too."""
-        model, ranks = self._model, ranks_of(self._compiled)
+        model, parallel_dims = self._model, parallel_dims_of(self._compiled)
         if self._begun and self._compiled.spec.topology.weights != "replicated":
             return
         self._begun = True
         tensors = model.parameters() if self._shared else chain(model.parameters(), model.buffers())
         fresh = [tensor for tensor in tensors if tensor not in self._shared and not tensor.is_meta]
-        broadcast(ranks.everyone, (tensor.data for tensor in fresh if not is_dtensor(tensor)))
-        broadcast(ranks.data, (own_part(x) for x in fresh if is_dtensor(x) and not axes_within(x, ranks.data)))
+        broadcast(parallel_dims.world, (tensor.data for tensor in fresh if not is_dtensor(tensor)))
+        broadcast(
+            parallel_dims.dp_cp,
+            (own_part(x) for x in fresh if is_dtensor(x) and not axes_within(x, parallel_dims.dp_cp)),
+        )
         self._shared.update((tensor, True) for tensor in fresh)

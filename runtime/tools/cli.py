@@ -6,10 +6,8 @@ from typing import Annotated
 
 import typer
 
-from planner.binding.bound_plan import Compiled
-from planner.errors import printable
-from planner.spec.load import load
-from runtime.comm.mesh import ranks_of
+from planner.backend import Compiled, load, printable
+from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.calibrate import calibrate as measure
 from runtime.tools.checking.command import check_spec
 from runtime.tools.checking.report import Report
@@ -35,11 +33,11 @@ def check(
     """Compare the spec's attention, and its model, with one device. A mismatch ends it with status 1."""
     compiled = Compiled.of(*load(spec, overrides or ()))
     report = Report(list(check_spec(compiled, device=device, tokens=tokens, with_model=model)))
-    ranks = ranks_of(compiled)
-    if ranks.rank == 0:
+    parallel_dims = parallel_dims_of(compiled)
+    if parallel_dims.rank == 0:
         print(report, flush=True)
     # torchrun ends all ranks once one has failed, so none leaves before the report is out.
-    ranks.data.all_gather([0])
+    parallel_dims.dp_cp.all_gather([0])
     raise typer.Exit(0 if report.ok else 1)
 
 

@@ -10,9 +10,9 @@ import tokenizers
 import torch
 import transformers
 
-from tests.runtime.test_trainer import launched
 from tests.support.launch import ROOT
 from tests.support.models import tiny
+from tests.support.trainers import launched
 
 
 def example(*arguments):

@@ -8,53 +8,16 @@ import sys
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import planner
-from planner.binding.bound_plan import CACHED_BINDINGS
+from planner.compiled import CACHED_BINDINGS
 from planner.explain.graph import plan_graph
 from planner.ir.steps import Attend, Transfer
 from planner.plan import compiled_of
 from planner.verify import verify
-from tests.runtime.test_attention import LAYOUTS, STRATEGIES
-from tests.support.oracle import dense_mask
+from tests.support.grids import STRATEGIES
 from tests.support.plans import explained, ranges_of, small_spec
-
-
-@st.composite
-def problems(draw):
-    cp = draw(st.integers(1, 9))
-    rows = draw(st.lists(st.lists(st.integers(1, 15), min_size=1, max_size=4), min_size=1, max_size=3))
-    mask = {
-        "mask": draw(st.sampled_from(["causal", "full", "prefix_lm"])),
-        "window": draw(st.none() | st.integers(1, 12)),
-        "chunk": draw(st.none() | st.integers(1, 12)),
-    }
-    kv_heads = draw(st.integers(1, 3))
-    spec = small_spec(
-        cp,
-        draw(st.sampled_from(["auto", *STRATEGIES])),
-        draw(st.none() | st.sampled_from([d for d in range(1, cp + 1) if cp % d == 0])),
-        mask | {"heads": kv_heads * draw(st.integers(1, 3)), "kv_heads": kv_heads},
-        documents=rows,
-        layout=draw(st.sampled_from(["auto", *LAYOUTS])),
-        padding=draw(st.sampled_from(["left", "right"])),
-        prefix=draw(st.integers(0, 9)) if mask["mask"] == "prefix_lm" else None,
-    )
-    text = spec["sequences"]["text"]
-    return spec, dense_mask(rows, max(map(sum, rows)), padding=text["padding"], prefix=text["prefix"], **mask).numpy()
-
-
-def times_computed(compiled, shape):
-    """[rank, row, head, query, key], counted pair by pair from each rank's own rows."""
-    counts = np.zeros((compiled.spec.topology.cp, *shape), dtype=int)
-    for step in compiled.schedule("decoder").forward.steps:
-        for rank in range(len(counts)) if isinstance(step, Attend) else ():
-            for q0, q1, k0, k1, near, far, row, *_ in zip(*step.tiles(rank), strict=True):
-                distance = np.arange(q0, q1)[:, None] - np.arange(k0, k1)
-                rows, heads = slice(None) if row < 0 else row, slice(*step.queries.heads[rank])
-                counts[rank, rows, heads, q0:q1, k0:k1] += (near <= distance) & (distance <= far)
-    return counts
+from tests.support.random_specs import problems, times_computed
 
 
 @settings(max_examples=200, derandomize=True, database=None, deadline=None)
@@ -116,7 +79,7 @@ def test_bind_is_cached_within_a_bound_and_leaves_the_plan_as_it_was():
     assert plan.bind({"text": [3, 9]}) is plan.bind({"text": (3, 9)})
     for length in range(1, 100):
         plan.bind({"text": length})
-    assert len(compiled_of(plan).root.bindings) == CACHED_BINDINGS
+    assert len(compiled_of(plan).source.bindings) == CACHED_BINDINGS
     assert explained(plan) == before
 
 

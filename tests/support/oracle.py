@@ -35,6 +35,6 @@ def dense_attention(q, k, v, visible, *, scale=None, bias=None, sinks=None, soft
     scores = scores.masked_fill(~visible, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
-    blind = (scores == -torch.inf).all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    fully_masked = (scores == -torch.inf).all(-1, keepdim=True)
+    weights = scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0)
     return weights[..., : k.shape[2]] @ v

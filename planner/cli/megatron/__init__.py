@@ -6,7 +6,7 @@ import yaml
 
 from planner.cli.megatron.flags import Flags
 from planner.cli.megatron.shell import read_script
-from planner.cli.megatron.shell_tokens import Piece, split_words
+from planner.cli.megatron.shell_tokens import Token, split_words
 from planner.cli.megatron.translate import translate
 from planner.errors import SpecError, printable
 from planner.spec.load import load
@@ -15,7 +15,7 @@ from planner.spec.load import load
 def import_spec(script: str | None, name: str, arguments: Sequence[str] = ()) -> tuple[str, list[str]]:
     """The spec as YAML, and a line for all that was not carried over. The arguments override the script's flags."""
     commands, loose = ([], []) if script is None else read_script(script, name)
-    flags = Flags(name, commands, loose, split_words([Piece(" ".join(arguments), 0)]))
+    flags = Flags(name, commands, loose, split_words([Token(" ".join(arguments), 0)]))
     data, remarks = translate(flags)
     try:
         load(data)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from planner.cli.megatron.shell_tokens import Piece, doubt_of
+from planner.cli.megatron.shell_tokens import Token, unresolved_in
 from planner.errors import SpecError, printable
 
 T = TypeVar("T")
@@ -21,22 +21,24 @@ _RELEVANT = re.compile(f"--({_SHAPES}|{_OTHERS}|{_ATTENTION}|{_CP})")
 
 @dataclass(eq=False)
 class Flag:
-    word: Piece
-    values: list[Piece] = field(default_factory=list)
+    word: Token
+    values: list[Token] = field(default_factory=list)
     rival: "Flag | None" = None
 
     @property
-    def doubt(self) -> str | None:
+    def unresolved(self) -> str | None:
         if self.rival is not None:
             return f"Another command gives it another value on line {self.rival.word.line}"
         unexpanded = "$" in "".join(value.text for value in self.values[:1])
-        return doubt_of([self.word, *self.values[:1]]) or ("Its variable is never expanded" if unexpanded else None)
+        return unresolved_in([self.word, *self.values[:1]]) or (
+            "Its variable is never expanded" if unexpanded else None
+        )
 
 
 class Flags:
     """commands: the script's. loose: the words of its variables, which count where no command has a flag."""
 
-    def __init__(self, source: str, commands: list[list[Piece]], loose: list[Piece], arguments: list[Piece]) -> None:
+    def __init__(self, source: str, commands: list[list[Token]], loose: list[Token], arguments: list[Token]) -> None:
         self._source, self._read, self._left = source, set[str](), list[tuple[int, str]]()
         launches = [(words, flags) for words in commands if (flags := _flags_in(words))]
         self._flags: dict[str, Flag] = {} if launches else _flags_in(loose)
@@ -72,8 +74,8 @@ class Flags:
             return None
         # A variable that the script does not set may follow the list, and has been reported on its own.
         texts = [text for value in flag.values if value.text[0] != "$" for text in value.text.split(",") if text]
-        if doubt := doubt_of([value for value in flag.values if value.text[0] != "$"]):
-            self.leave(name, f"{doubt}.")
+        if unresolved := unresolved_in([value for value in flag.values if value.text[0] != "$"]):
+            self.leave(name, f"{unresolved}.")
             return None
         return [self._parsed(name, parse, text) for text in texts or [""]]
 
@@ -96,12 +98,12 @@ class Flags:
     def _certain(self, name: str, *, needed: bool = False) -> Flag | None:
         flag = self._flags.get(name)
         self._read.add(name)
-        if flag is None or flag.doubt is None:
+        if flag is None or flag.unresolved is None:
             return flag
         mend = f"Pass {name} after the script's name to settle it."
         if needed:
-            raise self.error(name, f"cannot be read. {flag.doubt}. {mend}")
-        self.leave(name, f"{flag.doubt}. {mend}")
+            raise self.error(name, f"cannot be read. {flag.unresolved}. {mend}")
+        self.leave(name, f"{flag.unresolved}. {mend}")
         return None
 
     def _parsed(self, name: str, parse: Callable[[Any], T], text: str | None) -> T:
@@ -110,17 +112,17 @@ class Flags:
         except ValueError as error:
             raise self.error(name, str(error)) from None
 
-    def _note_unknown_words(self, words: list[Piece]) -> None:
+    def _note_unknown_words(self, words: list[Token]) -> None:
         for before, word in pairwise(words):
             is_value = before.text.startswith("-") and not re.search("ARG|OPT|FLAG|[@*]", word.text.upper())
-            if word.doubt and re.fullmatch(r"\$([\w@*]+|[({]\.\.\.[)}])", word.text) and not is_value:
-                self._left.append((word.line, f"{word.text} may hold further flags. {word.doubt}."))
+            if word.unresolved and re.fullmatch(r"\$([\w@*]+|[({]\.\.\.[)}])", word.text) and not is_value:
+                self._left.append((word.line, f"{word.text} may hold further flags. {word.unresolved}."))
 
     def _place(self, line: int) -> str:
         return f"{self._source}:{line}: " if line else ""
 
 
-def _flags_in(words: list[Piece]) -> dict[str, Flag]:
+def _flags_in(words: list[Token]) -> dict[str, Flag]:
     """As in argparse, the last of a repeated flag counts."""
     flags: dict[str, Flag] = {}
     current = None
@@ -131,7 +133,7 @@ def _flags_in(words: list[Piece]) -> dict[str, Flag]:
             if len(name) < 100 and _RELEVANT.fullmatch(name):
                 flags[name] = current
             if equals:
-                current.values, current = [Piece(value.strip("\"'") or " ", word.line, word.doubt)], None
+                current.values, current = [Token(value.strip("\"'") or " ", word.line, word.unresolved)], None
         elif current is not None:
             current.values.append(word)
     return flags

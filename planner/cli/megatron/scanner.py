@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 
-from planner.cli.megatron.shell_tokens import Piece, Value, doubt_of, joined
+from planner.cli.megatron.shell_tokens import Token, Value, joined, unresolved_in
 from planner.cli.megatron.variables import Variables, unset
 from planner.errors import SpecError, printable
 
@@ -50,13 +50,13 @@ class Scanner:
         while self.at < len(self.text) and (c := self.text[self.at]) not in ends:
             line = self.line
             if opened == "'" and not self.rereading:
-                value.append(Piece(self._plain(), line))
+                value.append(Token(self._plain(), line))
             elif c == "\\":
                 self.at += 2
                 if (escaped := self.text[self.at - 1 : self.at]) == "$" and self.rereading:
                     self.at -= 1
                 elif escaped != "\n":
-                    value.append(Piece(escaped, line))
+                    value.append(Token(escaped, line))
             elif c == "$":
                 value += self._expansion()
             elif c == "`":
@@ -66,11 +66,11 @@ class Scanner:
                 value += self.read(c, opened=c)
             elif c == "(" and opened == "(":
                 self.at += 1
-                value += [Piece("(", line), *self.read(")", opened="("), Piece(")", line)]
+                value += [Token("(", line), *self.read(")", opened="("), Token(")", line)]
             elif c == "#" and opened == "(" and self.text[self.at - 1].isspace():
                 self.at = (self.text.find("\n", self.at) + 1) or len(self.text)
             else:
-                value.append(Piece(self._plain(), line))
+                value.append(Token(self._plain(), line))
         if opened and self.at >= len(self.text):
             raise self.error(first, f"This {opened} is never closed. Mend the script.")
         self.at += bool(opened)
@@ -94,7 +94,7 @@ class Scanner:
             self.at += 1
             return self._braced(line)
         name = self.take(_NAME)
-        return self.lookup(name[0], line) if name else [Piece("$", line)]
+        return self.lookup(name[0], line) if name else [Token("$", line)]
 
     def _substitution(self, opening: str, closing: str) -> Value:
         line = self.line
@@ -105,18 +105,18 @@ class Scanner:
                 raise self.error(line, "This ` is never closed. Mend the script.")
         else:
             self.read(closing, opened=opening)
-        return [Piece("$(...)", line, "It is the output of a command, and no command is run")]
+        return [Token("$(...)", line, "It is the output of a command, and no command is run")]
 
     def _braced(self, line: int) -> Value:
         match, rest = self.take(_BRACED), self.read("}", opened="{")
         if match is None:
-            return [Piece("${...}", line, "It takes part of a variable, which only the shell can work out")]
+            return [Token("${...}", line, "It takes part of a variable, which only the shell can work out")]
         name, operator = match.groups()
         value = self.variables.values.get(name)
         absent = value is None or (operator.startswith(":") and not joined(value))
         if operator.endswith("+"):
-            doubt = unset(name) if value is None else doubt_of(value)
-            return [Piece(p.text, p.line, p.doubt or doubt) for p in rest] if doubt or not absent else []
+            unresolved = unset(name) if value is None else unresolved_in(value)
+            return [Token(p.text, p.line, p.unresolved or unresolved) for p in rest] if unresolved or not absent else []
         if absent and operator.endswith(("-", "=")):
             if operator.endswith("="):
                 self.variables.set(name, rest)
@@ -124,6 +124,6 @@ class Scanner:
         return self.lookup(name, line)
 
     def lookup(self, name: str, line: int) -> Value:
-        value = self.variables.values.get(name, [Piece(f"${name}", line, unset(name))])
+        value = self.variables.values.get(name, [Token(f"${name}", line, unset(name))])
         self.spend(sum(len(piece.text) + 8 for piece in value))
         return value

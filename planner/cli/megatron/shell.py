@@ -3,7 +3,7 @@
 import re
 
 from planner.cli.megatron.scanner import WORD_ENDS, Scanner
-from planner.cli.megatron.shell_tokens import Piece, Value, joined, split_words
+from planner.cli.megatron.shell_tokens import Token, Value, joined, split_words
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*")
 _COMMENT = re.compile(r"#[^\n]*")
@@ -22,7 +22,7 @@ _OPENING, _CLOSING, _TURNING = ("if", "case", "do", "{"), ("fi", "esac", "done",
 _SILENT = ("echo", "printf", "[", "[[", "test", ":", "grep", "sed", "awk", *_DECLARING, *_CHANGING)
 
 
-def read_script(text: str, name: str) -> tuple[list[list[Piece]], list[Piece]]:
+def read_script(text: str, name: str) -> tuple[list[list[Token]], list[Token]]:
     """The words of each command, and those that the variables hold at the end."""
     text = re.sub(r"\r+\n|\r", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
     # Blanks after a backslash cannot be seen, and whoever left them there meant the line to go on.
@@ -34,7 +34,7 @@ def read_script(text: str, name: str) -> tuple[list[list[Piece]], list[Piece]]:
 
 class _Script:
     def __init__(self, scanner: Scanner) -> None:
-        self.scanner, self.commands = scanner, list[list[Piece]]()
+        self.scanner, self.commands = scanner, list[list[Token]]()
         self._words: list[Value] = []
         self._here_documents: list[str] = []
         # What the assignments of this command replaced. Before a program, they last only as long as it does.
@@ -72,11 +72,11 @@ class _Script:
         scanner, line, variables = self.scanner, self.scanner.line, self.scanner.variables
         if scanner.text.startswith("(", scanner.at):
             scanner.at += 1
-            value = [Piece(" ", line), *scanner.read(")", opened="("), Piece(" ", line)]
+            value = [Token(" ", line), *scanner.read(")", opened="("), Token(" ", line)]
         else:
             value = scanner.read(WORD_ENDS)
         if index:
-            value = [Piece(f" {joined(value)} ", line, f"The script sets {name} an element at a time")]
+            value = [Token(f" {joined(value)} ", line, f"The script sets {name} an element at a time")]
         if (append or index) and name in variables.values:
             value = [*scanner.lookup(name, line), *value]
         self._replaced.setdefault(name, variables.values.get(name))
@@ -122,5 +122,5 @@ class _Script:
 
     def _lose(self, names: list[str]) -> None:
         for name in names:
-            doubt = f"The script works out {name} as it runs"
-            self.scanner.variables.set(name, [Piece(f"${name}", self.scanner.line, doubt)])
+            unresolved = f"The script works out {name} as it runs"
+            self.scanner.variables.set(name, [Token(f"${name}", self.scanner.line, unresolved)])

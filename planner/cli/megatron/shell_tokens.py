@@ -6,26 +6,26 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Piece:
-    """line: 0 on the command line. doubt: why the text may be another, as a sentence without its full stop."""
+class Token:
+    """line: 0 on the command line. unresolved: why the text may be another, as a sentence without its full stop."""
 
     text: str
     line: int
-    doubt: str | None = None
+    unresolved: str | None = None
 
 
-Value = list[Piece]
+Value = list[Token]
 
 
 def joined(value: Value) -> str:
     return "".join(piece.text for piece in value)
 
 
-def doubt_of(value: Value) -> str | None:
-    return next((piece.doubt for piece in value if piece.doubt), None)
+def unresolved_in(value: Value) -> str | None:
+    return next((piece.unresolved for piece in value if piece.unresolved), None)
 
 
-def split_words(value: Iterable[Piece]) -> list[Piece]:
+def split_words(value: Iterable[Token]) -> list[Token]:
     """Split at blanks, quoted or not: no flag that is read has one in its value, and `bash -c` splits again.
 
     A # that begins a word hides the rest of its line, as whoever wrote it into a string of flags meant it to.
@@ -40,6 +40,6 @@ def split_words(value: Iterable[Piece]) -> list[Piece]:
                 words += [[]] if words[-1] else []
                 line += part == "\n" and line > 0
             elif not hidden:
-                words[-1].append(Piece(part, line, piece.doubt))
-    found = (Piece(joined(word).strip("\"'\\"), word[0].line, doubt_of(word)) for word in words if word)
+                words[-1].append(Token(part, line, piece.unresolved))
+    found = (Token(joined(word).strip("\"'\\"), word[0].line, unresolved_in(word)) for word in words if word)
     return [word for word in found if word.text]

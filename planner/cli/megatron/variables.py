@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from planner.cli.megatron.shell_tokens import Piece, Value, doubt_of, joined
+from planner.cli.megatron.shell_tokens import Token, Value, joined, unresolved_in
 
 _LARGEST = 1 << 63
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
@@ -39,27 +39,32 @@ class Variables:
         """What the branch kept of a value stays certain. It returns how many pieces it had to look at."""
         work = 0
         for name, before in (self._branches.pop() if self._branches else {}).items():
-            after, doubt = self.values[name], f"The script sets {name} under a condition or in a function"
+            after, unresolved = self.values[name], f"The script sets {name} under a condition or in a function"
             self.values[name], work = before, work + len(before) + len(after)
             if joined(before) != joined(after):
                 old, new = set(before), set(after)
-                lost = [replace(piece, doubt=piece.doubt or doubt) for piece in before if piece not in new]
-                now = [piece if piece in old else replace(piece, doubt=piece.doubt or doubt) for piece in after]
-                self.set(name, [*lost, Piece(" ", 0), *now] if lost else now)
+                lost = [
+                    replace(piece, unresolved=piece.unresolved or unresolved) for piece in before if piece not in new
+                ]
+                now = [
+                    piece if piece in old else replace(piece, unresolved=piece.unresolved or unresolved)
+                    for piece in after
+                ]
+                self.set(name, [*lost, Token(" ", 0), *now] if lost else now)
         return work
 
-    def calculate(self, expression: Value, line: int) -> Piece:
+    def calculate(self, expression: Value, line: int) -> Token:
         """The value of $((expression))."""
         text = joined(expression).strip()
         try:
-            if doubt := doubt_of(expression):
-                raise LookupError(doubt)
-            return Piece(str(self._number(text, depth=0)), line)
+            if unresolved := unresolved_in(expression):
+                raise LookupError(unresolved)
+            return Token(str(self._number(text, depth=0)), line)
         except LookupError as error:
-            doubt = str(error)
+            unresolved = str(error)
         except (SyntaxError, ValueError, ZeroDivisionError):
-            doubt = "Its arithmetic is more than whole numbers with + - * / % ** and <<"
-        return Piece("$((...))", line, doubt)
+            unresolved = "Its arithmetic is more than whole numbers with + - * / % ** and <<"
+        return Token("$((...))", line, unresolved)
 
     def _number(self, text: str, *, depth: int) -> int:
         if len(text) > 160 or depth > 1 or not all(c.isascii() and (c.isalnum() or c in "_+-*/%<() \t") for c in text):
@@ -74,8 +79,8 @@ class Variables:
             case ast.Constant(value=int(result)):
                 pass
             case ast.Name(id=name):
-                if doubt := doubt_of(self.values[name]) if name in self.values else unset(name):
-                    raise LookupError(doubt)
+                if unresolved := unresolved_in(self.values[name]) if name in self.values else unset(name):
+                    raise LookupError(unresolved)
                 result = self._number(joined(self.values[name]), depth=depth + 1)
             case ast.UnaryOp(op=ast.USub()):
                 result = -self._evaluate(node.operand, depth)

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from planner.binding.bound_plan import Compiled
-from planner.binding.feature_routing import assumed_handovers
+from planner.binding.feature_routing import assumed_routings
+from planner.compiled import Compiled
 from planner.cost.prediction import predict
 from planner.explain.choices import alternatives, cells, columns, why
 from planner.explain.feature_routing import ASSUMED, handover_rows, handover_title
-from planner.explain.formatting import in_bytes, in_seconds
+from planner.explain.formatting import format_bytes, format_seconds
 from planner.explain.html import heatmaps
 from planner.explain.html.markup import Markup, tag
 from planner.explain.html.timeline import timeline
 from planner.explain.overview import attention_title, sequence_title, title
-from planner.explain.predictions import choice_words, hardware_words, step_seconds
+from planner.explain.predictions import describe_choice, describe_hardware, step_seconds
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -53,13 +53,13 @@ td i { display: block; height: 9px; background: #8294ab }
 
 def as_html(compiled: Compiled) -> str:
     heading = title(compiled).plain
-    total = f"attention takes {in_seconds(step_seconds(compiled))} a step, forward and backward."
-    parts = [tag("h1", heading), tag("p", tag("b", f"Predicted on {hardware_words(compiled)}: "), total)]
+    total = f"attention takes {format_seconds(step_seconds(compiled))} a step, forward and backward."
+    parts = [tag("h1", heading), tag("p", tag("b", f"Predicted on {describe_hardware(compiled)}: "), total)]
     for name in compiled.spec.sequences:
         parts += [tag("h2", sequence_title(compiled, name).plain), heatmaps.token_layout(compiled, name)]
     for name in compiled.spec.attention:
         parts += _attention(compiled, name)
-    for name in assumed_handovers(compiled):
+    for name in assumed_routings(compiled):
         parts += _handover(compiled, name)
     for name in compiled.choices:
         parts += _alternatives(compiled, name)
@@ -71,9 +71,9 @@ def _attention(compiled: Compiled, name: str) -> Iterator[Markup]:
     yield tag("h2", attention_title(compiled, name).plain)
     yield tag(
         "p",
-        f"Predicted for a layer: {in_seconds(found.forward.seconds)} forward and {in_seconds(found.backward.seconds)} "
-        f"backward, with {in_seconds(found.exposed)} of exposed transfers and a peak of "
-        f"{in_bytes(found.memory.max())} on a rank.",
+        f"Predicted for a layer: {format_seconds(found.forward.seconds)} forward and "
+        f"{format_seconds(found.backward.seconds)} backward, with {format_seconds(found.exposed)} of exposed "
+        f"transfers and a peak of {format_bytes(found.memory.max())} on a rank.",
     )
     yield tag(
         "div",
@@ -94,15 +94,15 @@ def _alternatives(compiled: Compiled, sequence: str) -> Iterator[Markup]:
     listed = alternatives(compiled, sequence)
     yield tag("h2", f"Alternatives for {sequence}")
     reasons = why(compiled, sequence) if listed[1:] else []
-    yield tag("p", " ".join([f"Auto {choice_words(compiled, sequence)}", *reasons]))
+    yield tag("p", " ".join([f"Auto {describe_choice(compiled, sequence)}", *reasons]))
     if not listed:
         return
     winner = listed[0].seconds or 1
     rows = []
     for each in listed:
-        *figures, note = cells(compiled, sequence, each)
+        *stats, note = cells(compiled, sequence, each)
         bar = tag("i", style=f"width:{min(80 * each.seconds / winner, 240):.0f}px")
-        rows.append(tag("tr", (tag("td", cell) for cell in (*figures, bar, note))))
+        rows.append(tag("tr", (tag("td", cell) for cell in (*stats, bar, note))))
     header = tag("thead", tag("tr", (tag("th", column) for column in (*columns(compiled, sequence)[:-1], "", ""))))
     yield tag("table", header, tag("tbody", rows))
     yield tag(

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from planner.binding.bound_plan import Compiled
-from planner.cost.counts import Figures, imbalance
-from planner.cost.machine import Floats
+from planner.compiled import Compiled
+from planner.cost.counts import LayerStats, imbalance
+from planner.cost.machine import Floats, machine_of
 from planner.cost.prediction import Prediction, predict
-from planner.explain.formatting import in_bytes, in_short
+from planner.explain.formatting import format_bytes, format_number
 from planner.explain.html import chart
 from planner.explain.html.chart import Chart, figure, legend, rank_ticks, token_ticks
 from planner.explain.html.markup import Markup, tag
@@ -37,15 +37,15 @@ def token_layout(compiled: Compiled, sequence: str) -> Markup:
 
 def owners(compiled: Compiled, name: str, size: int) -> Ints:
     """Who computes the pair in the middle of each cell, for the first head and row. -1 where it is hidden."""
-    figures, lengths = Figures.of(compiled, name), [compiled.shape(s).length for s in compiled.sequences_of(name)]
+    stats, lengths = LayerStats.of(compiled, name), [compiled.shape(s).length for s in compiled.sequences_of(name)]
     queries, keys = ((2 * np.arange(min(size, n)) + 1) * n // (2 * min(size, n)) for n in lengths)
     found = np.full((len(queries), len(keys)), -1)
-    for step in figures.attends:
-        tiles = figures.tiles(step)
+    for step in stats.attends:
+        tiles = stats.tiles(step)
         tiles = tiles.select((step.queries.heads[tiles.rank, 0] == 0) & np.isin(tiles.row, (ALL_ROWS, 0)))
         which, row = expand(queries.searchsorted(tiles.q0), queries.searchsorted(tiles.q1))
-        first = np.maximum(tiles.k0[which], queries[row] - tiles.far[which])
-        last = np.minimum(tiles.k1[which], queries[row] - tiles.near[which] + 1)
+        first = np.maximum(tiles.k0[which], queries[row] - tiles.max_offset[which])
+        last = np.minimum(tiles.k1[which], queries[row] - tiles.min_offset[which] + 1)
         run, column = expand(keys.searchsorted(first), keys.searchsorted(last))
         found[row[run], column] = tiles.rank[which[run]]
     if name in compiled.masks:
@@ -66,37 +66,37 @@ def mask_by_owner(compiled: Compiled, name: str) -> Markup:
 
 def traffic_matrix(found: Prediction) -> Floats:
     """[sender, receiver] bytes in one layer, forward and backward."""
-    matrix = np.zeros((found.loads.ranks, found.loads.ranks))
+    matrix = np.zeros((found.costs.ranks, found.costs.ranks))
     for step in (*found.forward.flights, *found.backward.flights):
-        traffic = found.loads.traffic(step)
+        traffic = found.costs.traffic(step)
         matrix[traffic.sender, traffic.receiver] += traffic.size
     return matrix
 
 
 def traffic(compiled: Compiled, name: str) -> Markup:
-    matrix, node, area = traffic_matrix(predict(compiled, name)), compiled.root.machine.node, Chart(_SQUARE, _SQUARE)
+    matrix, node, area = traffic_matrix(predict(compiled, name)), machine_of(compiled).node, Chart(_SQUARE, _SQUARE)
     ranks, most = len(matrix), max(matrix.max(), 1)
     # Where ranks outnumber pixels, a pixel shows its busiest pair.
     edges = split_points(ranks, min(ranks, _SQUARE))[:-1]
     shown = np.maximum.reduceat(np.maximum.reduceat(matrix, edges), edges, axis=1)
     marks = [area.image(chart.tinted(np.sqrt(shown / most), chart.rgb(_TRAFFIC)))]
     for sender, receiver in np.argwhere(matrix).tolist() if ranks <= 32 else ():
-        hint, side = tag("title", f"{sender} to {receiver}: {in_bytes(matrix[sender, receiver])}"), _SQUARE / ranks
+        hint, side = tag("title", f"{sender} to {receiver}: {format_bytes(matrix[sender, receiver])}"), _SQUARE / ranks
         marks.append(tag("rect", hint, x=receiver * side, y=sender * side, width=side, height=side, class_="hint"))
     crossing = matrix[node[:, None] != node].sum() / max(matrix.sum(), 1)
     note = "Bytes in a layer" + (f", {crossing:.0%} between nodes." if node[-1] else ", both passes.")
     picture = area.svg("traffic matrix", marks, ("receiver", rank_ticks(ranks, 8)), ("sender", rank_ticks(ranks, 8)))
-    scale = [(f"linear-gradient(90deg,#c9d4e3,{_TRAFFIC});width:90px", f"up to {in_bytes(matrix.max())} a pair")]
+    scale = [(f"linear-gradient(90deg,#c9d4e3,{_TRAFFIC});width:90px", f"up to {format_bytes(matrix.max())} a pair")]
     return figure("Traffic.", note, picture, legend(scale))
 
 
 def balance(compiled: Compiled, name: str) -> Markup:
-    found, pairs = predict(compiled, name), Figures.of(compiled, name).pairs
+    found, pairs = predict(compiled, name), LayerStats.of(compiled, name).pairs
     ranks, area, pictures = len(pairs), Chart(_SQUARE, 68), []
     for label, amounts, words in (
-        ("pairs", np.array(pairs, dtype=np.float64), in_short),
-        ("sends", found.sent, in_bytes),
-        ("predicted memory", found.memory, in_bytes),
+        ("pairs", np.array(pairs, dtype=np.float64), format_number),
+        ("sends", found.sent, format_bytes),
+        ("predicted memory", found.memory, format_bytes),
     ):
         width, heights = _SQUARE / ranks, amounts / max(amounts.max(), 1) * area.height
         bar = width - (2 if ranks <= 32 else 0)

@@ -7,11 +7,11 @@ import numpy as np
 
 from planner.cost.machine import Floats
 from planner.cost.prediction import Prediction
-from planner.explain.formatting import in_seconds
+from planner.explain.formatting import format_seconds
 from planner.explain.html import chart
 from planner.explain.html.chart import Chart, figure, legend, rank_ticks
 from planner.explain.html.markup import Markup, tag
-from planner.explain.predictions import path_words
+from planner.explain.predictions import describe_path
 from planner.ir.steps import Transfer
 
 _WIDTH = 1056
@@ -47,7 +47,7 @@ def spans(found: Prediction) -> Iterator[Span]:
 
 
 def timeline(found: Prediction) -> Markup:
-    ranks = found.loads.ranks
+    ranks = found.costs.ranks
     area, scale = Chart(_WIDTH, min(22 * ranks, 384 if ranks <= 64 else 256)), _WIDTH / (found.seconds or 1)
     few = ranks <= 32 and 2 * ranks * (len(found.forward.actions) + len(found.backward.actions)) <= _MOST_BOXES
     images = [] if few else [area.image(pixels) for pixels in _pixels(found, scale)]
@@ -58,10 +58,10 @@ def timeline(found: Prediction) -> Markup:
             points += [f"{offset + t * scale:.0f},{(part.rank + 0.36) * lane:.1f}" for t in (part.begin, part.end)]
     marks.append(tag("polyline", points=" ".join(dict.fromkeys(points)), class_="critical"))
     marks.append(tag("path", d=f"M{turn:.1f} -6v{area.height + 6}", class_="turn"))
-    ticks = [(share / 8, in_seconds(found.seconds * share / 8)) for share in range(9)]
+    ticks = [(share / 8, format_seconds(found.seconds * share / 8)) for share in range(9)]
     across = ("predicted time: forward, and after the dashed line backward", ticks)
     keys = legend([*((colour, name) for name, colour in _COLOURS.items()), ("#111;height:2px", "critical path")])
-    note = f"The critical path is {path_words(found)}."
+    note = f"The critical path is {describe_path(found)}."
     down = ("rank", rank_ticks(ranks))
     pictures = [area.svg("timeline", marks, across, down)]
     pictures += [
@@ -71,19 +71,19 @@ def timeline(found: Prediction) -> Markup:
 
 
 def _boxes(found: Prediction, area: Chart, scale: float) -> Iterator[Markup]:
-    lane = area.height / found.loads.ranks
+    lane = area.height / found.costs.ranks
     for activity, name, begin, end in spans(found):
         top, height = (0.7, 0.2) if activity == "on the links" else (0.06, 0.6)
         for rank in np.flatnonzero((end - begin) * scale > 0.05).tolist():
             width = (end[rank] - begin[rank]) * scale
-            hint = tag("title", f"rank {rank}, {name}: {activity}, {in_seconds(end[rank] - begin[rank])}")
+            hint = tag("title", f"rank {rank}, {name}: {activity}, {format_seconds(end[rank] - begin[rank])}")
             box = {"x": begin[rank] * scale, "y": (rank + top) * lane, "height": height * lane}
             yield tag("rect", hint, width=width - (width > 4), fill=_COLOURS[activity], **box)
 
 
 def _pixels(found: Prediction, scale: float) -> list[Floats]:
     """One image for the ranks and one for their links, since lanes thinner than a pixel would blend."""
-    ranks = np.arange(found.loads.ranks)
+    ranks = np.arange(found.costs.ranks)
     changes = {activity: np.zeros((len(ranks), _WIDTH + 2), dtype=np.float32) for activity in _COLOURS}
     for activity, _, *times in spans(found):
         for time, sign in zip(times, (1, -1), strict=True):

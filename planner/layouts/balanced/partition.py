@@ -1,4 +1,4 @@
-"""Share out a circle of grains, so that each rank has as many tokens and as much work as any other.
+"""Share out a circle of chunks, so that each rank has as many tokens and as much work as any other.
 
 Slide an arc of one share of the tokens round the circle. On average it has one share of the work, so somewhere it
 has just that. A rank takes the arc, the circle closes over the gap, and the same holds for what is left.
@@ -15,13 +15,13 @@ _NUDGE = 8
 _FIRST_REACH = 256
 
 
-def share_out(circle: Ints, sizes: Ints, work: Ints, ranks: int) -> Ints:
-    """The owner of each grain. Arcs lie as near as they can to the seam, where the circle's two ends meet."""
-    owner = np.full(len(circle), ranks - 1)
+def partition_evenly(ordering: Ints, sizes: Ints, work: Ints, ranks: int) -> Ints:
+    """The owner of each chunk. Arcs lie as near as they can to the seam, where the circle's two ends meet."""
+    owner = np.full(len(ordering), ranks - 1)
     tokens_left, work_left = int(sizes.sum()), int(work.sum())
     mean_rate = work_left / tokens_left
     for rank in range(ranks - 1):
-        if not len(circle):
+        if not len(ordering):
             break
         tokens, reach = -(-tokens_left // (ranks - rank)), _FIRST_REACH
         rate = work_left / tokens_left
@@ -29,21 +29,21 @@ def share_out(circle: Ints, sizes: Ints, work: Ints, ranks: int) -> Ints:
         rate *= 1 + (_TOLERANCE if rate > mean_rate else -_TOLERANCE) * 3 / 4
         while True:
             # Past half the circle, the two sides overlap, so that an arc may begin anywhere.
-            reach = min(reach, len(circle))
-            near = np.concatenate([circle[-reach:], circle[:reach]])
-            arc = _even_arc(sizes[near], work[near], tokens, rate, anyhow=reach == len(circle))
+            reach = min(reach, len(ordering))
+            near = np.concatenate([ordering[-reach:], ordering[:reach]])
+            arc = _even_arc(sizes[near], work[near], tokens, rate, anyhow=reach == len(ordering))
             if arc is not None:
                 break
             reach *= 4
         taken = near[arc[0] : arc[1]]
         owner[taken] = rank
         tokens_left, work_left = tokens_left - int(sizes[taken].sum()), work_left - int(work[taken].sum())
-        circle = _without(circle, arc[0] - reach, arc[1] - reach)
+        ordering = _without(ordering, arc[0] - reach, arc[1] - reach)
     return owner
 
 
 def _even_arc(sizes: Ints, work: Ints, tokens: int, rate: float, *, anyhow: bool) -> tuple[int, int] | None:
-    """The first and last-but-one grain of the best arc, among grains that have the seam in their middle."""
+    """The first and last-but-one chunk of the best arc, among chunks that have the seam in their middle."""
     seam = len(sizes) // 2
     tokens_before, work_before = np.zeros((2, len(sizes) + 1), dtype=np.int64)
     sizes.cumsum(out=tokens_before[1:])
@@ -68,7 +68,7 @@ def _even_arc(sizes: Ints, work: Ints, tokens: int, rate: float, *, anyhow: bool
     best = found[np.lexsort((miss[found], found != seam, distance))[0]]
     if miss[best] <= tokens * rate * _COARSE:
         return int(best), int(stop[best])
-    # One light grain has as many tokens as several heavy ones, so the ends are also moved one at a time.
+    # One light chunk has as many tokens as several heavy ones, so the ends are also moved one at a time.
     nudges = np.arange(-_NUDGE, _NUDGE + 1)
     starts, stops = (np.clip(end + nudges, 0, len(sizes)) for end in (best, stop[best]))
     held = tokens_before[stops] - tokens_before[starts, None]
@@ -78,22 +78,22 @@ def _even_arc(sizes: Ints, work: Ints, tokens: int, rate: float, *, anyhow: bool
     return int(starts[first]), int(stops[last])
 
 
-def _without(circle: Ints, start: int, stop: int) -> Ints:
+def _without(ordering: Ints, start: int, stop: int) -> Ints:
     """Remove an arc, whose ends count from the seam. The gap becomes the seam."""
     if start <= 0 <= stop:
-        return circle[stop : len(circle) + start]
-    return np.roll(circle, -stop)[: len(circle) - (stop - start)]
+        return ordering[stop : len(ordering) + start]
+    return np.roll(ordering, -stop)[: len(ordering) - (stop - start)]
 
 
-def blended(circle: Ints, owner: Ints, sizes: Ints, work: Ints, ranks: int) -> Ints:
+def blended(ordering: Ints, owner: Ints, sizes: Ints, work: Ints, ranks: int) -> Ints:
     """A circle in which every arc has its share of the work, so that another kind of work may choose the arcs.
 
-    Rank follows rank, and within each the heavy grains take turns with the light ones.
+    Rank follows rank, and within each the heavy chunks take turns with the light ones.
     """
     rate = total_by(owner, work, ranks) / np.maximum(total_by(owner, sizes, ranks), 1)
     excess = work - (sizes * rate[owner]).astype(np.int64)
     queue = 2 * owner + (excess > 0)
-    circle = circle[np.argsort(queue[circle], kind="stable")]
-    amount = np.abs(excess[circle])
-    turn = 2 * totals_before(queue[circle], amount, 2 * ranks) + amount
-    return circle[np.lexsort((turn, owner[circle]))]
+    ordering = ordering[np.argsort(queue[ordering], kind="stable")]
+    amount = np.abs(excess[ordering])
+    turn = 2 * totals_before(queue[ordering], amount, 2 * ranks) + amount
+    return ordering[np.lexsort((turn, owner[ordering]))]

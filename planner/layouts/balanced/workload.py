@@ -1,4 +1,4 @@
-"""What the kinds of attention ask of a sequence's layout."""
+"""What the layer types ask of a sequence's layout."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from planner.spec.schema import Attention
 
 
 @dataclass(frozen=True, eq=False)
-class Demand:
-    """One kind of attention.
+class AttentionWorkload:
+    """One layer type.
 
     pair_cost, key_cost: what a pair and a fetched key cost over all its layers, relative to other kinds.
     cross: the keys belong to another sequence. general: a general mask is bound.
@@ -22,7 +22,7 @@ class Demand:
     general: bool
 
     @classmethod
-    def of(cls, layer: Attention, mask: Bands, *, rows: int, general: bool) -> "Demand":
+    def of(cls, layer: Attention, mask: Bands, *, rows: int, general: bool) -> "AttentionWorkload":
         sizes = heads_of(layer, 1) or Heads(1, 1, 1, 1)
         cost = (layer.layers or 1) * (sizes.head_dim + sizes.value_dim)
         copies = rows if (mask.row == ALL_ROWS).all() else 1

@@ -5,17 +5,17 @@ from functools import cache
 
 from planner.errors import Problem, ProblemsError
 from planner.ir.ranges import Ints, RangeTable, distinct, expand
-from planner.ir.steps import KEYS, QUERIES, Attend, Holding, Links, Loan, Step, Tiles, Transfer
+from planner.ir.steps import KEYS, QUERIES, Attend, Links, RemoteShard, ShardSpec, Step, Tiles, Transfer
 from planner.schedule.strategies.direct_rounds import in_rounds
-from planner.schedule.strategies.local_overlap import paced
-from planner.schedule.strategies.pass_q import split_by_traveller
+from planner.schedule.strategies.local_overlap import split_for_overlap
+from planner.schedule.strategies.pass_q import split_pass_q
 from planner.schedule.strategies.placed_layer import Layer
 
 _MOST_ROUNDS = 8192
 
 
 def direct(layer: Layer) -> list[Step]:
-    by_queries, by_keys = split_by_traveller(layer)
+    by_queries, by_keys = split_pass_q(layer)
     rounds: list[tuple[Transfer, Attend]] = []
     own, work = by_queries.own_tiles, by_queries.work
     share = int(layer.key_table.sizes().max())
@@ -32,7 +32,7 @@ def direct(layer: Layer) -> list[Step]:
         rounds.append((fetch, by_queries.attend(f"attend {number}", held)))
 
     steps: list[Step] = []
-    for stage, tiles in enumerate(paced(own, work, layer.ranks, len(rounds))):
+    for stage, tiles in enumerate(split_for_overlap(own, work, layer.ranks, len(rounds))):
         steps += [fetch for fetch, _ in rounds[stage : stage + 1]]
         steps += [attend for _, attend in rounds[max(stage - 1, 0) : stage]]
         if tiles is not None:
@@ -44,7 +44,7 @@ def _flipped(tiles: Tiles) -> Tiles:
     return lambda rank: tiles(rank).flipped()
 
 
-def _borrowings(layer: Layer, limit: int, noun: str) -> Iterator[tuple[Holding, Links]]:
+def _borrowings(layer: Layer, limit: int, noun: str) -> Iterator[tuple[ShardSpec, Links]]:
     """What the ranks borrow of `layer.keys` in each round, and from whom."""
     missing, ranks = layer.needs - layer.key_table, layer.ranks
     sizes = missing.sizes()
@@ -55,11 +55,14 @@ def _borrowings(layer: Layer, limit: int, noun: str) -> Iterator[tuple[Holding, 
         raise ProblemsError(Problem(("topology", "buffer_tokens"), f"{text} {mend}"))
     wanted = missing
     if count > 1:
-        wanted = in_rounds(layer.work.with_keys(missing), layer.member_of, count, limit)
+        wanted = in_rounds(layer.work.restrict_to_keys(missing), layer.member_of, count, limit)
     for index in range(count):
         table = wanted.part(index * ranks, (index + 1) * ranks)
         links = _from_owners(layer, table)
-        yield Holding(f"{noun} of round {index + 1}", table.take, layer.keys.heads, Loan(layer.keys, links)), links
+        yield (
+            ShardSpec(f"{noun} of round {index + 1}", table.take, layer.keys.heads, RemoteShard(layer.keys, links)),
+            links,
+        )
 
 
 def _from_owners(layer: Layer, wanted: RangeTable) -> Links:

@@ -10,7 +10,7 @@ from planner.ir.steps import Tiles
 _FEWEST_QUERIES = 512
 
 
-def paced(own: Bands, work: Bands, ranks: int, rounds: int) -> list[Tiles | None]:
+def split_for_overlap(own: Bands, work: Bands, ranks: int, rounds: int) -> list[Tiles | None]:
     """The own tiles for before the rounds, for each round, and for after them. None where no rank has any.
 
     The first part hides the first fetch, and the last part the last return. A rank sends only between steps, so

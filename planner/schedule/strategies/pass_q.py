@@ -9,7 +9,7 @@ from planner.ir.ranges import Ints, RangeTable, total_by
 from planner.schedule.strategies.placed_layer import Layer
 
 
-def split_by_traveller(layer: Layer) -> tuple[Layer, Layer | None]:
+def split_pass_q(layer: Layer) -> tuple[Layer, Layer | None]:
     """The part of a layer that runs where the queries are, and the part, flipped, that runs where the keys are.
 
     Over both passes a travelling head costs the same either way: three times a key and a value, or three times a
@@ -26,11 +26,11 @@ def split_by_traveller(layer: Layer) -> tuple[Layer, Layer | None]:
     if saving.max() <= 0:
         return layer, None
     load = total_by(layer.work.rank, layer.work.pairs(), layer.ranks)
-    lent = np.zeros(mask.size, dtype=bool)
+    passes_q = np.zeros(mask.size, dtype=bool)
     # A key that is not sent pays for at least one more pair, which decides where there is little work.
     spared = int(np.maximum(saving, 0).sum()) // int(np.diff(layer.keys.heads).sum())
-    lent[wide[_affordable(saving, here.work, there.work, load, int(load.max()) * 51 // 50 + spared)]] = True
-    kept, moved = replace(layer, mask=mask.select(~lent)), replace(layer, mask=mask.select(lent)).flipped()
+    passes_q[wide[_affordable(saving, here.work, there.work, load, int(load.max()) * 51 // 50 + spared)]] = True
+    kept, moved = replace(layer, mask=mask.select(~passes_q)), replace(layer, mask=mask.select(passes_q)).flipped()
     # Bands may share keys, which other bands then fetch all the same.
     return (kept, moved) if _traffic(kept) + _traffic(moved) < _traffic(layer) else (layer, None)
 

@@ -1,4 +1,4 @@
-"""What a strategy is given: one kind of attention layer, placed on the ranks."""
+"""What a strategy is given: one layer type layer, placed on the ranks."""
 
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -7,7 +7,7 @@ import numpy as np
 
 from planner.ir.bands import Bands
 from planner.ir.ranges import Ints, RangeTable, ints
-from planner.ir.steps import Attend, Holding, Tiles
+from planner.ir.steps import Attend, ShardSpec, Tiles
 from planner.schedule.strategies.local_overlap import halves
 
 
@@ -19,8 +19,8 @@ class Layer:
     """
 
     mask: Bands
-    queries: Holding
-    keys: Holding
+    queries: ShardSpec
+    keys: ShardSpec
     rings: Ints
     inner_ring: int | None = None
     buffer_tokens: int | None = None
@@ -42,7 +42,7 @@ class Layer:
     @cached_property
     def work(self) -> Bands:
         """The mask cut to the queries of each rank that holds a head."""
-        bands = self.mask.dealt(self.query_table)
+        bands = self.mask.restrict_to_queries(self.query_table)
         return bands.select((self.queries.heads[:, 0] < self.queries.heads[:, 1])[bands.rank])
 
     @cached_property
@@ -53,7 +53,7 @@ class Layer:
     @cached_property
     def own_tiles(self) -> Bands:
         """The work of each rank on the keys that it holds."""
-        return self.work.with_keys(self.key_table)
+        return self.work.restrict_to_keys(self.key_table)
 
     @cached_property
     def ring_of(self) -> Ints:
@@ -76,13 +76,13 @@ class Layer:
         """With queries and keys in each other's place."""
         return replace(self, mask=self.mask.flipped(), queries=self.keys, keys=self.queries)
 
-    def tiles(self, keys: Holding) -> Tiles:
+    def tiles(self, keys: ShardSpec) -> Tiles:
         """The tiles in which each rank's own queries meet all that they see of `keys`."""
 
         @cache
         def tiles(rank: int | None) -> Bands:
             if rank is None:
-                return self.work.with_keys(keys.table())
+                return self.work.restrict_to_keys(keys.table())
             if rank not in self._work_of:
                 self._work_of[rank] = self.work.select(self.work.rank == rank)
             own = self._work_of[rank]
@@ -91,11 +91,11 @@ class Layer:
 
         return tiles
 
-    def attend(self, name: str, keys: Holding) -> Attend:
+    def attend(self, name: str, keys: ShardSpec) -> Attend:
         return Attend(name, self.queries, keys, self.tiles(keys))
 
     def attend_own(self) -> list[Attend]:
         """The steps on a rank's own keys, for a strategy that goes on to borrow others."""
         early, late = halves(self.own_tiles, self.ranks)
         steps = [Attend("attend 0", self.queries, self.keys, early)]
-        return steps if late is None else [*steps, Attend("attend own", self.queries, self.keys, late, spare=True)]
+        return steps if late is None else [*steps, Attend("attend own", self.queries, self.keys, late, deferred=True)]

@@ -10,7 +10,7 @@ from math import gcd
 import numpy as np
 
 from planner.ir.ranges import Ints, RangeTable, distinct, expand, ints
-from planner.ir.steps import KEYS, Holding, Links, Loan, Step, Transfer
+from planner.ir.steps import KEYS, Links, RemoteShard, ShardSpec, Step, Transfer
 from planner.schedule.strategies.placed_layer import Layer
 
 
@@ -25,12 +25,12 @@ def ring(layer: Layer) -> list[Step]:
     for lap in range(laps):
         held = first
         if lap + 1 < laps:
-            first = routes.holding(lap + 1, 0)
+            first = routes.shard_spec(lap + 1, 0)
             steps.append(Transfer(f"outer ring {lap + 1}", "ring", KEYS, held, first, routes.links(1, 0)))
         for hop in range(hops[lap] + 1):
             number, current = lap * routes.width + hop, held
             if hop < hops[lap]:
-                held = routes.holding(lap, hop + 1)
+                held = routes.shard_spec(lap, hop + 1)
                 steps.append(Transfer(f"ring {number + 1}", "ring", KEYS, current, held, routes.links(0, 1)))
             steps += [layer.attend(f"attend {number}", current)] if number else layer.attend_own()
     return steps
@@ -84,7 +84,7 @@ class _Routes:
 
         return links
 
-    def holding(self, lap: int, hop: int) -> Holding:
+    def shard_spec(self, lap: int, hop: int) -> ShardSpec:
         """What each rank has after some hops between inner rings and then some within one."""
         layer = self.layer
 
@@ -99,8 +99,8 @@ class _Routes:
         def tokens(ranks: Ints) -> RangeTable:
             return whole().take(ranks) if 2 * len(ranks) > layer.ranks else carried(ranks)
 
-        loan = Loan(layer.keys, self.links(lap, hop), lambda ranks: tokens(ranks) & layer.needs.take(ranks))
-        return Holding(f"keys from {lap * self.width + hop} back", tokens, layer.keys.heads, loan)
+        remote = RemoteShard(layer.keys, self.links(lap, hop), lambda ranks: tokens(ranks) & layer.needs.take(ranks))
+        return ShardSpec(f"keys from {lap * self.width + hop} back", tokens, layer.keys.heads, remote)
 
     def _last_hops(self, lap: int) -> Ints:
         last_hop = np.full(len(self._owner), -1)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from planner.ir.ranges import Ints, split_points
-from planner.ir.steps import KEYS, QUERIES, Holding, Transfer, everyone
+from planner.ir.steps import KEYS, QUERIES, ShardSpec, Transfer, everyone
 from planner.schedule.strategies.placed_layer import Layer
 
 
@@ -37,10 +37,10 @@ def head_shards(heads: int, kv_heads: int, degree: int) -> tuple[Ints, Ints]:
     return np.stack([first, last], axis=1), np.stack([first // group, kv_last], axis=1)
 
 
-def by_heads(shards: Holding, heads: Ints) -> Holding:
+def by_heads(shards: ShardSpec, heads: Ints) -> ShardSpec:
     """Each member of a group of `len(heads)` consecutive ranks holds the group's tokens, for its own heads."""
     ranks, degree = len(shards.heads), len(heads)
     joined = shards.table().joined(np.arange(ranks) // degree, ranks // degree)
-    return Holding(
+    return ShardSpec(
         f"{shards.name} by head", lambda ranks: joined.take(ranks // degree), np.tile(heads, (ranks // degree, 1))
     )

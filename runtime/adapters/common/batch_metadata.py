@@ -10,14 +10,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from planner.ir.batch_shape import Row, Shape
-from planner.spec.lengths import documents_between
+from planner.backend import Row, Shape, documents_between
 
 Flags = NDArray[np.bool_]
 Runs = tuple[tuple[int, int], ...]
 
 # Arguments that only describe the batch. They are used up here, and the model never sees them.
-DESCRIPTIONS = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+PACKING_KWARGS = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,9 @@ def check_shape(name: str, tensor: object, size: tuple[int, ...], *, shared_rows
 
 def check_range(name: str, indices: Tensor, count: int, table: str) -> None:
     """A lookup past the end of a table would fail only on the rank that holds the token."""
-    strays = indices[(indices < 0) | (indices >= count)]
-    if len(strays):
-        raise ValueError(f"{name} holds {int(strays[0])}, but {table} runs from 0 to {count - 1}.")
+    out_of_range = indices[(indices < 0) | (indices >= count)]
+    if len(out_of_range):
+        raise ValueError(f"{name} holds {int(out_of_range[0])}, but {table} runs from 0 to {count - 1}.")
 
 
 def _real(mask: Any, size: tuple[int, int]) -> Flags:

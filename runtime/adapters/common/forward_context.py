@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
+from planner.backend import Compiled
 from runtime.attn.api import attention
 from runtime.base.torch_internals import in_backward, traced
 from runtime.comm.sharding import gather, local_positions
@@ -16,7 +16,7 @@ from runtime.comm.sharding import gather, local_positions
 
 @dataclass(eq=False)
 class Batch:
-    """kinds: the kind of attention of each attention module. attended: the modules that have run.
+    """kinds: the layer type of each attention module. attended: the modules that have run.
 
     Models fail on an empty input, so a rank without tokens gets one filler token, which nothing else sees.
     """

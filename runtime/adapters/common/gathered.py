@@ -6,10 +6,10 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from planner.ir.batch_shape import Row
+from planner.backend import Row
 from runtime.adapters.common.forward_context import Batch
 from runtime.base.rng import peek_seed, stream
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 
 TOKEN_MIXERS = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
 """torch's own modules that would be wrong on a shard."""
@@ -34,7 +34,7 @@ def run_gathered(
     label: the module's name, for errors. dim, batch_dim: where the inputs and the result count tokens and rows.
     """
     whole = [batch.gather(x, dim, sequence) for x in inputs]
-    rows, group = batch.compiled.shape(sequence).rows, ranks_of(batch.compiled).cp
+    rows, group = batch.compiled.shape(sequence).rows, parallel_dims_of(batch.compiled).cp
     # This is replicated code, so all ranks need the same dropout. A recomputation peeks the same seed again.
     with stream(group.all_gather([peek_seed()])[0][0], whole[0].device) if training else nullcontext():
         if len({row.documents for row in rows}) == 1:

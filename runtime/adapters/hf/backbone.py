@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from runtime.adapters.common.batch_metadata import DESCRIPTIONS
+from runtime.adapters.common.batch_metadata import PACKING_KWARGS
 from runtime.adapters.hf.context import RUN_KEYWORD, Run
-from runtime.adapters.hf.family_schema import Split, Stack
+from runtime.adapters.hf.family_schema import Backbone, Split
 from runtime.adapters.hf.gathered_modules import Gathered
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.rope import global_reach
@@ -24,7 +24,7 @@ _OF_LAYERS = ("hidden_states", "position_ids", "position_embeddings")
 class SplitStack:
     """kinds: the kind of each attention module in it. crossing: those of them that read the memory."""
 
-    stack: Stack
+    stack: Backbone
     module: Any
     split: Split
     layers: list[nn.Module]
@@ -41,7 +41,7 @@ class SplitStack:
 
     def forward(self, run: Run, original: Forward, arguments: dict[str, Any]) -> Any:
         stack, inputs = self.stack, run.inputs[self.stack.sequence]
-        given = {name: x for name, x in arguments.items() if name not in (*DESCRIPTIONS, "encoder_attention_mask")}
+        given = {name: x for name, x in arguments.items() if name not in (*PACKING_KWARGS, "encoder_attention_mask")}
         given |= {"use_cache": False, "return_dict": True, RUN_KEYWORD: run}
         if "position_ids" in stack.arguments:
             given.setdefault("position_ids", inputs.position_ids)

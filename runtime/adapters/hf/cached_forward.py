@@ -11,12 +11,12 @@ from transformers import DynamicCache
 from runtime.adapters.common.batch_metadata import check_shape
 from runtime.adapters.hf.cache_layers import ShardedLayer, UnusableCache, shards_of
 from runtime.adapters.hf.decode_context import Filling, Prefill, Step
-from runtime.adapters.hf.forward import VARIANT_KEYWORD, Entry
+from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
 from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import Arguments
 from runtime.attn.decode.kv_cache import KVCache
 from runtime.base.patching import Forward, by_keyword
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 
 _WHOLE_OUTPUTS = ("output_hidden_states", "output_router_logits")
 _NOT_KEPT = "No cache is kept with labels, or while the model learns. Call model.eval(), and leave out the labels."
@@ -26,7 +26,7 @@ _NOT_KEPT = "No cache is kept with labels, or while the model learns. Call model
 class CachedForward:
     """It stands around the model's entry, to which it gives the kind of run."""
 
-    entry: Entry
+    entry: CPForward
 
     @property
     def refusal(self) -> str | None:
@@ -43,8 +43,8 @@ class CachedForward:
         if "past_key_values" in arguments and "cache" not in arguments:
             arguments["cache"] = arguments.pop("past_key_values")
         scored = VARIANT_KEYWORD in arguments or bool({"labels", "shift_labels"} & arguments.keys())
-        learning = model.training and torch.is_grad_enabled()
-        if "cache" not in arguments and (scored or learning):
+        training = model.training and torch.is_grad_enabled()
+        if "cache" not in arguments and (scored or training):
             return without_cache(_NOT_KEPT, original, *args, **kwargs)
         if scored:
             raise ValueError("A context-parallel model takes labels or a cache, not both. Leave out the cache.")
@@ -60,7 +60,7 @@ class CachedForward:
         fields = dict(output) | {"cache": cache}
         if shards or tail:
             # Kernels need not agree to the last bit, and one bit can decide a token.
-            fields["logits"] = ranks_of(self.entry.wrapped.compiled).replica.broadcast(output.logits.clone())
+            fields["logits"] = parallel_dims_of(self.entry.wrapped.compiled).cp_tp.broadcast(output.logits.clone())
         output = type(output)(**fields)
         return output if as_dict else output.to_tuple()
 

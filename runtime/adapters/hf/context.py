@@ -14,7 +14,7 @@ from runtime.adapters.common.rng_streams import Streams
 
 RUN_KEYWORD = "seqplan_batch"
 
-Sight = Literal["all", "local", "none"]
+HeadInput = Literal["all", "local", "none"]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -31,7 +31,7 @@ class Run(Batch):
 
     inputs: dict[str, TextInputs]
     last: str
-    head_sees: Sight
+    head_sees: HeadInput
     streams: Streams
     key_masks: dict[str, Tensor] = field(default_factory=dict)
     biases: dict[nn.Module, nn.Module | None] = field(default_factory=dict)

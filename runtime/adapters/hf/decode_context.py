@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from planner import Plan
 from runtime.adapters.hf.context import Run
 from runtime.attn.decode.kv_cache import KVCache, cache_refusal
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import local_positions
 
 
@@ -51,7 +51,7 @@ class Prefill(Run):
         own = (places >= 0).nonzero()[:, 0]
         tail = x.new_zeros(*x.shape[:dim], self.tail, *x.shape[dim + 1 :])
         tail.index_copy_(dim, places[own].to(x.device), x.index_select(dim, own.to(x.device)))
-        return ranks_of(self.compiled).cp.all_reduce(tail)
+        return parallel_dims_of(self.compiled).cp.all_reduce(tail)
 
 
 @dataclass(eq=False, kw_only=True)

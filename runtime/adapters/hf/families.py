@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from runtime.adapters.common.batch_metadata import DESCRIPTIONS
-from runtime.adapters.hf.family_schema import Family, Stack
+from runtime.adapters.common.batch_metadata import PACKING_KWARGS
+from runtime.adapters.hf.family_schema import Backbone, Family
 from runtime.adapters.hf.heads import Head, RowHead, SpanHead, TokenHead, TwoHeads, capped_projection, projection
 from runtime.adapters.hf.input_shapes import tokens_of_audio, tokens_of_image
 from runtime.adapters.hf.t5_bias import BucketBias
@@ -35,13 +35,13 @@ _DECODER = Family(_decoder_heads())
 _GEMMA = Family(_decoder_heads(replace(_NEXT_TOKEN, vocabulary=capped_projection)))
 _EXPERTS = Family(_decoder_heads(replace(_NEXT_TOKEN, balanced=True)))
 
-_GPT2 = Stack(
+_GPT2 = Backbone(
     layers="h.*",
     splits=("inputs",),
     limits={"input_ids": "vocab_size", "token_type_ids": "vocab_size", "position_ids": "n_positions"},
 )
 
-_BERT = Stack(
+_BERT = Backbone(
     layers="encoder.layer.*",
     before=("embeddings",),
     limits={"input_ids": "vocab_size", "token_type_ids": "type_vocab_size", "position_ids": "max_position_embeddings"},
@@ -60,7 +60,7 @@ _BERT_HEADS: dict[str, Head] = {
     ),
 }
 
-_VIT = Stack(
+_VIT = Backbone(
     "vision",
     splits=("layers",),
     before=("embeddings",),
@@ -70,12 +70,12 @@ _VIT = Stack(
     pooler="pooler",
 )
 
-_T5_ENCODER = Stack(
+_T5_ENCODER = Backbone(
     "encoder",
     "encoder",
     "block.*",
     splits=("inputs",),
-    arguments=("input_ids", "inputs_embeds", *DESCRIPTIONS),
+    arguments=("input_ids", "inputs_embeds", *PACKING_KWARGS),
     bias=BucketBias,
 )
 _T5_DECODER = replace(
@@ -91,7 +91,7 @@ _T5_HEADS: dict[str, Head] = {
 }
 
 # Both begin at their layers, since all ranks must drop the same ones.
-_WHISPER_ENCODER = Stack(
+_WHISPER_ENCODER = Backbone(
     "audio",
     "encoder",
     splits=("layers",),
@@ -100,7 +100,7 @@ _WHISPER_ENCODER = Stack(
     unread=("attention_mask",),
     tokens=tokens_of_audio,
 )
-_WHISPER_DECODER = Stack(
+_WHISPER_DECODER = Backbone(
     "text",
     "decoder",
     splits=("layers",),

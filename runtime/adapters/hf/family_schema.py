@@ -14,7 +14,7 @@ Split = Literal["inputs", "layers"]
 
 
 @dataclass(frozen=True)
-class Stack:
+class Backbone:
     """A module that carries one sequence through its layers. Callers give it whole tensors and get whole ones back.
 
     module: its name in the base model. layers: a pattern over the names of its layers, from the stack.
@@ -54,7 +54,7 @@ class Family:
     """
 
     heads: Mapping[str, Head]
-    stacks: tuple[Stack, ...] = (Stack(),)
+    stacks: tuple[Backbone, ...] = (Backbone(),)
     prefix: str = "model"
     numpy_draws: str | None = None
     media: Media | None = None

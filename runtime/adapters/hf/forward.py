@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from planner.binding.bound_plan import Compiled
-from planner.ir.batch_shape import Row, Shape
-from planner.spec.schema import Attention
+from planner.backend import Attention, Compiled, Row, Shape
 from runtime.adapters.common.batch_metadata import TextInputs
 from runtime.adapters.common.rng_streams import Streams
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
@@ -28,7 +26,7 @@ from runtime.base.patching import Forward, by_keyword
 from runtime.base.rng import draw_seed, stream
 from runtime.comm.collectives import shared_input
 from runtime.comm.consistency import agreement
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.loss.cross_entropy import check_count
 from runtime.parallel.grad_sync import Averager
 from runtime.parallel.weight_sync import Weights
@@ -43,7 +41,7 @@ _OPTIONS = (
 )
 _COUNT = "num_items_in_batch"
 VARIANT_KEYWORD = "seqplan_variant"
-"""Takes the `forward` of an `Entry` that serves one call in place of the module's own, with another head or run.
+"""Takes the `forward` of an `CPForward` that serves one call in place of the module's own, with another head or run.
 
 It is not the entry itself, since FSDP2's mixed precision copies each dataclass among a module's arguments.
 """
@@ -85,7 +83,7 @@ class Wrapped:
 
     def probe(self, stacks: list[SplitStack], arguments: Arguments) -> None:
         """Try each stack at its first use, and again for as long as it fails."""
-        group = ranks_of(self.compiled).cp
+        group = parallel_dims_of(self.compiled).cp
         for found in stacks:
             # A stack that does not take token ids can be tried only on the input that it is given.
             if (
@@ -104,17 +102,17 @@ class Wrapped:
     def _with_general_mask(self, sequence: str) -> Compiled:
         """The plan for batches that bring a 4-D mask, which replaces the model's own."""
         if sequence not in self._general:
-            typed, update = self.compiled.root.typed, {"mask": "general", "window": None, "chunk": None}
+            user_spec, update = self.compiled.user_spec, {"mask": "general", "window": None, "chunk": None}
             attention = {
                 name: layer.model_copy(update=update if layer.sequence == sequence else {})
-                for name, layer in typed.attention.items()
+                for name, layer in user_spec.attention.items()
             }
-            self._general[sequence] = self.compiled.with_spec(typed.model_copy(update={"attention": attention}))
+            self._general[sequence] = self.compiled.with_spec(user_spec.model_copy(update={"attention": attention}))
         return self._general[sequence]
 
 
 @dataclass(eq=False)
-class Entry:
+class CPForward:
     """A module that a caller may call: the model, its base model or one of its stacks.
 
     stacks: those that it runs. head: None where it has none. fusion: where it runs towers before them.
@@ -133,10 +131,10 @@ class Entry:
         arguments = by_keyword(original, args, kwargs)
         if RUN_KEYWORD in arguments:
             return self._inside(arguments[RUN_KEYWORD], original, arguments)
-        model, head, ranks = self.module, self.head, ranks_of(self.wrapped.compiled)
+        model, head, parallel_dims = self.module, self.head, parallel_dims_of(self.wrapped.compiled)
         labels = () if head is None else head.labels
-        learning = model.training and torch.is_grad_enabled()
-        with agreement(ranks, with_replicas=learning or any(name in arguments for name in labels)) as agreed:
+        training = model.training and torch.is_grad_enabled()
+        with agreement(parallel_dims, with_replicas=training or any(name in arguments for name in labels)) as agreed:
             self._check(arguments)
             agreed.facts |= _facts(self.wrapped, model, arguments)
             fused = self.fusion.read(arguments) if self.fusion else None
@@ -145,10 +143,10 @@ class Entry:
             last = self.stacks[-1].stack.sequence
             bind = partial(self.wrapped.bind, inputs, unpadded=last if task.reads_padding else None)
             compiled = bind(towers=towers)
-        if self.fusion and fused and self.fusion.needs_blanks(compiled, learning=learning):
-            fused = self.fusion.with_blanks(fused, ranks.data)
+        if self.fusion and fused and self.fusion.needs_blanks(compiled, training=training):
+            fused = self.fusion.with_blanks(fused, parallel_dims.dp_cp)
             compiled = bind(towers=fused.shapes)
-        if learning:
+        if training:
             self.wrapped.weights.share()
         self.wrapped.probe(self.stacks, arguments)
         device = inputs[last].position_ids.device
@@ -159,7 +157,7 @@ class Entry:
             last=last,
             head_sees=task.sees,
             fuse=partial(self.fusion.embedded, fused) if self.fusion and fused else None,
-            streams=Streams(agreed.seed, ranks.data.index, device),
+            streams=Streams(agreed.seed, parallel_dims.dp_cp.index, device),
             key_masks={last: torch.from_numpy(inputs[last].real).to(device)} if task.reads_padding else {},
         )
         given = {name: self._shared(name, x) for name, x in arguments.items() if name not in (*labels, _COUNT)}
@@ -226,7 +224,7 @@ class Entry:
     def _shared(self, name: str, value: Any) -> Any:
         if name == "encoder_outputs":
             return (self._shared("", value[0]), *value[1:])
-        return shared_input(ranks_of(self.wrapped.compiled).cp, value) if isinstance(value, Tensor) else value
+        return shared_input(parallel_dims_of(self.wrapped.compiled).cp, value) if isinstance(value, Tensor) else value
 
 
 @dataclass(eq=False)
@@ -237,14 +235,14 @@ class OwnHead:
     module: nn.Module
 
     def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        model, ranks = self.module, ranks_of(self.wrapped.compiled)
-        learning = model.training and torch.is_grad_enabled()
-        with agreement(ranks, with_replicas=learning) as agreed:
+        model, parallel_dims = self.module, parallel_dims_of(self.wrapped.compiled)
+        training = model.training and torch.is_grad_enabled()
+        with agreement(parallel_dims, with_replicas=training) as agreed:
             arguments = by_keyword(original, args, kwargs)
             agreed.facts |= _facts(self.wrapped, model, {n: x for n, x in arguments.items() if isinstance(x, Tensor)})
             if "labels" in arguments:
                 self._refuse_own_loss()
-        if learning:
+        if training:
             self.wrapped.weights.share()
         with stream(agreed.seed, next(model.parameters()).device), _numpy_stream(self.wrapped.family, model):
             output = original(*args, **kwargs)
@@ -255,7 +253,7 @@ class OwnHead:
 
     def _refuse_own_loss(self) -> None:
         compiled, label = self.wrapped.compiled, f"{type(self.module).__name__} computes a loss of its own"
-        if ranks_of(compiled).data.size > ranks_of(compiled).cp.size:
+        if parallel_dims_of(compiled).dp_cp.size > parallel_dims_of(compiled).cp.size:
             raise ValueError(
                 f"{label}, which cannot be joined over replicas. Compute it from the outputs, or use dp 1."
             )

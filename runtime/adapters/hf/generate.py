@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList
 
 from runtime.adapters.hf.cached_forward import CachedForward, without_cache
-from runtime.adapters.hf.forward import Entry, OwnHead
+from runtime.adapters.hf.forward import CPForward, OwnHead
 from runtime.adapters.hf.heads import TokenHead
 from runtime.base.patching import Forward, by_keyword, override_forward
 from runtime.comm.consistency import agreement
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
 
@@ -24,14 +24,14 @@ _MEND = "Generate inside runtime.without_cp(model)."
 _ASSISTED = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
 
-def install_generation(entry: Entry | OwnHead) -> None:
+def install_generation(entry: CPForward | OwnHead) -> None:
     """entry: that of the outermost transformers model, whose forward has been overridden."""
     model: Any = entry.module
     if not isinstance(model, GenerationMixin):
         return
     generation = Generation(entry)
     override_forward(entry.module, generation.generate, "generate")
-    if isinstance(entry, Entry) and generation.refusal is None:
+    if isinstance(entry, CPForward) and generation.refusal is None:
         override_forward(entry.module, CachedForward(entry).forward)
         override_forward(entry.module, generation.stopping_criteria, "_get_stopping_criteria")
     else:
@@ -40,7 +40,7 @@ def install_generation(entry: Entry | OwnHead) -> None:
 
 @dataclass(eq=False)
 class Generation:
-    entry: Entry | OwnHead
+    entry: CPForward | OwnHead
 
     @property
     def refusal(self) -> str | None:
@@ -49,7 +49,7 @@ class Generation:
             return "is an encoder-decoder, whose cross-attention has no sharded KV cache"
         if len(entry.wrapped.compiled.spec.sequences) > 1:
             return "reads other sequences beside its text, which generation does not split"
-        if not (isinstance(entry, Entry) and isinstance(entry.head, TokenHead) and entry.head.shifts):
+        if not (isinstance(entry, CPForward) and isinstance(entry.head, TokenHead) and entry.head.shifts):
             return "has a head of its own, to which a sharded KV cache cannot be handed"
         return None
 
@@ -57,8 +57,8 @@ class Generation:
         model: Any = self.entry.module
         if self.refusal:
             raise ValueError(f"A context-parallel {type(model).__name__} cannot generate: it {self.refusal}. {_MEND}")
-        ranks = ranks_of(self.entry.wrapped.compiled)
-        with agreement(ranks, with_replicas=False) as agreed:
+        parallel_dims = parallel_dims_of(self.entry.wrapped.compiled)
+        with agreement(parallel_dims, with_replicas=False) as agreed:
             arguments = by_keyword(original, args, kwargs)
             options: dict[str, Any] = {}
             for config in filter(None, (model.generation_config, arguments.get("generation_config"))):
@@ -68,18 +68,18 @@ class Generation:
                 raise ValueError(f"{assisted[0]} asks for assisted generation, which crops the cache. {_MEND}")
             if (kind := options.get("cache_implementation")) not in (None, "dynamic", "hybrid"):
                 raise ValueError(f"cache_implementation is {kind}, which cannot be split. Pass None for it.")
-            if ranks.dp > 1 and (ranks.lockstep or any(map(is_fully_sharded, model.modules()))):
+            if parallel_dims.dp > 1 and (parallel_dims.lockstep or any(map(is_fully_sharded, model.modules()))):
                 if options.get("synced_gpus") is False:
                     raise ValueError("With sharded weights all replicas must take as many steps. Remove synced_gpus.")
                 arguments["synced_gpus"] = True
             # The first rank's clock and criteria decide when to stop, so the others' need not be equal.
             plain = {n: x for n, x in options.items() if isinstance(x, Tensor | int | float | str) and n != "max_time"}
             agreed.facts |= dict(sorted(plain.items()))
-        with _first_ranks_draws(ranks.replica, model.device):
+        with _first_ranks_draws(parallel_dims.cp_tp, model.device):
             return original(**kwargs | arguments)
 
     def stopping_criteria(self, original: Forward, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
-        return _FirstRankStops(original(*args, **kwargs), ranks_of(self.entry.wrapped.compiled).replica)
+        return _FirstRankStops(original(*args, **kwargs), parallel_dims_of(self.entry.wrapped.compiled).cp_tp)
 
 
 class _FirstRankStops(StoppingCriteriaList):

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runtime.adapters.common.batch_metadata import TextInputs, check_range, check_shape
-from runtime.adapters.hf.context import Run, Sight
-from runtime.base.online_softmax import wide
-from runtime.comm.mesh import ranks_of
+from runtime.adapters.hf.context import HeadInput, Run
+from runtime.base.online_softmax import accum_dtype
+from runtime.comm.mesh import parallel_dims_of
 from runtime.loss import linear_cross_entropy
 from runtime.loss.auxiliary import balance_loss, joined_mean
 from runtime.loss.cross_entropy import Count, global_loss
@@ -30,7 +30,7 @@ class Task:
     """What a batch asks of a head. reads_padding: the result depends on the outputs at padded positions."""
 
     targets: tuple[Tensor, ...] = ()
-    sees: Sight = "all"
+    sees: HeadInput = "all"
     reads_padding: bool = False
 
 
@@ -105,7 +105,7 @@ class TokenHead:
         targets = inputs.targets(arguments, shift=self.shifts, ignore_index=ignore_index, classes=self._classes(model))
         kept = arguments.get("logits_to_keep", 0)
         chunked = targets is not None and model.training and self.vocabulary is not None
-        sees: Sight = "all" if isinstance(kept, Tensor) or kept else "none" if chunked else "local"
+        sees: HeadInput = "all" if isinstance(kept, Tensor) or kept else "none" if chunked else "local"
         return Task(() if targets is None else (targets,), sees)
 
     def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
@@ -132,11 +132,11 @@ class TokenHead:
         return classes
 
     def _balance(self, model: Any, run: Run, *, joined: bool) -> Tensor:
-        ranks, routers = ranks_of(run.compiled), run.handed["router_logits"]
+        parallel_dims, routers = parallel_dims_of(run.compiled), run.handed["router_logits"]
         real = run.held(torch.from_numpy(run.inputs[run.last].real).to(routers[0].device), run.last)
         joined |= model.training and torch.is_grad_enabled()
         logits = [run.held(layer, run.last)[real] for layer in routers]
-        return balance_loss(ranks.data if joined else ranks.cp, logits, model.num_experts_per_tok)
+        return balance_loss(parallel_dims.dp_cp if joined else parallel_dims.cp, logits, model.num_experts_per_tok)
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class RowHead:
         if not task.targets:
             return {}
         logits, problem = output[self.field], self._problem(model)
-        logits, targets = logits.to(wide(logits.dtype)), task.targets[0].to(logits.device)
+        logits, targets = logits.to(accum_dtype(logits.dtype)), task.targets[0].to(logits.device)
         if problem == "single_label_classification":
             losses = _class_losses(logits, targets, run.compiled.spec.loss.ignore_index)
         else:
@@ -257,7 +257,7 @@ class TwoHeads:
 
 def _class_losses(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     counted = targets != ignore_index
-    return F.cross_entropy(logits[counted].to(wide(logits.dtype)), targets[counted], reduction="none")
+    return F.cross_entropy(logits[counted].to(accum_dtype(logits.dtype)), targets[counted], reduction="none")
 
 
 def _one_for_each_row(name: str, labels: Any, size: tuple[int, ...]) -> Tensor:

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from planner.spec.hf_text import pair_of
-from runtime.adapters.common.batch_metadata import DESCRIPTIONS
+from planner.backend import pair_of
+from runtime.adapters.common.batch_metadata import PACKING_KWARGS
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
-TOKEN_ARGUMENTS = (*PER_TOKEN, "position_ids", *DESCRIPTIONS)
+TOKEN_ARGUMENTS = (*PER_TOKEN, "position_ids", *PACKING_KWARGS)
 
 
 def checked(name: str, tensor: object, dims: int) -> Tensor:
@@ -28,8 +28,8 @@ def tokens_of_text(config: Any, arguments: dict[str, Any]) -> Tensor:
 
 def tokens_of_image(config: Any, arguments: dict[str, Any]) -> Tensor:
     """One for each patch, after the class token."""
-    pixels, (high, wide) = checked("pixel_values", arguments.get("pixel_values"), 4), pair_of(config.patch_size)
-    return pixels.new_empty(len(pixels), (pixels.shape[2] // high) * (pixels.shape[3] // wide) + 1, 0)
+    pixels, (high, accum_dtype) = checked("pixel_values", arguments.get("pixel_values"), 4), pair_of(config.patch_size)
+    return pixels.new_empty(len(pixels), (pixels.shape[2] // high) * (pixels.shape[3] // accum_dtype) + 1, 0)
 
 
 def tokens_of_audio(config: Any, arguments: dict[str, Any]) -> Tensor:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.adapters.common.batch_metadata import TextInputs, check_range, check_shape
-from runtime.adapters.hf.family_schema import Stack
+from runtime.adapters.hf.family_schema import Backbone
 from runtime.adapters.hf.input_shapes import checked
 
 Arguments = dict[str, Any]
@@ -15,7 +15,7 @@ Arguments = dict[str, Any]
 _TABLES = {"input_ids": "the vocabulary", "position_ids": "the model's position table"}
 
 
-def argument_names(stacks: Sequence[Stack]) -> list[str]:
+def argument_names(stacks: Sequence[Backbone]) -> list[str]:
     """What a module that runs these stacks takes for them."""
     names = [_prefix(stack, stacks) + name for stack in stacks for name in (*stack.arguments, *stack.unread)]
     if stacks[-1].memory:
@@ -36,7 +36,7 @@ def with_decoder_ids(config: Any, arguments: Arguments, source: str, ignore_inde
     return arguments | {"decoder_input_ids": ids.masked_fill(ids == ignore_index, config.pad_token_id)}
 
 
-def read_sequences(config: Any, stacks: Sequence[Stack], arguments: Arguments) -> dict[str, TextInputs]:
+def read_sequences(config: Any, stacks: Sequence[Backbone], arguments: Arguments) -> dict[str, TextInputs]:
     inputs = {}
     for stack in stacks:
         prefix = _prefix(stack, stacks)
@@ -73,5 +73,5 @@ def flat_choices(arguments: Arguments, names: Sequence[str]) -> Arguments:
     }
 
 
-def _prefix(stack: Stack, stacks: Sequence[Stack]) -> str:
+def _prefix(stack: Backbone, stacks: Sequence[Backbone]) -> str:
     return "decoder_" if stack.memory and stacks[1:] else ""

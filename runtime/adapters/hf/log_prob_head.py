@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runtime.adapters.common.batch_metadata import TextInputs
 from runtime.adapters.hf.context import Run
-from runtime.adapters.hf.forward import VARIANT_KEYWORD, Entry
+from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
 from runtime.adapters.hf.heads import Arguments, Task, TokenHead
 from runtime.base.patching import overrides_in
 from runtime.loss.cross_entropy import Count
@@ -46,7 +46,7 @@ class LogProbHead(TokenHead):
 def run_log_probs(model: nn.Module, batch: Arguments, *, temperature: float, entropy: bool) -> Tensor:
     """[rows, tokens, 1 or 2]. The outermost module is called, so that its wrappers and hooks do their work."""
     owners = [getattr(override.run, "__self__", None) for override in overrides_in(model)]
-    entry = next((owner for owner in owners if isinstance(owner, Entry) and owner.head is not None), None)
+    entry = next((owner for owner in owners if isinstance(owner, CPForward) and owner.head is not None), None)
     if entry is None or not isinstance(entry.head, TokenHead) or entry.head.vocabulary is None:
         raise ValueError(
             f"{type(model).__name__} has no language head of transformers' own, so its logits cannot be made in "

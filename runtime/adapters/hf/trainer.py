@@ -12,11 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from planner.binding.bound_plan import Compiled
-from planner.spec.schema import Loss
+from planner.backend import Compiled, Loss
 from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import cut_like, holds_dtensors
-from runtime.comm.mesh import Ranks, ranks_of
+from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.parallel.state_dict import on_host, whole_state
 
 _IGNORED = -100
@@ -24,7 +23,7 @@ _IGNORED = -100
 
 def check_trainer(compiled: Compiled, trainer: Any, *, wrapped: bool) -> None:
     """wrapped: its model is context-parallel already."""
-    args, topology, ranks = trainer.args, compiled.spec.topology, ranks_of(compiled)
+    args, topology, parallel_dims = trainer.args, compiled.spec.topology, parallel_dims_of(compiled)
     loading, cuts = trainer.accelerator.dataloader_config, topology.weights == "sharded" or topology.tp > 1
     own_axes = "Remove it, and set topology.weights and topology.tp in the spec."
     refusals = {
@@ -39,12 +38,13 @@ def check_trainer(compiled: Compiled, trainer: Any, *, wrapped: bool) -> None:
         "has auto_find_batch_size, under which ranks would part ways. Remove it.": args.auto_find_batch_size,
         "has eval_use_gather_object, which counts a sample for each rank. Remove it.": args.eval_use_gather_object,
         "has dispatch_batches, which gives each rank its own batch. Remove it.": loading.dispatch_batches,
-        "has even_batches off, so a replica may run out early. Turn it on.": ranks.dp > 1 and not loading.even_batches,
+        "has even_batches off, so a replica may run out early. Turn it on.": parallel_dims.dp > 1
+        and not loading.even_batches,
         "rebalances batches over all ranks. Use another train_sampling_strategy.": (
             getattr(args, "train_sampling_strategy", None) == "batch_rebalance"
         ),
         "has average_tokens_across_devices off, but the loss is joined over replicas. Turn it on.": (
-            ranks.dp > 1 and not args.average_tokens_across_devices
+            parallel_dims.dp > 1 and not args.average_tokens_across_devices
         ),
         "counts the targets itself, which the spec's `loss` cannot change. Remove that section.": (
             compiled.spec.loss != Loss()
@@ -54,12 +54,12 @@ def check_trainer(compiled: Compiled, trainer: Any, *, wrapped: bool) -> None:
             cuts and not wrapped and trainer.optimizer is not None
         ),
         f"would copy the model to {args.n_gpu} devices. Start one process for each, with torchrun.": args.n_gpu > 1,
-        f"sees {args.world_size} of the {ranks.everyone.size} ranks. Without an accelerator, pass use_cpu=True.": (
-            args.world_size != ranks.everyone.size
+        f"sees {args.world_size} of the {parallel_dims.world.size} ranks. Without an accelerator, pass use_cpu=True.": (
+            args.world_size != parallel_dims.world.size
         ),
         "deals batches to runs of consecutive ranks. Put the mesh's dp axes first.": (
-            ranks.rank // ranks.replica.size != ranks.dp_index
-            or max(ranks.replica.members) - min(ranks.replica.members) >= ranks.replica.size
+            parallel_dims.rank // parallel_dims.cp_tp.size != parallel_dims.dp_index
+            or max(parallel_dims.cp_tp.members) - min(parallel_dims.cp_tp.members) >= parallel_dims.cp_tp.size
         ),
     }
     if reason := next((text for text, applies in refusals.items() if applies), None):
@@ -67,43 +67,45 @@ def check_trainer(compiled: Compiled, trainer: Any, *, wrapped: bool) -> None:
 
 
 def fit_trainer(compiled: Compiled, trainer: Any) -> None:
-    ranks, accelerator, own = ranks_of(compiled), trainer.accelerator, type(trainer)
+    parallel_dims, accelerator, own = parallel_dims_of(compiled), trainer.accelerator, type(trainer)
     # The caller's subclass comes first, so that its calls of super() arrive here.
     trainer.__class__ = type(own.__name__, (_OnReplicas,) if own is Trainer else (own, _OnReplicas), {})
-    trainer._seqplan_ranks = ranks
+    trainer._seqplan_ranks = parallel_dims
     trainer.args.average_tokens_across_devices = True
     accelerator.prepare_model = Override(accelerator.prepare_model, _without_ddp)
-    if ranks.replica.size > 1:
-        grid = torch.arange(ranks.everyone.size).view(ranks.dp, -1)
+    if parallel_dims.cp_tp.size > 1:
+        grid = torch.arange(parallel_dims.world.size).view(parallel_dims.dp, -1)
         # accelerate reads only the sizes of these axes.
-        handles: list[Any] = [ranks.data.handle or ranks.replica.handle, ranks.replica.handle]
+        handles: list[Any] = [parallel_dims.dp_cp.handle or parallel_dims.cp_tp.handle, parallel_dims.cp_tp.handle]
         mesh = DeviceMesh.from_group(handles, "cpu", grid, mesh_dim_names=("dp_replicate", "cp"))
         accelerator._prepare_device_mesh = lambda: mesh
         accelerator.dataloader_config.dispatch_batches = False
-        accelerator.prepare_data_loader = Override(accelerator.prepare_data_loader, partial(_seeding_alike, ranks))
-        accelerator.gather = Override(accelerator.gather, partial(_from_replicas, ranks))
+        accelerator.prepare_data_loader = Override(
+            accelerator.prepare_data_loader, partial(_seeding_alike, parallel_dims)
+        )
+        accelerator.gather = Override(accelerator.gather, partial(_from_replicas, parallel_dims))
 
 
 def _without_ddp(original: Forward, model: Any, device_placement: bool | None = None, **_: bool) -> Any:
     return original(model, device_placement=device_placement, evaluation_mode=True)
 
 
-def _seeding_alike(ranks: Ranks, original: Forward, loader: Any, *args: Any, **kwargs: Any) -> Any:
+def _seeding_alike(parallel_dims: ParallelDims, original: Forward, loader: Any, *args: Any, **kwargs: Any) -> Any:
     """The workers of a replica's ranks must make the same random changes to a sample."""
     if "rank" in getattr(loader.worker_init_fn, "keywords", ()):
-        loader.worker_init_fn = partial(loader.worker_init_fn, rank=ranks.dp_index)
+        loader.worker_init_fn = partial(loader.worker_init_fn, rank=parallel_dims.dp_index)
     return original(loader, *args, **kwargs)
 
 
-def _from_replicas(ranks: Ranks, original: Forward, tensor: Any) -> Any:
+def _from_replicas(parallel_dims: ParallelDims, original: Forward, tensor: Any) -> Any:
     def first_of_each(x: Tensor) -> Tensor:
-        return torch.cat(x.tensor_split(ranks.everyone.size)[:: ranks.replica.size])
+        return torch.cat(x.tensor_split(parallel_dims.world.size)[:: parallel_dims.cp_tp.size])
 
     return recursively_apply(first_of_each, original(tensor))
 
 
 class _OnReplicas(Trainer):
-    _seqplan_ranks: Ranks
+    _seqplan_ranks: ParallelDims
     _seqplan_state: dict[str, Any] | None = None
     optimizer: Any
     lr_scheduler: Any
@@ -111,7 +113,7 @@ class _OnReplicas(Trainer):
 
     def get_tp_size(self) -> int:
         """To Trainer, the ranks that share a batch. Its `get_cp_size` would also scale the loss."""
-        return self._seqplan_ranks.replica.size
+        return self._seqplan_ranks.cp_tp.size
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return super().floating_point_ops(inputs) // self.get_tp_size()
@@ -125,16 +127,16 @@ class _OnReplicas(Trainer):
 
     def _ignore_repeats(self, batch: Any) -> None:
         """accelerate fills the last batch of an epoch with samples from the first."""
-        state, ranks = self.accelerator.gradient_state, self._seqplan_ranks
-        if ranks.dp == 1 or not state.end_of_dataloader or state.remainder <= 0 or self.compute_loss_func:
+        state, parallel_dims = self.accelerator.gradient_state, self._seqplan_ranks
+        if parallel_dims.dp == 1 or not state.end_of_dataloader or state.remainder <= 0 or self.compute_loss_func:
             return
         for name in ("labels", "shift_labels"):
             if isinstance(labels := batch.get(name), Tensor) and labels.dtype == torch.int64 and len(labels):
-                rows = state.active_dataloader.total_batch_size // ranks.dp
+                rows = state.active_dataloader.total_batch_size // parallel_dims.dp
                 # A collator that packs the samples into one row leaves no row to ignore.
                 if len(labels) == rows and getattr(self.model.config, "problem_type", None) != "regression":
                     batch[name] = labels.clone()
-                    batch[name][max(state.remainder - ranks.dp_index * rows, 0) :] = _IGNORED
+                    batch[name][max(state.remainder - parallel_dims.dp_index * rows, 0) :] = _IGNORED
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

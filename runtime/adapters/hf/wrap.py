@@ -7,16 +7,13 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-from planner.binding.bound_plan import Compiled
-from planner.errors import either
-from planner.spec.hf_config import describe
-from planner.spec.schema import Spec
+from planner.backend import Compiled, Spec, describe, either
 from runtime.adapters.common.gathered import TOKEN_MIXERS
 from runtime.adapters.hf.attention_interface import switch_attention
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.families import FAMILIES
-from runtime.adapters.hf.family_schema import Family, Split, Stack
-from runtime.adapters.hf.forward import Entry, OwnHead, Wrapped
+from runtime.adapters.hf.family_schema import Backbone, Family, Split
+from runtime.adapters.hf.forward import CPForward, OwnHead, Wrapped
 from runtime.adapters.hf.generate import install_generation
 from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
 from runtime.adapters.hf.input_shapes import PER_TOKEN
@@ -55,13 +52,13 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     switch_attention(model)
     own_head = head is None and not (model is model.base_model and _is_base_model(model))
     wrapped = Wrapped(compiled, family, weights, Averager.of(compiled, outer), own_head)
-    entries: dict[nn.Module, Entry | OwnHead] = {}
+    entries: dict[nn.Module, CPForward | OwnHead] = {}
     if _is_base_model(model.base_model):
-        entries[model.base_model] = Entry(wrapped, model.base_model, stacks, fusion=fusion)
-    entries[model] = OwnHead(wrapped, model) if own_head else Entry(wrapped, model, stacks, head, fusion=fusion)
+        entries[model.base_model] = CPForward(wrapped, model.base_model, stacks, fusion=fusion)
+    entries[model] = OwnHead(wrapped, model) if own_head else CPForward(wrapped, model, stacks, head, fusion=fusion)
     for stack in stacks:
         stack.install()
-        entries[stack.module] = Entry(wrapped, stack.module, [stack])
+        entries[stack.module] = CPForward(wrapped, stack.module, [stack])
     for module, entry in entries.items():
         override_forward(module, entry.forward)
     install_generation(entries[model])
@@ -129,7 +126,7 @@ def _find_stacks(spec: Spec, model: PreTrainedModel, family: Family) -> list[Spl
     return stacks
 
 
-def _split_of(spec: Spec, stack: Stack, module: nn.Module, name: str, layers: list[nn.Module]) -> Split:
+def _split_of(spec: Spec, stack: Backbone, module: nn.Module, name: str, layers: list[nn.Module]) -> Split:
     patterns = spec.sequences[stack.sequence].modules
     if patterns is None:
         return stack.splits[0]

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.binding.bound_plan import Compiled
-from planner.spec.lengths import documents_between
+from planner.backend import Compiled, documents_between
 
 
 def token_dims(compiled: Compiled, name: str) -> dict[int, str]:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from planner.binding.bound_plan import Compiled
-from planner.errors import suggest
+from planner.backend import Compiled, suggest
 from runtime.adapters.common.gathered import TOKEN_MIXERS
 from runtime.adapters.module.inputs import token_dims
 from runtime.base.patching import matching
@@ -14,7 +13,7 @@ from runtime.base.patching import matching
 
 @dataclass(frozen=True)
 class Structure:
-    """For each module that the spec names: its kind of attention, or the sequence that it splits or gathers."""
+    """For each module that the spec names: its layer type, or the sequence that it splits or gathers."""
 
     kinds: dict[nn.Module, str]
     sharded: dict[nn.Module, str]

@@ -11,7 +11,7 @@ from runtime.adapters.module.op_call import Call, NeedsWholeError, mapped, note_
 from runtime.adapters.module.placement import Place
 from runtime.adapters.module.sharded_tensor import Shard, local, placed, split, whole, whole_shape
 from runtime.base.rng import derive_seed, draw_seed, stream
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 
 
 def ndim(x: Tensor) -> int:
@@ -70,7 +70,7 @@ def random(call: Call) -> Any:
         return pointwise(call)
     if call.kwargs.get("generator") is not None:
         raise NeedsWholeError
-    seed = derive_seed(draw_seed(), ranks_of(lead.place.run.batch.compiled).data.index)
+    seed = derive_seed(draw_seed(), parallel_dims_of(lead.place.run.batch.compiled).dp_cp.index)
     shared = torch.default_generator.get_state()
     with stream(seed, local(lead).device):
         result = pointwise(call)
@@ -137,8 +137,8 @@ def embedding(call: Call) -> Any:
 def check_indices(indices: Shard, low: int, count: int, table: str, ignored: int | None = None) -> None:
     """A lookup past the end of a table would fail only on the rank that holds the token."""
     values = whole(indices)
-    strays = (values < low) | (values >= count)
-    if len(found := values[strays if ignored is None else strays & (values != ignored)]):
+    out_of_range = (values < low) | (values >= count)
+    if len(found := values[out_of_range if ignored is None else out_of_range & (values != ignored)]):
         raise IndexError(f"{indices.place.run.where()} looks up {int(found[0])}, but {table} has {count} entries.")
 
 

@@ -9,7 +9,7 @@ from runtime.adapters.module.placement import Run
 from runtime.base.torch_internals import in_backward, next_node_number, running_node_number
 
 
-class Recall:
+class RecomputeContext:
     """Autograd numbers its nodes as it makes them, so a recomputation belongs to the forward that made its node."""
 
     def __init__(self) -> None:

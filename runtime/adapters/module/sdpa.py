@@ -1,4 +1,4 @@
-"""`F.scaled_dot_product_attention` on shards, checked against the spec's kinds of attention."""
+"""`F.scaled_dot_product_attention` on shards, checked against the spec's layer types."""
 
 import warnings
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
+from planner.backend import Compiled
 from runtime.adapters.module.op_call import Call, NeedsWholeError
 from runtime.adapters.module.placement import Place, Run
 from runtime.adapters.module.sharded_tensor import Shard, local, placed, split, whole, whole_shape
@@ -100,7 +100,7 @@ class NoWeights:
 
 
 def _kinds(run: Run, modules: list[nn.Module]) -> list[str]:
-    """The kinds of attention that a call in these modules may be."""
+    """The layer types that a call in these modules may be."""
     layers, kinds = run.batch.compiled.spec.attention, run.batch.kinds
     if named := [kinds[module] for module in modules if module in kinds]:
         return named[:1]
@@ -174,12 +174,12 @@ def _objection(compiled: Compiled, name: str, mask: _Mask, shapes: list[torch.Si
     if mask.causal and layer.mask != "causal":
         return f"It passes is_causal=True, but {at}.mask is {layer.mask}. Write `mask: causal`."
 
-    def shows(near: int, far: int) -> bool:
+    def shows(min_offset: int, max_offset: int) -> bool:
         """Whether any visible pair has near <= query - key <= far."""
-        near, far = max(near, 0 if mask.causal else 1 - k[-2]), min(far, q[-2] - 1)
-        if near > far or mask.visible is None:
-            return near <= far
-        return bool(mask.visible.any(0).any(0).expand(q[-2], k[-2]).tril(-near).triu_(-far).any())
+        min_offset, max_offset = max(min_offset, 0 if mask.causal else 1 - k[-2]), min(max_offset, q[-2] - 1)
+        if min_offset > max_offset or mask.visible is None:
+            return min_offset <= max_offset
+        return bool(mask.visible.any(0).any(0).expand(q[-2], k[-2]).tril(-min_offset).triu_(-max_offset).any())
 
     if layer.mask == "causal" and shows(-k[-2], -1):
         return f"It lets a query see later keys, but {at}.mask is causal, the default. Write `mask: full`."
@@ -202,6 +202,10 @@ def _with_mask(compiled: Compiled, name: str, mask: _Mask) -> tuple[Compiled, Te
     return (planned, None) if same else (compiled, mask.visible)
 
 
+class _Reported(set[str]):
+    """The gathering operations that a warning has named."""
+
+
 def _report_mixing(run: Run, sequences: tuple[str, str]) -> None:
     """Gathering after the last attention is a head's business. Before it, it costs memory and joins documents."""
     for sequence in sequences:
@@ -210,7 +214,7 @@ def _report_mixing(run: Run, sequences: tuple[str, str]) -> None:
         mend = f"Name the module in sequences.{sequence}.gather"
         if run.is_packed(sequence):
             raise ValueError(f"{operation} may mix tokens across packed documents. {mend}, to run it on each alone.")
-        reported = run.batch.compiled.root.notes.setdefault("gathered operations", set())
+        reported = run.batch.compiled.plan_state.get(_Reported)
         if not reported:
             reported.add(operation)
             warnings.warn(f"{operation} runs on the gathered sequence. {mend} if that is meant.", stacklevel=2)

@@ -29,7 +29,7 @@ def projections(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-class Passage:
+class UnwrapShardHook:
     """Its hooks enclose those of DTensor."""
 
     def __init__(self, module: nn.Module) -> None:

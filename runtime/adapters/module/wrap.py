@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from planner.binding.bound_plan import Compiled
+from planner.backend import Compiled
 from runtime.adapters.common.forward_context import Batch
 from runtime.adapters.common.gathered import run_gathered
 from runtime.adapters.module import inputs
@@ -16,7 +16,7 @@ from runtime.adapters.module.match_spec import Structure
 from runtime.adapters.module.op_call import mapped, tensors_in
 from runtime.adapters.module.outputs import whole_outputs
 from runtime.adapters.module.placement import Place, Run
-from runtime.adapters.module.recompute_context import Recall
+from runtime.adapters.module.recompute_context import RecomputeContext
 from runtime.adapters.module.sdpa_guard import guard
 from runtime.adapters.module.sharded_tensor import NOT_COMPILED, Shard, local, placed, split, whole, whole_shape
 from runtime.base.patching import Forward, override_forward
@@ -24,7 +24,7 @@ from runtime.base.rng import stream
 from runtime.base.torch_internals import in_backward, under_compile
 from runtime.comm.collectives import shared_input
 from runtime.comm.consistency import agreement
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.grad_sync import Averager
 from runtime.parallel.weight_sync import Weights
 
@@ -37,7 +37,7 @@ def wrap_plain(compiled: Compiled, model: nn.Module) -> None:
 class PlainModel:
     def __init__(self, compiled: Compiled, model: nn.Module, structure: Structure) -> None:
         self._compiled, self._model, self._structure = compiled, model, structure
-        self._weights, self._recall = Weights(compiled, model), Recall()
+        self._weights, self._recall = Weights(compiled, model), RecomputeContext()
 
     def install(self) -> None:
         self._weights.share()
@@ -58,15 +58,15 @@ class PlainModel:
     def _forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if under_compile():
             raise ValueError(NOT_COMPILED)
-        model, ranks = self._model, ranks_of(self._compiled)
-        learning = model.training and torch.is_grad_enabled()
-        with agreement(ranks, with_replicas=learning) as agreed:
+        model, parallel_dims = self._model, parallel_dims_of(self._compiled)
+        training = model.training and torch.is_grad_enabled()
+        with agreement(parallel_dims, with_replicas=training) as agreed:
             call = inspect.signature(original).bind(*mapped(whole, args), **mapped(whole, kwargs))
             arguments = {name: value for name, value in (call.arguments | call.kwargs).items() if value is not None}
             compiled = inputs.bind(self._compiled, arguments)
             agreed.facts |= {"the plan": self._fingerprint, "training mode": model.training}
             agreed.facts |= {"grad mode": torch.is_grad_enabled(), **_facts(arguments)}
-        if learning:
+        if training:
             self._weights.share()
         names = {module: name for name, module in model.named_modules()}
         run = Run(Batch(compiled, self._structure.kinds), names, self._recall.count)
@@ -90,7 +90,7 @@ class PlainModel:
         """An argument as the model gets it. Masks stay whole, since attention needs all of them."""
         compiled = run.batch.compiled
         if any(x.requires_grad for x in tensors_in(value)):
-            value = mapped(partial(shared_input, ranks_of(compiled).cp), value)
+            value = mapped(partial(shared_input, parallel_dims_of(compiled).cp), value)
         dims = inputs.token_dims(compiled, name) if name in compiled.spec.tensors and value is not None else {}
         if len(dims) != 1 or value.dtype == torch.bool or "mask" in name:
             return value

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from runtime.attn.decode.local_cache import Held
-from runtime.base.online_softmax import Partial, wide
+from runtime.base.online_softmax import Partial, accum_dtype
 from runtime.comm.transport import Group
-from runtime.kernels.score_mod import ModuleBias, Scores
+from runtime.kernels.score_mod import ModuleBias, ScoreMod
 
 _QUERY_BLOCK = 128
 # The most pairs in a block of scores, and the most keys that are widened at a time.
@@ -39,9 +39,9 @@ class Reach(NamedTuple):
         return seen
 
 
-def attend_held(q: Tensor, new: range, held: Held, reach: Reach, options: Scores) -> Partial:
+def attend_held(q: Tensor, new: range, held: Held, reach: Reach, options: ScoreMod) -> Partial:
     """The result over this rank's keys, for q [rows, heads, tokens, dim] at the positions `new`."""
-    dtype, size = wide(q.dtype), q.shape[:3]
+    dtype, size = accum_dtype(q.dtype), q.shape[:3]
     result = Partial(
         q.new_zeros(*size, held.values.shape[3], dtype=dtype), q.new_full((*size, 1), -torch.inf, dtype=dtype)
     )
@@ -66,10 +66,10 @@ def attend_held(q: Tensor, new: range, held: Held, reach: Reach, options: Scores
                 visible = visible & _columns(options.mask, queries, at)
             scores.masked_fill_(~visible, -torch.inf)
             # The clamp keeps a row of -inf from becoming nan. Its weights are then 0, and its lse -inf.
-            peak = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
-            total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
+            row_max = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
+            total = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
             out = (scores.view(*k.shape[:2], -1, k.shape[2]) @ v).view(*block.shape[:3], -1) / total.clamp(min=1)
-            result.part(slice(None), slice(None), queries).merge(out, total.log_().add_(peak))
+            result.part(slice(None), slice(None), queries).merge(out, total.log_().add_(row_max))
     return result
 
 

@@ -6,16 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.errors import either
-from planner.plan import compiled_of
+from planner.backend import Compiled, compiled_of, either
 from runtime.attn.api import _ORDERS, _canonical
 from runtime.attn.arguments import read_bias, read_mask, read_number, read_sinks
 from runtime.attn.decode.attend import Reach, attend_held, merged
 from runtime.attn.decode.local_cache import Held
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import check_local_tokens, local_positions
-from runtime.kernels.score_mod import Scores
+from runtime.kernels.score_mod import ScoreMod
 
 _BATCHED_ORDERS = ("bhsd", "bshd", "sbhd")
 
@@ -24,7 +22,7 @@ class KVCache:
     """One attention layer's keys and values, split over the ranks. They never move, and carry no gradient.
 
     plan: bound to the prompt. k, v: this rank's shards of the prompt, as `runtime.attention` took them.
-    name: the kind of attention, where the spec has several.
+    name: the layer type, where the spec has several.
     order: `bhsd`, `bshd` or `sbhd`, for these tensors and all later ones.
     """
 
@@ -36,7 +34,7 @@ class KVCache:
         if order not in _BATCHED_ORDERS:
             raise ValueError(f"order is {order!r}. Use {either(_BATCHED_ORDERS)}.")
         k, v = _heads_first("k", k, order).detach(), _heads_first("v", v, order).detach()
-        if k.shape[:3] != v.shape[:3] or compiled.batch not in (None, len(k)):
+        if k.shape[:3] != v.shape[:3] or compiled.batch_size not in (None, len(k)):
             raise ValueError(
                 f"As [batch, heads, tokens, dim], k is {list(k.shape)} and v is {list(v.shape)}. They need the same "
                 "heads and tokens, and the rows that the plan is bound to."
@@ -114,9 +112,9 @@ class KVCache:
     ) -> Tensor:
         """On [batch, heads, tokens, dim]. compare: check that the ranks were given the same queries."""
         self._check(q, k, v)
-        group, new = ranks_of(self._compiled).cp, range(self._length, self._length + q.shape[2])
+        group, new = parallel_dims_of(self._compiled).cp, range(self._length, self._length + q.shape[2])
         whole = (*q.shape[:3], new.stop)
-        scores = Scores(
+        scores = ScoreMod(
             scale=1 / math.sqrt(q.shape[3]) if scale is None else read_number("scale", scale, "a finite number"),
             softcap=None if softcap is None else read_number("softcap", softcap, "above 0, or None", lambda c: c > 0),
             bias=read_bias(bias, whole, q.device),

@@ -20,7 +20,7 @@ class BandMasks:
     def of(self, strip: Tile) -> Tensor:
         """[queries, keys]: 0 between the two diagonals, and -inf outside."""
         corner = strip.q0 - strip.k0
-        form = (strip.q1 - strip.q0, strip.k1 - strip.k0, corner - strip.far, corner - strip.near)
+        form = (strip.q1 - strip.q0, strip.k1 - strip.k0, corner - strip.max_offset, corner - strip.min_offset)
         if form not in self._views:
             self._views[form] = self._view(*form)
         return self._views[form]

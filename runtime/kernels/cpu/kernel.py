@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from planner.ir.bands import ALL_ROWS
-from runtime.base.online_softmax import Partial, wide
+from planner.backend import ALL_ROWS
+from runtime.base.online_softmax import Partial, accum_dtype
 from runtime.kernels.accumulators import Result
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
 from runtime.kernels.cpu.band_masks import BandMasks
-from runtime.kernels.cpu.tiling import Piece, Run, runs
+from runtime.kernels.cpu.tiling import CallGroup, Piece, runs
 
 # The kernel takes its largest blocks from this many queries on.
 _MANY_QUERIES = 768
@@ -52,7 +52,7 @@ class CpuKernel:
             _add(_attend_backward(operands, run, gradients, dk, dv), *gradients.dq.reach(*run.queries))
 
 
-def _attend(operands: "_Operands", run: Run) -> tuple[list[Tensor], list[Tensor]]:
+def _attend(operands: "_Operands", run: CallGroup) -> tuple[list[Tensor], list[Tensor]]:
     """The output and the log-sum-exp of each piece."""
     call, outs, lses = operands.call, [], []
     for piece, q in zip(run.pieces, operands.of_queries(run, call.q), strict=True):
@@ -68,7 +68,9 @@ def _attend(operands: "_Operands", run: Run) -> tuple[list[Tensor], list[Tensor]
     return outs, lses
 
 
-def _attend_backward(operands: "_Operands", run: Run, gradients: Gradients, dk: Tensor, dv: Tensor) -> list[Tensor]:
+def _attend_backward(
+    operands: "_Operands", run: CallGroup, gradients: Gradients, dk: Tensor, dv: Tensor
+) -> list[Tensor]:
     """Add to dk and dv, and return the dq of each piece."""
 
     def piece_backward(piece: Piece, lse: Tensor, dout: Tensor, q: Tensor, out: Tensor) -> Tensor:
@@ -96,14 +98,14 @@ class _Operands:
         self._widens_below, self._width = widens_below(call.q.dtype), max(call.q.shape[-1], call.v.shape[-1])
         self._k, self._v = call.k.transpose(1, 2), call.v.transpose(1, 2)
         # A mask that is narrower than float64 queries gives wrong numbers without an error.
-        self._mask_dtype = wide(call.q.dtype)
+        self._mask_dtype = accum_dtype(call.q.dtype)
         self._bands = BandMasks(self._mask_dtype)
 
-    def runs(self, tiles: Tiles) -> list[Run]:
+    def runs(self, tiles: Tiles) -> list[CallGroup]:
         dense, half, below = self._dense, self.call.q.dtype != self._mask_dtype, self._widens_below
         return tiles.memo((dense, half, below), lambda: runs(tiles.tiles, dense=dense, half=half, widens_below=below))
 
-    def of_queries(self, run: Run, tensor: Tensor) -> Sequence[Tensor]:
+    def of_queries(self, run: CallGroup, tensor: Tensor) -> Sequence[Tensor]:
         return self._fitted(tensor[run.queries], run.pieces[0]).transpose(1, 2).split_with_sizes(run.heights, 2)
 
     def of_keys(self, piece: Piece) -> list[Tensor]:
@@ -115,7 +117,7 @@ class _Operands:
         if additive is None:
             if tile.is_rectangle:
                 return None, False, False
-            causal = tile.near == tile.q0 - tile.k0 and tile.far >= tile.q1 - 1 - tile.k0
+            causal = tile.min_offset == tile.q0 - tile.k0 and tile.max_offset >= tile.q1 - 1 - tile.k0
             return None if causal else self._bands.of(tile), causal, False
         if not tile.is_rectangle:
             additive = torch.where(tile.band(additive.device), additive, -torch.inf)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
-from planner.cost.memory import WIDENED_BLOCK
 from runtime.kernels.base import Tile
 
 # The kernel's own causal mode skips only whole blocks of 512 keys, and a mask skips nothing. So the
@@ -22,6 +21,8 @@ _MOST_JOINED_KEYS = 2048
 # Backward sums in the dtype of its operands, so in half precision its error grows with the length of a call.
 # A call there takes between this many queries and twice as many, and at most this many keys.
 _HALF_BLOCK = (1024, 2048)
+# The most queries and keys that are copied to float32 at a time, where the CPU has no instructions for their dtype.
+WIDENED_BLOCK = (256, 1024)
 # The results of a run stay in the cache until they are merged.
 _LONGEST_RUN = 512
 
@@ -29,7 +30,7 @@ Piece = list[Tile]
 """One call: a tile, or plain rectangles that have the same queries."""
 
 
-class Run(NamedTuple):
+class CallGroup(NamedTuple):
     """Pieces whose queries follow one another, so that their results are merged and added as one."""
 
     pieces: list[Piece]
@@ -43,7 +44,7 @@ class Run(NamedTuple):
         return [piece[0].q1 - piece[0].q0 for piece in self.pieces]
 
 
-def runs(tiles: list[Tile], *, dense: bool, half: bool, widens_below: float) -> list[Run]:
+def runs(tiles: list[Tile], *, dense: bool, half: bool, widens_below: float) -> list[CallGroup]:
     """dense: every tile has a bias or a general mask. half: the operands are narrower than float32.
 
     widens_below: a piece with fewer queries is copied.
@@ -59,12 +60,12 @@ def runs(tiles: list[Tile], *, dense: bool, half: bool, widens_below: float) -> 
                 pieces.append([part if masked else _in_whole_vectors(part, tile)])
     # A run's queries are widened together, so they must fit in one block.
     longest = WIDENED_BLOCK[0] if widens_below else _LONGEST_RUN
-    found: list[Run] = []
-    ending: dict[tuple[int, int], Run] = {}
+    found: list[CallGroup] = []
+    ending: dict[tuple[int, int], CallGroup] = {}
     for piece in sorted(pieces + _side_by_side(narrow)):
         run = ending.pop((piece[0].row, piece[0].q0), None)
         if run is None or piece[0].q1 - run.pieces[0][0].q0 > longest:
-            found.append(run := Run([]))
+            found.append(run := CallGroup([]))
         run.pieces.append(piece)
         ending[piece[0].row, piece[0].q1] = run
     return found
@@ -86,7 +87,7 @@ def _cut(tile: Tile) -> list[Tile]:
     """Rectangles, and strips along the diagonals."""
     if tile.is_rectangle:
         return [tile]
-    first, last = max(tile.k0, tile.q1 - 1 - tile.far), min(tile.k1, tile.q0 - tile.near + 1)
+    first, last = max(tile.k0, tile.q1 - 1 - tile.max_offset), min(tile.k1, tile.q0 - tile.min_offset + 1)
     last -= (last - first) % VECTOR
     if last - first >= _NARROWEST_RECTANGLE:
         rectangles = [(tile.q0, tile.q1, *keys) for keys in ((tile.k0, first), (first, last), (last, tile.k1))]
@@ -101,9 +102,9 @@ def _cut(tile: Tile) -> list[Tile]:
 def _in_whole_vectors(part: Tile, tile: Tile) -> Tile:
     """Fill the last vector with keys of the tile that the band hides from all of the part's queries."""
     lacking = (part.k0 - part.k1) % VECTOR
-    if tile.k0 + lacking <= part.k0 <= part.q0 - tile.far:
+    if tile.k0 + lacking <= part.k0 <= part.q0 - tile.max_offset:
         return part._replace(k0=part.k0 - lacking)
-    if tile.k1 - lacking >= part.k1 >= part.q1 - tile.near:
+    if tile.k1 - lacking >= part.k1 >= part.q1 - tile.min_offset:
         return part._replace(k1=part.k1 + lacking)
     return part
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runtime.kernels.accumulators import Result
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
-from runtime.kernels.device.dense_mask import Overlay
+from runtime.kernels.device.dense_mask import DenseMask
 from runtime.kernels.device.launches import Launch, Limits, Single, launches
 
 # With this log-sum-exp every weight of a row is 0, and so is every gradient that comes of it.
@@ -27,7 +27,7 @@ class Operands(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    overlay: Overlay | None
+    overlay: DenseMask | None
     scale: float
     dropout: float
 
@@ -70,7 +70,9 @@ class DeviceKernel(ABC):
                 out, lse, call.state[number] = self.attend(operands)
                 queries, out, lse = operands.launch.queries, out[..., : call.v.shape[-1]], lse[..., None]
                 if operands.overlay is not None:
-                    queries.merge(result, out, lse.masked_fill(operands.overlay.blind.transpose(1, 2), -torch.inf))
+                    queries.merge(
+                        result, out, lse.masked_fill(operands.overlay.fully_masked.transpose(1, 2), -torch.inf)
+                    )
                 elif not (queries.in_order and result.start_with(out, lse)):
                     queries.merge(result, out, lse)
 
@@ -81,7 +83,7 @@ class DeviceKernel(ABC):
             out, dout = (_fitted(launch.queries.read(t), width, dtype) for t in (gradients.out, gradients.dout))
             lse = launch.queries.read(gradients.lse)
             if operands.overlay is not None:
-                lse = lse.masked_fill(operands.overlay.blind.transpose(1, 2), _SILENCING_LSE)
+                lse = lse.masked_fill(operands.overlay.fully_masked.transpose(1, 2), _SILENCING_LSE)
             merged = Merged(out, lse[..., 0], dout, bias is not None)
             parts = self.attend_backward(operands, merged, call.state[number])
             totals = ((launch.queries, gradients.dq), (launch.keys, gradients.dk), (launch.keys, gradients.dv))
@@ -99,7 +101,7 @@ class DeviceKernel(ABC):
         head_dim, value_dim = self.widths(call.q.shape[-1], call.v.shape[-1])
         limits = self.limits(call)
         for launch in tiles.memo((limits, len(call.q)), lambda: launches(call, tiles.tiles, limits)):
-            overlay = Overlay.of(call, launch.tile) if isinstance(launch, Single) and launch.masked else None
+            overlay = DenseMask.of(call, launch.tile) if isinstance(launch, Single) and launch.masked else None
             dtype = call.q.dtype if overlay is None or overlay.bias is None else overlay.bias.dtype
             q = _fitted(launch.queries.read(call.q), head_dim, dtype)
             k = _fitted(launch.keys.read(call.k), head_dim, dtype)

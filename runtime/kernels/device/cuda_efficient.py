@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from planner.ir.ranges import expand
-from runtime.base.online_softmax import wide
+from planner.backend import expand
+from runtime.base.online_softmax import accum_dtype
 from runtime.base.upload import upload
 from runtime.kernels.base import Call, Tile, Traits
 from runtime.kernels.device.base import DeviceKernel, Merged, Operands, rounded_up
@@ -69,7 +69,7 @@ class EfficientKernel(DeviceKernel):
             **keywords,
         )
         if (kv_heads := operands.k.shape[2]) < dk.shape[2]:
-            dk, dv = (t.unflatten(2, (kv_heads, -1)).sum(3, dtype=wide(t.dtype)) for t in (dk, dv))
+            dk, dv = (t.unflatten(2, (kv_heads, -1)).sum(3, dtype=accum_dtype(t.dtype)) for t in (dk, dv))
         return dq, dk, dv, dbias
 
 
@@ -86,7 +86,12 @@ def _options(operands: Operands) -> tuple[int, dict[str, Any]]:
 
 def _sizes(operands: Operands) -> tuple[Tensor | None, Tensor | None, int, int]:
     if isinstance(pack := operands.launch, Pack):
-        return pack.queries.device_edges, pack.keys.device_edges, pack.queries.longest, pack.keys.longest
+        return (
+            pack.queries.device_cu_seqlens,
+            pack.keys.device_cu_seqlens,
+            pack.queries.max_seqlen,
+            pack.keys.max_seqlen,
+        )
     return None, None, operands.q.shape[1], operands.k.shape[1]
 
 
@@ -112,7 +117,7 @@ def _lse_tables(pack: Pack, device: torch.device) -> list[Tensor]:
     if not pack.tables:
         lengths = pack.queries.lengths
         sequence, place = expand(np.zeros_like(lengths), lengths)
-        token = np.full((len(lengths), rounded_up(pack.queries.longest, _LSE_ALIGNMENT)), len(place))
+        token = np.full((len(lengths), rounded_up(pack.queries.max_seqlen, _LSE_ALIGNMENT)), len(place))
         token[sequence, place] = np.arange(len(place))
         pack.tables.update(enumerate(upload(table, device) for table in (sequence, place, token)))
     return list(pack.tables.values())

@@ -62,10 +62,10 @@ def _arguments(operands: Operands) -> tuple[tuple[Any, ...], dict[str, Any]]:
     sizes: tuple[Any, ...] = (None, None, operands.q.shape[1], operands.k.shape[1])
     if isinstance(launch, Pack):
         # With one query a sequence the op takes a path made for decoding, which lays its log-sum-exp out otherwise.
-        queries, keys = max(launch.queries.longest, 2), launch.keys.longest
+        queries, keys = max(launch.queries.max_seqlen, 2), launch.keys.max_seqlen
         # The op caps both sides of a window at the longest keys, which is too little for a tall tile.
         keys = keys if window in (FULL, CAUSAL) else max(queries, keys)
-        sizes = (launch.queries.device_edges, launch.keys.device_edges, queries, keys)
+        sizes = (launch.queries.device_cu_seqlens, launch.keys.device_cu_seqlens, queries, keys)
     if window != CAUSAL:
         keywords |= {"window_size_left": window.left, "window_size_right": window.right}
     return (*sizes, operands.dropout, window == CAUSAL), keywords

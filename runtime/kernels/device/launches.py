@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from planner.ir.bands import ALL_ROWS
+from planner.backend import ALL_ROWS
 from runtime.kernels.base import Call, Tile
 from runtime.kernels.device.varlen import Packed, Span
 from runtime.kernels.device.windows import FULL, Takes, Window, grouped, joined, sorted_out
@@ -98,11 +98,11 @@ def _packs(call: Call, tiles: list[Tile], window: Window, limits: Limits) -> Ite
         table = pending.pop()
         sizes = table[:, 1::2] - table[:, ::2]
         fitting = min(int((sizes.cumsum(0) <= room).all(1).sum()), limits.sequences)
-        longest, total = sizes[:, 0].max(), sizes[:, 0].sum()
+        max_seqlen, total = sizes[:, 0].max(), sizes[:, 0].sum()
         if fitting < len(table):
             pending += [table[fitting:], table[:fitting]]
-        elif limits.pads and len(table) * longest > max(_MOST_PADDING * total, _SMALL_PACK):
-            short = sizes[:, 0] * _MOST_PADDING < longest
+        elif limits.pads and len(table) * max_seqlen > max(_MOST_PADDING * total, _SMALL_PACK):
+            short = sizes[:, 0] * _MOST_PADDING < max_seqlen
             pending += [table[short], table[~short]]
         else:
             q0, q1, k0, k1 = table.T

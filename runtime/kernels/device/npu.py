@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.ir.ranges import expand
+from planner.backend import expand
 from runtime.base.upload import upload
 from runtime.kernels.base import Call, Tile, Traits
 from runtime.kernels.device.base import DeviceKernel, Merged, Operands
@@ -79,11 +79,11 @@ def _keywords(operands: Operands) -> dict[str, Any]:
     keys = operands.k.shape[1]
     if isinstance(launch, Pack):
         ends = {
-            "actual_seq_qlen": launch.queries.edges[1:].tolist(),
-            "actual_seq_kvlen": launch.keys.edges[1:].tolist(),
+            "actual_seq_qlen": launch.queries.cu_seqlens[1:].tolist(),
+            "actual_seq_kvlen": launch.keys.cu_seqlens[1:].tolist(),
         }
         keywords |= {"input_layout": "TND", **ends}
-        queries, keys = launch.queries.longest, launch.keys.longest
+        queries, keys = launch.queries.max_seqlen, launch.keys.max_seqlen
     if overlay is not None:
         # A mask for each head must also be one for each row.
         hidden = overlay.hidden.expand(batch, -1, -1, -1) if overlay.hidden.shape[1] > 1 else overlay.hidden
@@ -116,7 +116,9 @@ def _statistics_order(pack: Pack, heads: int, device: torch.device) -> list[Tens
     if heads not in pack.tables:
         lengths = pack.queries.lengths
         sequence, place = expand(np.zeros_like(lengths), lengths)
-        stored = (pack.queries.edges[sequence] * heads + place)[:, None] + lengths[sequence, None] * np.arange(heads)
+        stored = (pack.queries.cu_seqlens[sequence] * heads + place)[:, None] + lengths[sequence, None] * np.arange(
+            heads
+        )
         inverse = np.empty(stored.size, dtype=np.int64)
         inverse[stored.ravel()] = np.arange(stored.size)
         pack.tables[heads] = [upload(stored, device), upload(inverse.reshape(stored.shape), device)]

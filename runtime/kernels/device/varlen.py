@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.ir.ranges import Ints, expand
+from planner.backend import Ints, expand
 from runtime.base.online_softmax import Partial
 from runtime.base.upload import upload
 from runtime.kernels.accumulators import Result, Sum
@@ -60,16 +60,18 @@ class Packed:
 
     def __init__(self, starts: Ints, stops: Ints, device: torch.device) -> None:
         self.lengths, self._device = stops - starts, device
-        self.edges = np.concatenate([[0], np.cumsum(self.lengths)])
-        self.longest = int(self.lengths.max())
+        self.cu_seqlens = np.concatenate([[0], np.cumsum(self.lengths)])
+        self.max_seqlen = int(self.lengths.max())
         first = np.flatnonzero(np.append(True, starts[1:] != stops[:-1]))
         # Ranges that follow one another make one run: its start, its stop and its place in the pack.
-        self._runs = np.stack([starts[first], stops[np.append(first[1:], len(stops)) - 1], self.edges[first]], axis=1)
+        self._runs = np.stack(
+            [starts[first], stops[np.append(first[1:], len(stops)) - 1], self.cu_seqlens[first]], axis=1
+        )
         self.in_order = len(self._runs) == 1
 
     @cached_property
-    def device_edges(self) -> Tensor:
-        return upload(self.edges.astype(np.int32), self._device)
+    def device_cu_seqlens(self) -> Tensor:
+        return upload(self.cu_seqlens.astype(np.int32), self._device)
 
     def read(self, tensor: Tensor) -> Tensor:
         flat = tensor.flatten(0, 1)

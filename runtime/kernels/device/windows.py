@@ -27,7 +27,7 @@ class Window(NamedTuple):
     @classmethod
     def of(cls, tile: Tile) -> "Window":
         corner = tile.q1 - tile.k1
-        left, right = tile.far - corner, corner - tile.near
+        left, right = tile.max_offset - corner, corner - tile.min_offset
         return cls(left if left < tile.k1 - tile.k0 - 1 else None, right if right < tile.q1 - tile.q0 - 1 else None)
 
     def shows(self, own: "Window", tile: Tile) -> bool:
@@ -66,7 +66,7 @@ def sorted_out(tiles: list[Tile], takes: Takes) -> tuple[list[Tile], list[Tile]]
             taken.append(tile)
             continue
         # The square on the diagonal starts at the last key that the first query sees.
-        edge = tile.q0 - tile.near
+        edge = tile.q0 - tile.min_offset
         halves = tile.within(tile.q0, tile.q1, tile.k0, edge) + tile.within(tile.q0, tile.q1, edge, tile.k1)
         for piece in (piece for half in halves for piece in _plain_pieces(half)):
             (taken if takes(Window.of(piece), piece) else left).append(piece)
@@ -94,10 +94,10 @@ def _plain_pieces(tile: Tile) -> list[Tile]:
     """A causal band, an upper triangle and a rectangle. Their windows do not depend on where the tile was cut."""
     pieces, rest = [], [tile]
     if Window.of(tile).right is not None:
-        pieces = tile.within(tile.q0, tile.k1 + tile.near, tile.k0, tile.k1)
-        rest = tile.within(tile.k1 + tile.near, tile.q1, tile.k0, tile.k1)
+        pieces = tile.within(tile.q0, tile.k1 + tile.min_offset, tile.k0, tile.k1)
+        rest = tile.within(tile.k1 + tile.min_offset, tile.q1, tile.k0, tile.k1)
     for part in rest:
-        edge = part.k0 if part.is_rectangle else part.q1 - part.far
+        edge = part.k0 if part.is_rectangle else part.q1 - part.max_offset
         pieces += part.within(part.q0, part.q1, part.k0, edge) + part.within(part.q0, part.q1, edge, part.k1)
     return pieces
 
@@ -106,12 +106,12 @@ def _union(a: Tile, b: Tile) -> Tile | None:
     if a.row != b.row or not ((a.q0 < b.q1 and b.q0 < a.q1) or (a.k0 < b.k1 and b.k0 < a.k1)):
         return None
     rectangle = (min(a.q0, b.q0), max(a.q1, b.q1), min(a.k0, b.k0), max(a.k1, b.k1))
-    hull = Tile(*rectangle, min(a.near, b.near), max(a.far, b.far), *a[6:])
+    hull = Tile(*rectangle, min(a.min_offset, b.min_offset), max(a.max_offset, b.max_offset), *a[6:])
     # The hull holds both tiles, and they share no pair.
     return hull if _pairs(hull) == _pairs(a) + _pairs(b) else None
 
 
 def _pairs(tile: Tile) -> int:
     """A tight tile is its rectangle less two corners."""
-    above, below = tile.near - (tile.q0 - tile.k1 + 1), tile.q1 - 1 - tile.k0 - tile.far
+    above, below = tile.min_offset - (tile.q0 - tile.k1 + 1), tile.q1 - 1 - tile.k0 - tile.max_offset
     return (tile.q1 - tile.q0) * (tile.k1 - tile.k0) - above * (above + 1) // 2 - below * (below + 1) // 2

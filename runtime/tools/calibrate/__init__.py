@@ -12,16 +12,21 @@ import torch.distributed as dist
 import yaml
 
 import planner
-from planner.errors import SpecError, printable
-from planner.plan import compiled_of
-from planner.spec import values
-from planner.spec.files import write_whole
-from planner.spec.hardware import FORMAT, VERSION, Hardware
-from planner.spec.schema import ITEM_BYTES
-from runtime.comm.mesh import ranks_of
+from planner.backend import (
+    FORMAT,
+    ITEM_BYTES,
+    VERSION,
+    Hardware,
+    SpecError,
+    compiled_of,
+    printable,
+    values,
+    write_whole,
+)
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.kernels.cpu.kernel import widens_below
-from runtime.kernels.cpu.tiling import STRIP
+from runtime.kernels.cpu.tiling import STRIP, WIDENED_BLOCK
 from runtime.tools.calibrate.kernel import measure_kernel, measure_memory
 from runtime.tools.calibrate.links import measure_link, measure_message
 from runtime.tools.calibrate.stopwatch import Stopwatch
@@ -39,7 +44,7 @@ def calibrate(path: Path, *, dtypes: Sequence[str], repeats: int) -> bool:
             "calibrate measures the links between ranks, so it needs two or more. "
             "Start it with: torchrun --nproc-per-node 2 -m runtime calibrate -o FILE"
         )
-    group = ranks_of(compiled_of(planner.compile({"topology": {"cp": world}}))).cp
+    group = parallel_dims_of(compiled_of(planner.compile({"topology": {"cp": world}}))).cp
     in_node = {row[0] for row in group.all_gather([int(os.environ.get("LOCAL_WORLD_SIZE", world))])}
     if len(in_node) > 1:
         raise SpecError("The nodes run different numbers of ranks. Give each the same --nproc-per-node.")
@@ -71,6 +76,8 @@ def _figures(watch: Stopwatch, dtypes: Sequence[str], in_node: int) -> dict[str,
         "kernel": {dtype: speeds for dtype, (speeds, _) in kernels.items()},
         "strip": strip,
         "widens": (on_cpu and widens_below(torch.bfloat16) == torch.inf) or None,
+        "widened_queries": WIDENED_BLOCK[0] if on_cpu else None,
+        "widened_keys": WIDENED_BLOCK[1] if on_cpu else None,
         "step_us": mean(step_us for _, step_us in kernels.values()),
         "message_us": message_us,
         "memory_gb_per_s": memory,

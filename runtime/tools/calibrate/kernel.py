@@ -7,10 +7,7 @@ import numpy as np
 import torch
 
 import planner
-from planner.cost.machine import Floats, Work, pair_flops
-from planner.ir.ranges import ints
-from planner.plan import compiled_of
-from planner.spec.resolve import Heads
+from planner.backend import Floats, Heads, Work, compiled_of, ints, pair_flops
 from runtime.attn.api import attention
 from runtime.tools.calibrate.stopwatch import Stopwatch
 

@@ -1,4 +1,4 @@
-"""Check each kind of attention of a spec against dense attention, on a small pack of uneven documents."""
+"""Check each layer type of a spec against dense attention, on a small pack of uneven documents."""
 
 from collections.abc import Iterator
 
@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.spec.schema import Attention
+from planner.backend import Attention, Compiled
 from runtime.attn.api import attention
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import shard
 from runtime.kernels import kernels_used
 from runtime.tools.checking.report import Finding, difference, tolerance, worst
@@ -46,7 +45,7 @@ def check_attention(compiled: Compiled, device: torch.device, dtype: torch.dtype
             label: difference(got, shard(plan, want, 2, sequence=sequence), floor=float(want.abs().max()))
             for (label, sequence), got, want in zip(sequences.items(), results, expected, strict=True)
         }
-        label, size = worst(ranks_of(bound).data, differences)
+        label, size = worst(parallel_dims_of(bound).dp_cp, differences)
         how = f"{bound.spec.attention[name].strategy}, {' and '.join(kernels_used(plan).get(name, ['no']))} kernel"
         subject = f"attention {name}, {str(dtype).removeprefix('torch.')}"
         yield Finding(subject, f"differs by {size:.1e} at most, in {label} ({how})", size <= tolerance(dtype))
@@ -89,11 +88,13 @@ def _visible(layer: Attention, documents: list[int], prefixes: tuple[int, ...]) 
 def _dense(operands: list[Tensor], dout: Tensor, visible: Tensor) -> list[Tensor]:
     """The output and the three gradients in float64, a head at a time."""
     q, k, v = (tensor.double().requires_grad_() for tensor in operands)
-    group, blind = q.shape[1] // k.shape[1], ~visible.any(-1, keepdim=True)
+    group, fully_masked = q.shape[1] // k.shape[1], ~visible.any(-1, keepdim=True)
     outputs = []
     for head in range(q.shape[1]):
         scores = q[:, head] @ k[:, head // group].mT * q.shape[3] ** -0.5
-        out = (scores.masked_fill(~(visible | blind), -torch.inf).softmax(-1) * ~blind) @ v[:, head // group]
+        out = (scores.masked_fill(~(visible | fully_masked), -torch.inf).softmax(-1) * ~fully_masked) @ v[
+            :, head // group
+        ]
         out.backward(dout[:, head].double())
         outputs.append(out.detach())
     return [torch.stack(outputs, 1), *(tensor.grad for tensor in (q, k, v) if tensor.grad is not None)]

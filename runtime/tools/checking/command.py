@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from planner.binding.bound_plan import Compiled
-from planner.errors import SpecError, printable
-from runtime.comm.mesh import ranks_of
+from planner.backend import Compiled, SpecError, printable
+from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.checking.attention import check_attention, uneven_documents
 from runtime.tools.checking.model import check_model
 from runtime.tools.checking.report import Finding
@@ -19,7 +18,7 @@ from runtime.tools.checking.report import Finding
 def check_spec(compiled: Compiled, *, device: str | None, tokens: int, with_model: bool = True) -> Iterator[Finding]:
     """Attention runs in float32 and in the spec's dtype, since those may take different kernels."""
     compiled.attention_name(next(iter(compiled.spec.attention), None))
-    ranks_of(compiled)
+    parallel_dims_of(compiled)
     place = _device(device)
     for dtype in dict.fromkeys((torch.float32, getattr(torch, compiled.spec.dtype))):
         yield from check_attention(compiled, place, dtype, tokens)
@@ -38,7 +37,7 @@ def _device(name: str | None) -> torch.device:
 
 
 def _load(compiled: Compiled, name: str) -> nn.Module:
-    beside = Path(compiled.root.origin.name or "").parent / os.path.expanduser(name)
+    beside = Path(compiled.origin.name or "").parent / os.path.expanduser(name)
     source = str(beside) if os.path.isdir(beside) else os.path.expanduser(name)
     try:
         import transformers

@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from planner import Plan
-from planner.binding.bound_plan import Compiled
-from planner.plan import compiled_of
-from planner.spec.schema import Loss
+from planner.backend import Compiled, Loss, compiled_of
 from runtime.adapters.apply import apply
 from runtime.base.patching import is_wrapped
 from runtime.comm.dtensor import is_dtensor, joined
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.tools.checking.activations import first_difference, recording, shares
 from runtime.tools.checking.reference import IGNORED, Pieces, Result, one_device
@@ -45,8 +43,8 @@ def check(plan: Plan, model: nn.Module, batch: Mapping[str, Any]) -> Report:
 
 
 def check_model(compiled: Compiled, model: nn.Module, batch: Mapping[str, Any]) -> Iterator[Finding]:
-    ranks, parameter = ranks_of(compiled), next(model.parameters(), torch.empty(0))
-    batch = _first_ranks(ranks.everyone, batch, parameter.device)
+    parallel_dims, parameter = parallel_dims_of(compiled), next(model.parameters(), torch.empty(0))
+    batch = _first_ranks(parallel_dims.world, batch, parameter.device)
     wrapped = apply(_standalone(compiled), copy.deepcopy(model).eval())
     reference = copy.deepcopy(model).eval()
     reference.load_state_dict(tree_map_only(Tensor, joined, wrapped.state_dict()))
@@ -66,14 +64,14 @@ def check_model(compiled: Compiled, model: nn.Module, batch: Mapping[str, Any]) 
     autocast = torch.is_autocast_enabled(parameter.device.type)
     # Two differently ordered runs of a whole model drift further apart than one layer's error.
     limit = max(tolerance(torch.get_autocast_dtype(parameter.device.type) if autocast else parameter.dtype), 1e-6)
-    findings = list(_compared(ranks.everyone, ours, theirs, _gradient_differences(wrapped, reference), limit))
+    findings = list(_compared(parallel_dims.world, ours, theirs, _gradient_differences(wrapped, reference), limit))
     yield from findings
     if not all(finding.ok for finding in findings):
-        name = first_difference(ranks.cp, our_activations, their_activations, limit)
+        name = first_difference(parallel_dims.cp, our_activations, their_activations, limit)
         where = f"{name} ({type(reference.get_submodule(name)).__name__})" if name else "none: the fault is after them"
         yield Finding("first module that differs", where, False)
-    if ranks.cp.size > 1:
-        split = [share for share in shares(ranks.cp, our_activations, their_activations) if share < 1]
+    if parallel_dims.cp.size > 1:
+        split = [share for share in shares(parallel_dims.cp, our_activations, their_activations) if share < 1]
         text = f"{len(split)} of {len(their_activations)} modules saw only a shard"
         yield Finding(
             "split", text + (f", of {statistics.median(split):.0%} of the tokens" if split else ""), bool(split)
@@ -90,13 +88,13 @@ def _first_ranks(group: Group, batch: Mapping[str, Any], device: torch.device) -
 
 def _standalone(compiled: Compiled) -> Plan:
     """With the loss that an unwrapped model computes, and with no need of the caller's wrapper."""
-    typed = compiled.root.typed
+    user_spec = compiled.user_spec
     update: dict[str, Any] = {} if compiled.spec.loss == Loss() else {"loss": Loss()}
-    if typed.topology.weights == "external":
-        update["topology"] = typed.topology.model_copy(update={"weights": "replicated"})
+    if user_spec.topology.weights == "external":
+        update["topology"] = user_spec.topology.model_copy(update={"weights": "replicated"})
     if not update:
         return Plan(compiled)
-    other = compiled.with_spec(typed.model_copy(update=update))
+    other = compiled.with_spec(user_spec.model_copy(update=update))
     return Plan(other.bind_shapes(compiled.shapes, {name: mask.visible for name, mask in compiled.masks.items()}))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from runtime.adapters.common.batch_metadata import DESCRIPTIONS, TextInputs
+from runtime.adapters.common.batch_metadata import PACKING_KWARGS, TextInputs
 
 IGNORED = -100
 
@@ -66,7 +66,7 @@ def one_device(model: nn.Module, batch: Mapping[str, Any], pieces: Pieces, *, sh
     losses, weights, output = [], [], None
     for row, own in pieces.documents:
         alone = {name: x[row % len(x), own][None] for name, x in per_token.items()}
-        result = Result.of(model(**{n: x for n, x in (dict(batch) | alone).items() if n not in DESCRIPTIONS}))
+        result = Result.of(model(**{n: x for n, x in (dict(batch) | alone).items() if n not in PACKING_KWARGS}))
         count = len(own) if targets is None else int((targets[row, own[shifts:]] != IGNORED).sum())
         if result.loss is not None and count:
             losses.append(result.loss)

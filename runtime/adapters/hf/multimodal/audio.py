@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from planner.ir.batch_shape import Row
-from planner.ir.ranges import Ints, expand, ints
+from planner.backend import Ints, Row, expand, ints
 from runtime.adapters.common.batch_metadata import check_shape
 from runtime.adapters.hf.input_shapes import checked, tokens_of_audio
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, Packed, call_packed, call_with_mask

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from runtime.adapters.common.batch_metadata import DESCRIPTIONS
-from runtime.adapters.hf.family_schema import Family, Stack
+from runtime.adapters.common.batch_metadata import PACKING_KWARGS
+from runtime.adapters.hf.family_schema import Backbone, Family
 from runtime.adapters.hf.heads import TokenHead, projection
 from runtime.adapters.hf.multimodal.audio import blank_clip, pack_chunks, pack_clips
 from runtime.adapters.hf.multimodal.fixed_vit import blank_image, pack_gemma3, pack_idefics3, pack_llava
@@ -13,9 +13,9 @@ from runtime.adapters.hf.multimodal.tower_schema import Media, Tower
 
 
 def _family(media: Media, decoder: str = "language_model", *, skips_padding: bool = False) -> Family:
-    arguments = ("input_ids", "inputs_embeds", "position_ids", *DESCRIPTIONS)
+    arguments = ("input_ids", "inputs_embeds", "position_ids", *PACKING_KWARGS)
     head = TokenHead(shifts=True, vocabulary=projection, skips_padding=skips_padding)
-    stack = Stack(module=decoder, splits=("inputs",), arguments=arguments)
+    stack = Backbone(module=decoder, splits=("inputs",), arguments=arguments)
     return Family({"ForConditionalGeneration": head}, (stack,), media=media)
 
 

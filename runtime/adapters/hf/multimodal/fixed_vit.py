@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from planner.ir.batch_shape import Row
+from planner.backend import Row
 from runtime.adapters.common.batch_metadata import check_shape, runs_of
 from runtime.adapters.hf.input_shapes import checked
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, Packed, call_with_mask

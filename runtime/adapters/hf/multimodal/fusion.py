@@ -8,10 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.binding.bound_plan import Compiled
-from planner.binding.feature_routing import Features
-from planner.ir.batch_shape import Shape
-from planner.ir.ranges import Ints, ints
+from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.common.batch_metadata import TextInputs, check_shape, runs_of
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import Run
@@ -80,11 +77,11 @@ class Fusion:
             positions = self._rotary_positions(arguments, tokens)
         return Fused(text, own.get("input_ids"), text.position_ids if positions is None else positions, feeds)
 
-    def needs_blanks(self, compiled: Compiled, *, learning: bool) -> bool:
+    def needs_blanks(self, compiled: Compiled, *, training: bool) -> bool:
         """A caller's own FSDP or DDP waits for every replica in each layer that one of them runs."""
         if compiled.spec.topology.weights != "external":
             return False
-        return learning or any(map(is_fully_sharded, self.base.modules()))
+        return training or any(map(is_fully_sharded, self.base.modules()))
 
     def with_blanks(self, fused: Fused, replicas: Group) -> Fused:
         """With a stand-in for each tower that only other replicas need."""
@@ -162,6 +159,6 @@ def _placeholders(run: Run, text: TextInputs, placed: Features, embeddings: Tens
     """[rows, this rank's tokens]. The filler is no placeholder."""
     held = local_positions(run.compiled, run.last, torch.device("cpu")).numpy()
     whole, own = np.zeros(text.real.shape, dtype=bool), np.zeros(embeddings.shape[:2], dtype=bool)
-    whole.flat[placed.places] = True
+    whole.flat[placed.placeholder_idx] = True
     own[:, : len(held)] = whole[:, held]
     return torch.from_numpy(own).to(embeddings.device)

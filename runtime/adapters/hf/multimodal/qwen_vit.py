@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.ir.batch_shape import Row
+from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, Packed, call_packed
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from planner.ir.batch_shape import Row
-from planner.ir.ranges import Ints
+from planner.backend import Ints, Row
 from runtime.adapters.hf.context import RUN_KEYWORD, Run
 
 Arguments = dict[str, Any]

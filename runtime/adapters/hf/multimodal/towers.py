@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from planner.binding.feature_routing import Features, Handover
-from planner.ir.steps import Transfer
+from planner.backend import FeatureRouting, Features, Transfer
 from runtime.adapters.hf.context import Run
 from runtime.adapters.hf.mixing_probe import refuse_mixing_layers
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, Packed, Tower
 from runtime.comm.collectives import Route, move
-from runtime.comm.mesh import ranks_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import local_positions
 
 _PROBED_TOKENS = 9
@@ -35,8 +34,8 @@ class SplitTower:
 
         A rank with no token or no feature works on a filler, so that backward meets every transfer on every rank.
         """
-        sequence, group = self.tower.sequence, ranks_of(run.compiled).cp
-        handover = Handover.of(run.compiled, sequence, placed)
+        sequence, group = self.tower.sequence, parallel_dims_of(run.compiled).cp
+        routing = FeatureRouting.of(run.compiled, sequence, placed)
 
         def carried(step: Transfer, x: Tensor) -> Tensor:
             return move(Route(step, group.index), group, x.flatten(1)[None, :, None]).view(-1, *x.shape[1:])
@@ -44,12 +43,12 @@ class SplitTower:
         if not self._probed:
             self._probe(run, packed, arguments, device)
         taps = run.without_filler(self._taps(run, packed, arguments, device), 0, sequence)
-        groups = carried(handover.collect, taps).unflatten(0, (-1, packed.merge))
+        groups = carried(routing.collect, taps).unflatten(0, (-1, packed.merge))
         with run.streams.own():
             filled = groups if len(groups) else F.pad(groups, (0, 0, 0, 0, 0, 0, 0, 1))
             rows = torch.stack(packed.project(list(filled.unbind(2))), dim=1)
-        order = np.argsort(placed.places[handover.makers == group.index])
-        return carried(handover.deliver, rows[torch.from_numpy(order).to(device)])
+        order = np.argsort(placed.placeholder_idx[routing.src_rank == group.index])
+        return carried(routing.deliver, rows[torch.from_numpy(order).to(device)])
 
     def _taps(self, run: Run, packed: Packed, arguments: Arguments, device: torch.device) -> Tensor:
         """[tokens, taps, width]."""

@@ -1,0 +1,70 @@
+"""What the runtime uses of the planner, besides its public names. None of it is public, and all of it may change."""
+
+from planner.binding.feature_routing import FeatureRouting, Features
+from planner.binding.reshard import all_to_all_step, gather_step
+from planner.compiled import Compiled
+from planner.cost.machine import Floats, Work, pair_flops
+from planner.errors import SpecError, either, printable, suggest
+from planner.ir.bands import ALL_ROWS
+from planner.ir.batch_shape import Row, Shape
+from planner.ir.ranges import Ints, expand, ints
+from planner.ir.steps import Attend, Merge, Messages, ShardSpec, Step, Transfer, Value
+from planner.plan import compiled_of
+from planner.schedule.actions import Action, actions
+from planner.schedule.passes import Pass
+from planner.spec import values
+from planner.spec.files import write_whole
+from planner.spec.hardware import FORMAT, VERSION, Hardware
+from planner.spec.hf_config import describe
+from planner.spec.hf_text import pair_of
+from planner.spec.lengths import documents_between
+from planner.spec.load import load
+from planner.spec.resolve import Heads
+from planner.spec.schema import ITEM_BYTES, Attention, Loss, Spec, Topology
+
+__all__ = [
+    "ALL_ROWS",
+    "FORMAT",
+    "ITEM_BYTES",
+    "VERSION",
+    "Action",
+    "Attend",
+    "Attention",
+    "Compiled",
+    "FeatureRouting",
+    "Features",
+    "Floats",
+    "Hardware",
+    "Heads",
+    "Ints",
+    "Loss",
+    "Merge",
+    "Messages",
+    "Pass",
+    "Row",
+    "Shape",
+    "ShardSpec",
+    "Spec",
+    "SpecError",
+    "Step",
+    "Topology",
+    "Transfer",
+    "Value",
+    "Work",
+    "actions",
+    "all_to_all_step",
+    "compiled_of",
+    "describe",
+    "documents_between",
+    "either",
+    "expand",
+    "gather_step",
+    "ints",
+    "load",
+    "pair_flops",
+    "pair_of",
+    "printable",
+    "suggest",
+    "values",
+    "write_whole",
+]

@@ -1,0 +1,178 @@
+"""A user's spec and its bindings: `auto` is resolved here, and recent bindings are cached."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar, cast
+
+from planner.auto import AutoResolver
+from planner.auto.choice import Choice
+from planner.binding.bound_plan import BoundPlan, batch_size_of
+from planner.ir.batch_shape import Shape
+from planner.ir.ranges import RangeTable
+from planner.masks.dense import GeneralMask
+from planner.spec.hf_config import fill_from_config
+from planner.spec.hf_text import Config
+from planner.spec.lengths import read_lengths, shape_of
+from planner.spec.load import located
+from planner.spec.resolve import heads_of, resolve
+from planner.spec.schema import Lengths, Spec
+from planner.spec.yaml_reader import Origin
+
+T = TypeVar("T")
+
+CACHED_BINDINGS = 16
+
+
+class RuntimeState:
+    """Where the runtime keeps its own objects, so that they live and die with a plan. The planner never reads them.
+
+    There is one object of each class: `state.get(ProcessGroups)` makes it on first use.
+    """
+
+    def __init__(self) -> None:
+        self._objects: dict[type, Any] = {}
+
+    def get(self, cls: type[T]) -> T:
+        if cls not in self._objects:
+            self._objects[cls] = cls()
+        return cast(T, self._objects[cls])
+
+
+class CompiledSpec:
+    """What all bindings of one spec share.
+
+    user_spec: the spec as written, without derived defaults, so that a model can still fill it in.
+    spec: with its defaults, and with `auto` resolved for the sequences whose lengths the spec itself gives.
+    choices: how each of those was resolved.
+    state: shared with the variants that are made from this spec.
+    """
+
+    def __init__(self, user_spec: Spec, origin: Origin, state: RuntimeState | None = None) -> None:
+        self.user_spec, self.origin, self.state = user_spec, origin, state or RuntimeState()
+        self.auto = AutoResolver(user_spec, origin)
+        with located(origin):
+            spec = resolve(user_spec)
+            shapes = {name: shape_of(sequence, ("sequences", name)) for name, sequence in spec.sequences.items()}
+            self.shapes = {name: shape for name, shape in shapes.items() if shape is not None}
+            self.spec, self.choices = self.auto.resolve(spec, self.shapes, by_bucket=False)
+        self.bindings: OrderedDict[Hashable, Compiled] = OrderedDict()
+
+    def bound_to(
+        self, shapes: Mapping[str, Shape], masks: Mapping[str, GeneralMask], lengths: Mapping[str, Lengths]
+    ) -> "Compiled":
+        batch_size_of(shapes, masks)  # Refuse a batch whose rows disagree before any search runs on it.
+        spec, choices = self.spec, self.choices
+        if shapes != self.shapes:
+            with located(self.origin):
+                spec, for_this_batch = self.auto.resolve(spec, shapes, masks, by_bucket=True)
+            choices = choices | for_this_batch
+        return Compiled(self, spec, choices, shapes, masks, lengths)
+
+    def cached(self, key: Hashable, make: Callable[[], "Compiled"]) -> "Compiled":
+        if key not in self.bindings:
+            self.bindings[key] = make()
+            if len(self.bindings) > CACHED_BINDINGS:
+                self.bindings.popitem(last=False)
+        self.bindings.move_to_end(key)
+        return self.bindings[key]
+
+
+class Compiled(BoundPlan):
+    """The inside of a `Plan`: a bound plan that knows its source, and so can be bound again.
+
+    choices: how each `auto` was resolved. lengths: the keys that `bind` was given, which a saved plan keeps.
+    plan_state: the runtime's objects for all bindings, such as process groups.
+    binding_state: its objects for this binding alone, such as index tensors.
+    """
+
+    def __init__(
+        self,
+        source: CompiledSpec,
+        spec: Spec,
+        choices: Mapping[str, Choice],
+        shapes: Mapping[str, Shape],
+        masks: Mapping[str, GeneralMask],
+        lengths: Mapping[str, Lengths],
+        layouts: Mapping[str, RangeTable] | None = None,
+    ) -> None:
+        super().__init__(spec, source.origin, shapes, masks, layouts)
+        self.source, self.choices, self.lengths = source, choices, lengths
+        self.plan_state, self.binding_state = source.state, RuntimeState()
+
+    @classmethod
+    def of(cls, user_spec: Spec, origin: Origin, state: RuntimeState | None = None) -> "Compiled":
+        source = CompiledSpec(user_spec, origin, state)
+        with located(origin):
+            return source.bound_to(source.shapes, {}, {})
+
+    @property
+    def user_spec(self) -> Spec:
+        return self.source.user_spec
+
+    def with_config(self, config: Config) -> "Compiled":
+        """The same spec, filled in from a model's config."""
+        with located(self.origin):
+            return self.with_spec(fill_from_config(self.user_spec, config))
+
+    def with_spec(self, user_spec: Spec) -> "Compiled":
+        """A variant of the user's spec. It is not bound, and runs on the same ranks."""
+        return Compiled.of(user_spec, self.origin, self.plan_state)
+
+    def __deepcopy__(self, memo: object) -> "Compiled":
+        """A copied model keeps its plan's state, which says on what mesh it runs."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self.user_spec, self.origin, self.shapes, self.masks, self.lengths)
+
+    def bind(self, given: Mapping[str, Any], masks: Mapping[str, Any]) -> "Compiled":
+        """Bind what a user gives to `Plan.bind`."""
+        shapes, lengths = {}, {}
+        for name, value in given.items():
+            at = ("sequences", self.sequence_name(name))
+            read = read_lengths(value, at)
+            default_prefix = self.source.spec.sequences[name].prefix
+            if read.prefix is None and isinstance(default_prefix, int):
+                read = read.model_copy(update={"prefix": default_prefix})
+            lengths[name], shapes[name] = read, cast(Shape, shape_of(read, at))
+        return self.bind_shapes(shapes, masks, lengths)
+
+    def bind_shapes(
+        self,
+        shapes: Mapping[str, Shape],
+        masks: Mapping[str, Any] | None = None,
+        lengths: Mapping[str, Lengths] | None = None,
+    ) -> "Compiled":
+        """Sequences that are not named keep their shapes. General masks belong to one batch, and are not kept."""
+        shapes, lengths = {**self.shapes, **shapes}, {**self.lengths, **(lengths or {})}
+        general = {name: self._read_mask(name, mask, shapes) for name, mask in (masks or {}).items()}
+        key = tuple(frozenset(table.items()) for table in (shapes, general, lengths))
+        return self.source.cached(key, lambda: self.source.bound_to(shapes, general, lengths))
+
+    def with_documents(self, sequence: str, shape: Shape) -> "Compiled":
+        """Other documents on the same layouts, for tensors that have been sharded already."""
+
+        def make() -> Compiled:
+            shapes = {**self.shapes, sequence: shape}
+            return Compiled(self.source, self.spec, {}, shapes, self.masks, self.lengths, self.layouts())
+
+        return self.source.cached((self, sequence, shape), make)
+
+    def pinned_spec(self) -> Spec:
+        """A spec that compiles to this plan."""
+        sequences = {
+            name: sequence.model_copy(update=dict(self.lengths[name])) if name in self.lengths else sequence
+            for name, sequence in self.spec.sequences.items()
+        }
+        return self.spec.model_copy(update={"sequences": sequences, "batch": self.batch_size or self.spec.batch})
+
+    def _read_mask(self, name: str, mask: Any, shapes: Mapping[str, Shape]) -> GeneralMask:
+        name = self.attention_name(name)
+        queries, keys = (shapes.get(sequence) or self.shape(sequence) for sequence in self.sequences_of(name))
+        sizes = heads_of(self.spec.attention[name], self.spec.topology.tp)
+        heads = sizes.heads if sizes else 1
+        return GeneralMask.read(name, mask, queries=queries.length, keys=keys.length, heads=heads)
+
+
+def _rebuild(user_spec: Spec, origin: Origin, *binding: Any) -> Compiled:
+    return CompiledSpec(user_spec, origin).bound_to(*binding)

@@ -1,0 +1,101 @@
+"""The cost model gives the times that can be worked out by hand, on machines with round figures."""
+
+from itertools import pairwise
+
+import pytest
+
+import planner
+from planner.cost.prediction import predict
+from planner.plan import compiled_of
+from tests.support.machines import FREE, machine
+from tests.support.plans import explained, small_spec
+
+# 4 heads, 2 KV heads and a head dim of 8, in bfloat16.
+FORWARD_FLOPS, BACKWARD_FLOPS, KEY_BYTES = 4 * 32, 4 * 80, 2 * 16 * 2
+
+
+def plan_on(hardware, *args, topology=None, **kwargs):
+    spec = small_spec(*args, **kwargs)
+    spec["topology"] |= {"hardware": hardware, **(topology or {})}
+    return planner.compile(spec)
+
+
+def predicted(*args, **kwargs):
+    return predict(compiled_of(plan_on(*args, **kwargs)), "decoder")
+
+
+def test_with_free_links_a_zigzag_ring_takes_its_share_of_the_flops():
+    found, pairs = predicted(machine(), 4, length=256, layout="zigzag"), 256 * 257 / 2 / 4
+    assert found.forward.seconds == pytest.approx(pairs * FORWARD_FLOPS / 1e9)
+    assert found.backward.seconds == pytest.approx(pairs * BACKWARD_FLOPS / 1e9)
+    assert found.exposed == pytest.approx(0, abs=1e-9)
+
+
+def test_a_contiguous_causal_ring_takes_as_long_as_its_last_rank():
+    found = predicted(machine(), 4, length=256, layout="contiguous")
+    assert found.forward.seconds == pytest.approx(sum(range(193, 257)) * FORWARD_FLOPS / 1e9)
+    assert found.forward.critical_path[-2].rank == 3
+
+
+def test_with_a_free_kernel_each_hop_takes_its_latency_and_its_bytes():
+    hardware = machine(FREE, 1e-3, {"latency_us": 50})
+    found = predicted(hardware, 4, length=256, layout="contiguous", attention={"mask": "full"})
+    assert found.forward.seconds == pytest.approx(3 * (50e-6 + 64 * KEY_BYTES / 1e6))
+    assert found.exposed == pytest.approx(found.seconds)
+
+
+@pytest.mark.parametrize("overlap", [0, 0.5, 1])
+def test_a_short_transfer_hides_behind_compute_as_far_as_the_link_overlaps(overlap):
+    found = predicted(machine(1e-3, 0.1, {"overlap": overlap}), 2, length=256, attention={"mask": "full"})
+    lost = (1 - overlap) * 128 * KEY_BYTES / 1e8
+    assert found.forward.seconds == pytest.approx(128 * 256 * FORWARD_FLOPS / 1e9 + lost)
+    assert found.forward.exposed == pytest.approx(lost, abs=1e-9)
+
+
+def test_nothing_hides_the_all_to_all_of_ulysses():
+    found = predicted(machine(1e-3, 0.1), 2, "ulysses", length=256)
+    # Half of a rank's q, k, v and out.
+    assert found.forward.exposed == pytest.approx(128 * (2 + 1 + 1 + 2) * 8 * 2 / 1e8)
+
+
+@pytest.mark.parametrize(
+    ("topology", "rate"),
+    [({}, 4e6), ({"ranks_per_node": 1}, 1e6), ({"ranks_per_node": 2}, 4e6), ({"ranks_per_node": 2, "tp": 2}, 2e6)],
+)
+def test_a_hop_between_nodes_takes_the_slower_link(topology, rate):
+    hardware = machine(FREE, 4e-3, between_nodes={"gb_per_s": 1e-3, "latency_us": 0})
+    found = predicted(hardware, 2, length=128, attention={"mask": "full"}, topology=topology)
+    # Under tp 2 the two ranks are on different nodes, and each has half of the heads.
+    assert found.forward.seconds == pytest.approx(64 * KEY_BYTES / rate)
+
+
+def test_links_without_a_switch_slow_a_ring_and_not_a_gather():
+    hardware, case = machine(FREE, 3e-3, {"peer_gb_per_s": 1e-3}), {"length": 256, "attention": {"mask": "full"}}
+    ring, gather = (predicted(hardware, 4, strategy, **case).forward.seconds for strategy in ("ring", "allgather"))
+    assert (ring, gather) == pytest.approx((3 * 64 * KEY_BYTES / 1e6, 64 * KEY_BYTES / 1e6))
+
+
+@pytest.mark.parametrize(("strip", "calls"), [(None, 1), (4, 5 * 3)])
+def test_calls_follow_the_tiles_and_their_diagonals_unless_the_kernel_packs_them(strip, calls):
+    found = predicted(machine(FREE, speed={"call_us": 100}, strip=strip), 1, documents=[12] * 5)
+    assert found.forward.seconds == pytest.approx(calls * 100e-6)
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses", "hybrid", "allgather", "direct"])
+def test_the_critical_path_spans_the_pass_and_the_traffic_is_the_plans(strategy):
+    plan = plan_on("a100", 6, strategy, documents=[900, 30, 2100, 400], layout="contiguous")
+    found, stats = predict(compiled_of(plan), "decoder"), explained(plan)["attention"]["decoder"]
+    for line in (found.forward, found.backward):
+        assert (line.critical_path[0].begin, line.critical_path[-1].end) == (0, line.seconds)
+        assert all(a.end == b.begin for a, b in pairwise(line.critical_path))
+    sent = zip(stats["sent_bytes"], stats["backward_sent_bytes"], strict=True)
+    assert found.sent.tolist() == list(map(sum, sent))
+    assert sum(part["seconds"] for part in stats["predicted"]["critical_path"]) == pytest.approx(found.seconds)
+
+
+def test_a_rings_memory_follows_the_share_and_a_gathers_the_length():
+    def peak(strategy, cp):
+        return predicted("h100", cp, strategy, length=1024 * cp, layout="zigzag").memory.max()
+
+    assert peak("ring", 16) == pytest.approx(peak("ring", 8), rel=0.05)
+    assert peak("allgather", 16) > 1.5 * peak("allgather", 8)
