@@ -9,7 +9,7 @@ install: $(INSTALLED)
 
 # torch goes first and alone, so that nothing else pulls in another release of it.
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "seqplan needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The pinned packages need Python 3.11 or newer. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing the pinned packages into $(VENV). The first time takes a few minutes."
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0

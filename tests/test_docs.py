@@ -167,7 +167,8 @@ def run_block(index, folder):
     block, folder = PROGRAMS[index], folder / str(dist.get_rank())
     os.mkdir(folder)
     download = patch.object(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=1000))
-    with contextlib.chdir(folder), launched(), download, sent_bytes() as sent:
+    with pytest.MonkeyPatch.context() as monkeypatch, launched(), download, sent_bytes() as sent:
+        monkeypatch.chdir(folder)
         names = {}
         if str(block) in FRAGMENTS:
             names = {each.__name__: each for each in IMPORTED} | FRAGMENTS[str(block)][1]()

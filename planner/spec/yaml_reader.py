@@ -163,9 +163,9 @@ class _Reader:
             if not isinstance(key, str):
                 self.fail(line, f"{dotted(path) or 'The spec'} has a key that is not a word. Write `key: value`.")
             if key in own:
-                first = self.lines[*path, key]
+                first = self.lines[(*path, key)]
                 self.fail(line, f"{dotted((*path, key))} is repeated: it is on line {first} too. Keep one.")
-            self.lines[*path, key] = line + 1
+            self.lines[(*path, key)] = line + 1
             value = self._value(next(self._events), (*path, key))
             if key != "<<":
                 own[key] = value

@@ -11,7 +11,7 @@ _SEEDS = 1 << 62
 
 def derive_seed(*parts: object) -> int:
     """A seed that depends on every part, and is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) % _SEEDS
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") % _SEEDS
 
 
 def draw_seed() -> int:

@@ -1,7 +1,6 @@
 """One description of an attention problem, and its comparison with the oracle on real ranks."""
 
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -163,8 +162,9 @@ def differences(case):
         out = runtime.attention(plan, *ordered, order=case.order, keep=keep, **options, **extra)
         return out.movedim((0, 1, 2, 3), TO_ORDER[case.order])
 
-    quiet = warnings.catch_warnings(action="ignore") if case.softcap or case.bias else nullcontext()
-    with quiet, computed_pairs() as pairs, sent_bytes() as forward_bytes:
+    with warnings.catch_warnings(), computed_pairs() as pairs, sent_bytes() as forward_bytes:
+        if case.softcap or case.bias:
+            warnings.simplefilter("ignore")
         out = checkpoint(layer, *local, use_reentrant=False) if case.keep else layer(*local)
     with sent_bytes() as backward_bytes:
         out.backward(runtime.shard(plan, dout.to(case.device, dtype), 2, sequence="text"))

@@ -59,7 +59,8 @@ def dropout_differences(case):
     )
     v = torch.eye(case.length, dtype=torch.float64).repeat(batch, case.kv_heads, 1, 1)
     local = [runtime.shard(plan, t.to(case.device, dtype), 2).requires_grad_() for t in (q, k, v)]
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         out = runtime.attention(plan, *local, dropout=0.25, scale=0.1)
     out.backward(runtime.shard(plan, dout.to(case.device, dtype), 2))
     got = [runtime.gather(plan, t, 2).cpu().double() for t in (out.detach(), *(t.grad for t in local))]

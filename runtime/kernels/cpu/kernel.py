@@ -12,6 +12,7 @@ from runtime.base.online_softmax import Partial, accum_dtype
 from runtime.kernels.accumulators import Result
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
 from runtime.kernels.cpu.band_masks import BandMasks
+from runtime.kernels.cpu.flash import flash_backward, flash_forward
 from runtime.kernels.cpu.tiling import CallGroup, Piece, runs
 
 # The kernel takes its largest blocks from this many queries on.
@@ -57,9 +58,7 @@ def _attend(operands: "_Operands", run: CallGroup) -> tuple[list[Tensor], list[T
     call, outs, lses = operands.call, [], []
     for piece, q in zip(run.pieces, operands.of_queries(run, call.q), strict=True):
         mask, causal, may_be_empty = operands.mask(piece[0])
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            q, *operands.of_keys(piece), 0.0, causal, attn_mask=mask, scale=call.scores.scale
-        )
+        out, lse = flash_forward(q, *operands.of_keys(piece), causal=causal, mask=mask, scale=call.scores.scale)
         # The kernel reports lse = 0 for a row that sees no key.
         if mask is not None and may_be_empty and not lse.all():
             lse = lse.masked_fill(mask.amax(-1) == -torch.inf, -torch.inf)
@@ -75,9 +74,8 @@ def _attend_backward(
 
     def piece_backward(piece: Piece, lse: Tensor, dout: Tensor, q: Tensor, out: Tensor) -> Tensor:
         mask, causal, _ = operands.mask(piece[0])
-        parts: Sequence[Tensor] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            dout, q, *operands.of_keys(piece), out, lse, 0.0, causal, attn_mask=mask, scale=operands.call.scores.scale
-        )
+        k, v = operands.of_keys(piece)
+        parts = flash_backward(dout, q, k, v, out, lse, causal=causal, mask=mask, scale=operands.call.scores.scale)
         widths = [tile.k1 - tile.k0 for tile in piece]
         for total, part in ((dk, parts[1]), (dv, parts[2])):
             for tile, own in zip(piece, part.split_with_sizes(widths, 2) if piece[1:] else [part], strict=True):
