@@ -78,10 +78,10 @@ class Estimate:
         forward, backward = (self._machine.kernel_seconds(work, self._sizes, backward=b) for b in (False, True))
         return forward + backward
 
-    def _wire(self, inside: Floats, between: Floats) -> Floats:
+    def _wire(self, inside: Floats, between: Floats, *, batched: bool = True) -> Floats:
         """The seconds to carry these elements."""
         near, far = self._machine.links
-        slower: Floats = np.maximum(inside / near.gb_per_s, between / far.gb_per_s)
+        slower: Floats = np.maximum(inside / near.rate(batched), between / far.rate(batched))
         return slower * (self._machine.item / 1e9)
 
     def _exchange(self) -> tuple[Floats, float]:
@@ -91,7 +91,7 @@ class Estimate:
         if degree == 1:
             return whole * 0, 0.0
         near = int((machine.node[:degree] == 0).sum())
-        seconds = self._wire(whole * (near - 1) / degree, whole * (degree - near) / degree)
+        seconds = self._wire(whole * (near - 1) / degree, whole * (degree - near) / degree, batched=False)
         seconds = seconds + machine.copy_seconds(2 * whole * machine.item)
         fixed = 6 * (machine.hardware.step_us + machine.links[0].latency_us)
         fixed += 16 * (degree - 1) * machine.hardware.message_us

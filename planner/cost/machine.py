@@ -127,18 +127,24 @@ class Machine:
         copies = self.copy_seconds(work.moved_bytes(sizes, self.item, backward=backward))
         return products + copies + work.calls * speed.call_us * 1e-6
 
-    def wire_seconds(self, sender: Ints, receiver: Ints, size: Floats) -> tuple[Floats, Floats]:
-        """How long each rank's links take over some messages, and how much of that is lost to computing."""
+    def wire_seconds(self, sender: Ints, receiver: Ints, size: Floats, *, batched: bool) -> tuple[Floats, Floats]:
+        """How long each rank's links take over some messages, and how much of that is lost to computing.
+
+        batched: they go out as a batch of sends and receives, and not as one all-to-all.
+        """
         ranks, crossing = len(self.node), self.node[sender] != self.node[receiver]
         busy, lost = np.zeros(ranks), np.zeros(ranks)
         for link, own in zip(self.links, (~crossing, crossing), strict=True):
             if not own.any():
                 continue
             ends, sizes = (sender[own], receiver[own]), size[own]
-            seconds = np.maximum(*(sum_by(end, sizes, ranks) for end in ends)) / (link.gb_per_s * 1e9)
+            seconds = np.maximum(*(sum_by(end, sizes, ranks) for end in ends)) / (link.rate(batched) * 1e9)
             for end in ends if link.peer_gb_per_s else ():
                 seconds = max_by(end, sizes / ((link.peer_gb_per_s or link.gb_per_s) * 1e9), seconds)
-            busy = np.maximum(busy, seconds + (seconds > 0) * link.latency_us * 1e-6)
+            turns = (seconds > 0).astype(np.float64)
+            if batched and link.one_peer_at_a_time:
+                turns = np.maximum(*(sum_by(end, sizes > 0, ranks) for end in ends))
+            busy = np.maximum(busy, seconds + turns * link.latency_us * 1e-6)
             lost += seconds * (1 - link.overlap)
         return busy, lost
 

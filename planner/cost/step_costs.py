@@ -86,7 +86,7 @@ class StepCosts:
         packed = sum_by(sender, size * (away & ~still_in_use), ranks)
         written = sum_by(receiver, size * ~in_place, ranks)
         posted = (sum_by(sender, away, ranks) + sum_by(receiver, away, ranks)) * len(step.tensors)
-        wire, lost = machine.wire_seconds(sender[away], receiver[away], size[away])
+        wire, lost = machine.wire_seconds(sender[away], receiver[away], size[away], batched=step.kind != "all-to-all")
         passes = 2 if step.combine == "copy" else 1 + 2 * machine.accum_item / machine.item
         return Traffic(
             *(sender[away], receiver[away], size[away]),

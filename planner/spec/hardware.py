@@ -93,10 +93,16 @@ class Link(_Part):
     """To all peers together."""
     peer_gb_per_s: Rate | None = None
     """To any one peer, where that is less."""
+    one_peer_at_a_time: bool = False
+    """A batch of sends and receives serves its peers in turn, as HCCL does before CANN 9. An all-to-all does not."""
     latency_us: Amount
     """Microseconds until the first byte of a transfer arrives."""
     overlap: Annotated[float, _real(0, 1)] = 1
     """The share of a transfer's time in which the rank can compute."""
+
+    def rate(self, batched: bool) -> float:
+        """To all peers together, in a batch of sends and receives or in an all-to-all."""
+        return (self.peer_gb_per_s if batched and self.one_peer_at_a_time else None) or self.gb_per_s
 
 
 class Hardware(_Part):

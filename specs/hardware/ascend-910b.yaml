@@ -1,7 +1,8 @@
-# Huawei Ascend 910B, eight to a node. Nothing here was measured by this project, and the variants of the
-# chip differ, so calibrate before relying on it.
+# Huawei Ascend 910B, eight to a node, before CANN 9.0. Nothing here was measured by this project, and the variants
+# of the chip differ, so calibrate before relying on it.
 # [1] The blog post "GPU Performance (Data Sheets) Quick Reference (2023)": 320 TFLOPS in float16, and HCCS
 #     links of 56 GB/s between each two chips and 392 GB/s in all, counting both directions.
+# [2] HCCL's source, coll_batch_send_recv_executor.cc, in CANN 8.5.
 format: seqplan hardware
 version: 1
 name: ascend-910b
@@ -28,6 +29,7 @@ memory_gb_per_s: 1200  # assumed
 inside_node:
   gb_per_s: 157  # assumed: 80% of 196 each way, which is the 392 in [1]
   peer_gb_per_s: 22  # assumed: 80% of 28 each way, which is the 56 in [1]. There is no switch.
+  one_peer_at_a_time: true  # [2]
   latency_us: 30  # assumed
   overlap: 0.9  # assumed
 between_nodes:

@@ -75,6 +75,24 @@ def test_links_without_a_switch_slow_a_ring_and_not_a_gather():
     assert (ring, gather) == pytest.approx((3 * 64 * KEY_BYTES / 1e6, 64 * KEY_BYTES / 1e6))
 
 
+def test_a_batch_that_serves_one_peer_at_a_time_slows_a_gather_and_not_an_all_to_all():
+    def seconds(strategy, in_turn):
+        hardware = machine(FREE, 3e-3, {"peer_gb_per_s": 1e-3, "latency_us": 50, "one_peer_at_a_time": in_turn})
+        return predicted(hardware, 4, strategy, length=256, attention={"mask": "full"}).forward.seconds
+
+    assert seconds("allgather", True) == pytest.approx(3 * (50e-6 + 64 * KEY_BYTES / 1e6))
+    assert seconds("ulysses", True) == seconds("ulysses", False)
+
+
+def test_before_cann_9_auto_avoids_fetching_from_many_peers():
+    def chosen(hardware):
+        layer = {"heads": 32, "kv_heads": 2, "head_dim": 128}
+        return explained(plan_on(hardware, 8, "auto", length=65536, attention=layer))["attention"]["decoder"]
+
+    assert chosen("ascend-910b")["strategy"] == "ulysses"
+    assert chosen("ascend-910b-cann9")["strategy"] in ("allgather", "direct")
+
+
 @pytest.mark.parametrize(("strip", "calls"), [(None, 1), (4, 5 * 3)])
 def test_calls_follow_the_tiles_and_their_diagonals_unless_the_kernel_packs_them(strip, calls):
     found = predicted(machine(FREE, speed={"call_us": 100}, strip=strip), 1, documents=[12] * 5)

@@ -30,7 +30,7 @@ def spec_file(folder, hardware, **text):
     return folder / "spec.yaml"
 
 
-@pytest.mark.parametrize("name", ["h100", "a100", "ascend-910b", "cpu"])
+@pytest.mark.parametrize("name", presets())
 def test_each_figure_of_a_preset_has_a_source_or_is_marked(name):
     assert read_hardware(presets()[name]).name == name
     for line in presets()[name].read_text().splitlines():

@@ -1,0 +1,28 @@
+# NVIDIA B200 on an HGX board, eight to a node. No figure here was measured.
+# [1] https://docs.vultr.com/inference-cookbook/cuda/getting-started/hardware-overview
+# [2] https://glennklockwood.com/garden/processors/B200
+format: seqplan hardware
+version: 1
+name: b200
+ranks_per_node: 8  # [1]
+
+kernel:
+  bfloat16:
+    forward: {tflops: 840, call_us: 100, diagonal_keys: 64}  # assumed: 37% of the 2,250 in [2], as in the h100 preset
+    backward: {tflops: 730, call_us: 100, diagonal_keys: 64}  # assumed: 32% of it, likewise
+  float32:
+    forward: {tflops: 48, call_us: 100, diagonal_keys: 64}  # assumed: 60% of the 80 in [2]
+    backward: {tflops: 36, call_us: 100, diagonal_keys: 64}  # assumed: 45% of it
+
+step_us: 30  # assumed
+message_us: 5  # assumed
+memory_gb_per_s: 6400  # assumed: 80% of the 8,000 in [1]
+
+inside_node:
+  gb_per_s: 720  # assumed: 80% of NVLink's 900 each way, which is the 1,800 in [1]
+  latency_us: 15  # assumed
+  overlap: 0.9  # assumed
+between_nodes:
+  gb_per_s: 48  # assumed: a 400 Gb/s adapter for each device
+  latency_us: 30  # assumed
+  overlap: 0.9  # assumed
