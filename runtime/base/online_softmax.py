@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from runtime.base import npu_merge
+
 
 def accum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums are kept."""
@@ -23,7 +25,10 @@ class Partial(NamedTuple):
 
     def merge(self, out: Tensor, lse: Tensor) -> None:
         """Take in the result for further keys. `out` must be finite even where `lse` is -inf."""
-        # The share is nan where neither side has seen a key.
-        share = torch.sigmoid(lse - self.lse).nan_to_num_(0.0)
-        self.out.lerp_(out.to(self.out.dtype), share)
+        if npu_merge.takes(self.out, out):
+            self.out.copy_(npu_merge.merged_output(self.out, self.lse, out, lse))
+        else:
+            # The share is nan where neither side has seen a key.
+            share = torch.sigmoid(lse - self.lse).nan_to_num_(0.0)
+            self.out.lerp_(out.to(self.out.dtype), share)
         self.lse.copy_(torch.logaddexp(self.lse, lse))

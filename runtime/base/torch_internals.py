@@ -65,3 +65,8 @@ def under_compile() -> bool:
 def traced(name: str) -> AbstractContextManager[object]:
     """Name a stretch of a profiler's trace. It costs nothing while no profiler runs."""
     return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else nullcontext()
+
+
+def op_has_argument(op: Any, name: str) -> bool:
+    """Whether the schema of an op in `torch.ops` has an argument of this name."""
+    return any(argument.name == name for argument in op.default._schema.arguments)

@@ -19,6 +19,7 @@ PROBLEMS = {
     "many documents": {"rows": (MANY_DOCUMENTS,)},
     "many documents in a window": {"rows": (MANY_DOCUMENTS,), "window": 6},
     "many documents in a two-sided window": {"rows": (MANY_DOCUMENTS,), "window": 6, "mask": "full"},
+    "many documents in a window of 1": {"rows": (MANY_DOCUMENTS[:9],), "window": 1},
     "one query a document": {"rows": ((1, 1, 1, 1, 1, 3),), "kv_rows": ((5, 2, 9, 1, 3, 4),), "mask": "full"},
     "odd head dim": {"head_dim": 7, "value_dim": 7, "order": "sbhd", "rows": ((21,), (21,))},
     "one mask for each head": {"rows": ((23,), (23,)), "general": "attention", "seed": 1},

@@ -30,6 +30,7 @@ class Operands(NamedTuple):
     overlay: DenseMask | None
     scale: float
     dropout: float
+    seed: int
 
 
 class Merged(NamedTuple):
@@ -100,13 +101,14 @@ class DeviceKernel(ABC):
         """The same calls in the same order in forward and backward."""
         head_dim, value_dim = self.widths(call.q.shape[-1], call.v.shape[-1])
         limits = self.limits(call)
-        for launch in tiles.memo((limits, len(call.q)), lambda: launches(call, tiles.tiles, limits)):
+        planned = tiles.memo((limits, len(call.q)), lambda: launches(call, tiles.tiles, limits))
+        for number, launch in enumerate(planned):
             overlay = DenseMask.of(call, launch.tile) if isinstance(launch, Single) and launch.masked else None
             dtype = call.q.dtype if overlay is None or overlay.bias is None else overlay.bias.dtype
             q = _fitted(launch.queries.read(call.q), head_dim, dtype)
             k = _fitted(launch.keys.read(call.k), head_dim, dtype)
             v = _fitted(launch.keys.read(call.v), value_dim, dtype)
-            yield Operands(launch, q, k, v, overlay, call.scores.scale, call.scores.dropout)
+            yield Operands(launch, q, k, v, overlay, call.scores.scale, call.scores.dropout, call.seed + number)
 
 
 def rounded_up(size: int, multiple: int) -> int:

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from planner.backend import expand
+from runtime.base.torch_internals import op_has_argument
 from runtime.base.upload import upload
 from runtime.kernels.base import Call, Tile, Traits
 from runtime.kernels.device.base import DeviceKernel, Merged, Operands
 from runtime.kernels.device.launches import Limits, Pack
-from runtime.kernels.device.windows import CAUSAL, FULL
+from runtime.kernels.device.windows import CAUSAL, FULL, Window
 
 _NO_MASK, _EXPLICIT, _BOTTOM_RIGHT, _BAND = 0, 1, 3, 4
 _BIAS_AFTER_SCALE = 0
-_LIMITS = Limits(sequences=1000, tokens=1_000_000)
-_WIDEST_HEAD, _MOST_HEADS = 768, 256
+# The backward op refuses a TND band that is one key wide, so such a tile gets an explicit mask.
+_LIMITS = Limits(sequences=1000, tokens=1_000_000, takes=lambda window, tile: window != Window(0, 0))
+# The plain forward op takes heads of up to 768, but the backward and v2 ops do not.
+_WIDEST_HEAD, _MOST_HEADS = 512, 256
 # The op repeats each softmax statistic this many times.
 _COPIES = 8
 
@@ -46,12 +49,15 @@ class NpuKernel(DeviceKernel):
     def attend(self, operands: Operands) -> tuple[Tensor, Tensor, Any]:
         launch, heads, keywords = operands.launch, operands.q.shape[2], _keywords(operands)
         op = torch.ops.npu.npu_fusion_attention_v2 if "pse" in keywords else torch.ops.npu.npu_fusion_attention
+        if operands.dropout and "pse" in keywords and op_has_argument(op, "seed"):
+            # On Ascend 950 the v2 op does not draw from the generator: every call would drop the same weights.
+            keywords["seed"] = operands.seed
         tensors = _in_layout(operands, operands.q, operands.k, operands.v)
-        out, peak, total, _, seed, offset, numels = op(*tensors, scale=operands.scale, **keywords)
-        lse, random_state = peak[..., 0] + total[..., 0].log(), {"seed": seed, "offset": offset, "numels": numels}
+        out, row_max, row_sum, _, seed, offset, numels = op(*tensors, scale=operands.scale, **keywords)
+        lse, random_state = row_max[..., 0] + row_sum[..., 0].log(), {"seed": seed, "offset": offset, "numels": numels}
         if isinstance(launch, Pack):
             return out[None], lse.flatten()[_statistics_order(launch, heads, lse.device)[0]][None], random_state
-        return out.transpose(1, 2), lse.mT, random_state
+        return out, lse.mT, random_state
 
     def attend_backward(self, operands: Operands, merged: Merged, random_state: Any) -> Sequence[Tensor]:
         launch, heads, keywords = operands.launch, operands.q.shape[2], _keywords(operands)
@@ -62,20 +68,21 @@ class NpuKernel(DeviceKernel):
         if isinstance(launch, Pack):
             lse = merged.lse.flatten()[_statistics_order(launch, heads, lse.device)[1]]
         # The op's weights are exp(score - max) / sum.
-        peak = lse[..., None].expand(*lse.shape, _COPIES).contiguous()
-        statistics = {"softmax_max": peak, "softmax_sum": torch.ones_like(peak), "attention_in": out}
+        row_max = lse[..., None].expand(*lse.shape, _COPIES).contiguous()
+        statistics = {"softmax_max": row_max, "softmax_sum": torch.ones_like(row_max), "attention_in": out}
         parts = op(*tensors, scale_value=operands.scale, **statistics, **random_state, **keywords)
-        return [part[None] if isinstance(launch, Pack) else part.transpose(1, 2) for part in parts[:3]]
+        return [part[None] if isinstance(launch, Pack) else part for part in parts[:3]]
 
 
 def _in_layout(operands: Operands, *tensors: Tensor) -> list[Tensor]:
-    return [tensor[0] if isinstance(operands.launch, Pack) else tensor.transpose(1, 2) for tensor in tensors]
+    """TND for a pack. Otherwise BSND, which our tensors are already: CANN would copy a transposed view."""
+    return [tensor[0] if isinstance(operands.launch, Pack) else tensor for tensor in tensors]
 
 
 def _keywords(operands: Operands) -> dict[str, Any]:
     """What forward and backward have in common."""
     launch, overlay, (batch, queries, heads, _) = operands.launch, operands.overlay, operands.q.shape
-    keywords: dict[str, Any] = {"head_num": heads, "input_layout": "BNSD", "keep_prob": 1 - operands.dropout}
+    keywords: dict[str, Any] = {"head_num": heads, "input_layout": "BSND", "keep_prob": 1 - operands.dropout}
     keys = operands.k.shape[1]
     if isinstance(launch, Pack):
         ends = {
@@ -115,10 +122,9 @@ def _statistics_order(pack: Pack, heads: int, device: torch.device) -> list[Tens
     """
     if heads not in pack.tables:
         lengths = pack.queries.lengths
-        sequence, place = expand(np.zeros_like(lengths), lengths)
-        stored = (pack.queries.cu_seqlens[sequence] * heads + place)[:, None] + lengths[sequence, None] * np.arange(
-            heads
-        )
+        sequence, offset = expand(np.zeros_like(lengths), lengths)
+        first_head = pack.queries.cu_seqlens[sequence] * heads + offset
+        stored = first_head[:, None] + lengths[sequence, None] * np.arange(heads)
         inverse = np.empty(stored.size, dtype=np.int64)
         inverse[stored.ravel()] = np.arange(stored.size)
         pack.tables[heads] = [upload(stored, device), upload(inverse.reshape(stored.shape), device)]

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from runtime import kernels as registry
+from runtime.base import npu_merge
 from tests.support.vendors import cuda, dense, npu
 
 
@@ -25,6 +26,8 @@ def standing_in(vendor, *, float64=True, capability=(9, 0)):
         stack.enter_context(patch.dict(registry._FUSED, {"cpu": kernels, vendor: ()}))
         stack.enter_context(patch("torch.cuda.get_device_capability", lambda device: capability))
         stack.enter_context(patch.object(dense, "EXTRA_DTYPES", extra))
+        if vendor == "npu":
+            stack.enter_context(patch.multiple(npu_merge, DEVICE_TYPE="cpu", DTYPES=npu_merge.DTYPES + extra))
         for kernel in kernels:
             stack.enter_context(patch.object(kernel, "dtypes", kernel.dtypes + extra))
         yield stack.enter_context(patch.object(dense, "CALLS", []))

@@ -1,4 +1,7 @@
-"""CPU implementations of torch_npu's fusion attention. npu_schemas.txt has the schemas of torch-npu 2.11 to 2.14."""
+"""CPU implementations of torch_npu's fusion attention and of its merge.
+
+npu_schemas.txt has the schemas of torch-npu 2.11 to 2.14. Under torch 2.7 those of torch-npu 2.7.1 are used.
+"""
 
 from functools import cache, partial
 from itertools import pairwise
@@ -16,33 +19,62 @@ SPELLINGS = {"pre_tockens": "pre", "pre_tokens": "pre", "next_tockens": "next", 
 SPELLINGS |= {"scale_value": "scale"}
 NOT_MODELLED = ("padding_mask", "softmax_in", "prefix", "sink", "dropout_mask", "query_rope", "key_rope")
 LARGEST = torch.finfo(torch.float32).max
+SCHEMAS = "npu_schemas_2.7.1.txt" if torch.__version__.startswith("2.7.") else "npu_schemas.txt"
+# CANN copies an operand that is not contiguous. A test sets this to make such a copy an error.
+FORBID_COPIES = False
 
 
 @cache
 def register():
     library = torch.library.Library("npu", "FRAGMENT")
-    for schema in Path(__file__).with_name("npu_schemas.txt").read_text().splitlines():
+    for schema in Path(__file__).with_name(SCHEMAS).read_text().splitlines():
         name = schema.partition("(")[0]
         if not hasattr(torch.ops.npu, name):
             library.define(schema)
-        library.impl(name, partial(_call, name), "CPU")
+        library.impl(name, _attention_update if name == "npu_attention_update" else partial(_call, name), "CPU")
     return library
 
 
 def _call(name, *args, **keywords):
-    declared = getattr(torch.ops.npu, name).default._schema.arguments
+    schema = getattr(torch.ops.npu, name).default._schema
+    declared = schema.arguments
     given = {a.name: a.default_value for a in declared} | dict(zip((a.name for a in declared), args, strict=False))
     a = SimpleNamespace(**{"pse_type": 1} | {SPELLINGS.get(key, key): v for key, v in (given | keywords).items()})
     dense.CALLS.append((name, a.input_layout, a.sparse_mode))
     assert all(getattr(a, key, None) is None for key in NOT_MODELLED), "the stand-in does not model this argument"
-    assert (a.softmax_layout, a.input_layout) in (("", "BNSD"), ("", "TND")), "the stand-in does not model this layout"
+    assert not getattr(a, "softmax_layout", ""), "the stand-in does not model this layout"
+    assert a.input_layout in ("BNSD", "BSND", "TND"), "the stand-in does not model this layout"
+    operands = [key for key in ("query", "key", "value", "dy", "attention_in") if hasattr(a, key)]
+    assert not FORBID_COPIES or all(getattr(a, key).is_contiguous() for key in operands), "CANN would copy an operand"
+    if a.input_layout == "BSND":
+        vars(a).update({key: getattr(a, key).transpose(1, 2) for key in operands})
+    a.backward, a.v2 = "grad" in name, name.endswith("v2")
     _check(a)
-    return _backward(a, unused=4 if name.endswith("v2") else 2) if "grad" in name else _forward(a)
+    results = _backward(a, unused=len(schema.returns) - 3) if a.backward else _forward(a)
+    count = (3 if a.backward else 1) * (a.input_layout == "BSND")
+    return *(result.transpose(1, 2).contiguous() for result in results[:count]), *results[count:]
+
+
+def _attention_update(lse, local_out, update_type):
+    require(update_type == 0, "torch-npu 2.7.1 documents only update_type 0")
+    require(1 <= len(lse) == len(local_out) <= 16, "it merges 1 to 16 results")
+    dense.require_dtype((torch.float32,), *lse, *local_out)
+    rows, width = local_out[0].shape
+    require({t.shape for t in lse} == {(rows,)} and {t.shape for t in local_out} == {(rows, width)}, "wrong shapes")
+    require(rows > 0 and 8 <= width <= 512 and width % 8 == 0, "the head dim must be a multiple of 8, up to 512")
+    require(all(t.isfinite().all() for t in lse), "nothing says what it makes of an infinite log-sum-exp")
+    return (torch.stack(lse).softmax(0)[..., None] * torch.stack(local_out)).sum(0), torch.empty(0)
+
+
+def _forward_seed(a):
+    """The plain op draws from the device's generator. On Ascend 950 the v2 op uses the seed that it is given."""
+    if a.keep_prob == 1:
+        return 0
+    return a.seed if a.v2 and hasattr(a, "seed") else dense.new_seed()
 
 
 def _forward(a):
-    # The op takes its seed from the device's generator, whatever it is given.
-    seed, outs, peaks, totals = dense.new_seed() if a.keep_prob < 1 else 0, [], [], []
+    seed, outs, peaks, totals = _forward_seed(a), [], [], []
     for _, problem in _problems(a, seed):
         empty = ~problem.visible.any(-1, keepdim=True)
         careful = a.inner_precise == 2 or a.sparse_mode != 1
@@ -83,7 +115,8 @@ def _check(a):
     q, k, v, packed = a.query, a.key, a.value, a.input_layout == "TND"
     dense.require_dtype(DTYPES, q, k, v, a.pse)
     require(q.ndim == k.ndim == v.ndim == len(a.input_layout), "the tensors do not have the layout's dims")
-    require(1 <= v.shape[-1] <= q.shape[-1] == k.shape[-1] <= 768, "the head dims must be Dv <= Dq = Dk <= 768")
+    widest = 512 if a.backward or a.v2 else 768
+    require(1 <= v.shape[-1] <= q.shape[-1] == k.shape[-1] <= widest, f"the dims must be Dv <= Dq = Dk <= {widest}")
     require(a.head_num == q.shape[1] <= 256 and q.shape[1] % k.shape[1] == 0, "the heads do not fit")
     require(all(1 <= t.shape[0 if packed else 2] <= 1 << 20 for t in (q, k)), "there must be 1 to 1M tokens")
     require(0 < a.keep_prob <= 1, "keep_prob must be in (0, 1]")
@@ -91,6 +124,7 @@ def _check(a):
     if packed:
         require(len(a.actual_seq_qlen) == len(a.actual_seq_kvlen) <= 1000, "it takes at most 1000 sequences")
         require((a.actual_seq_qlen[-1], a.actual_seq_kvlen[-1]) == (len(q), len(k)), "lengths are cumulative ends")
+        require(not a.backward or a.sparse_mode != 4 or a.pre + a.next > 0, "backward needs a band wider than 1")
     if a.pse is not None:
         batch, heads, queries, keys = (*q.shape[:3], k.shape[2])
         shapes = ((batch, heads, queries, keys), (1, heads, queries, keys), (batch, heads, 1, keys))

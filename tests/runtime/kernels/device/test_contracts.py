@@ -146,10 +146,10 @@ def test_the_suite_notices_statistics_read_by_their_shape(ranks):
 @pytest.mark.parametrize(
     ("options", "layout", "mode"),
     [
-        ({"mask": "full"}, "BNSD", 0),
-        ({}, "BNSD", 3),
-        ({"window": 3}, "BNSD", 4),
-        ({"general": "attention"}, "BNSD", 1),
+        ({"mask": "full"}, "BSND", 0),
+        ({}, "BSND", 3),
+        ({"window": 3}, "BSND", 4),
+        ({"general": "attention"}, "BSND", 1),
         ({"rows": ((7, 9),), "mask": "full"}, "TND", 0),
         ({"rows": ((7, 9),)}, "TND", 3),
         ({"rows": ((7, 9),), "window": 3}, "TND", 4),
@@ -163,7 +163,8 @@ def test_each_mask_gets_its_sparse_mode(ranks, options, layout, mode):
 def attend_alone(dtype=torch.float16, head_dim=8, kernel="auto", **options):
     case = Case(cp=1, head_dim=head_dim, value_dim=head_dim, topology={"kernel": kernel})
     plan, (q, k, v) = planner.compile(case.spec()), (torch.randn(1, n, 16, head_dim, dtype=dtype) for n in (4, 2, 2))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         for _ in range(2):
             runtime.attention(plan, q, k, v, **options)
     return list(runtime.kernels_used(plan)["decoder"]), [str(warning.message) for warning in caught]
