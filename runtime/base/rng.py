@@ -35,7 +35,7 @@ def stream(seed: int, device: torch.device) -> Iterator[None]:
     differs. Otherwise it is untouched, and a program without dropout draws what it draws on one device.
     """
     generators = [torch.default_generator]
-    if device.type != "cpu":
+    if device.type not in ("cpu", "meta"):
         module = torch.get_device_module(device)
         generators.append(module.default_generators[device.index or 0])
     outer = [generator.get_state() for generator in generators]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from runtime.base.readback import read_back
 from runtime.base.rng import derive_seed, peek_seed
 from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
@@ -28,6 +29,9 @@ class Agreement:
 def agreement(parallel_dims: ParallelDims, *, with_replicas: bool, within_cp: bool = False) -> Iterator[Agreement]:
     """Read a batch inside. If any rank raises there, or the facts differ, every rank raises.
 
+    The ranks talk from host to host, so the device's queue keeps running. Integer tensors among the facts that are
+    on a device cost one read of it: give the host copies where they exist.
+
     with_replicas: a loss or a backward will follow, so the other replicas must hear of a failure too.
     within_cp: the facts may differ between tensor-parallel ranks, and other replicas may not come here at all.
     """
@@ -38,7 +42,8 @@ def agreement(parallel_dims: ParallelDims, *, with_replicas: bool, within_cp: bo
     digests: dict[str, int] = {}
     try:
         yield agreed
-        digests = {name: _digest(fact) for name, fact in agreed.facts.items()}
+        exact = {name: x for name, x in agreed.facts.items() if isinstance(x, Tensor) and not x.is_floating_point()}
+        digests = {name: _digest(fact) for name, fact in (agreed.facts | read_back(exact)).items()}
     except Exception as error:  # Raised again below, once the other ranks know.
         failure = error
     rows = own.all_gather([failure is not None, derive_seed(digests), with_replicas, peek_seed()])

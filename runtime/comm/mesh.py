@@ -75,7 +75,7 @@ class ParallelDims:
 
     def _handle(self, lists: list[list[int]]) -> dist.ProcessGroup:
         with gloo_batch_scheduling():
-            handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, timeout=self._timeout)[0]
+            handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, self._timeout, _with_gloo())[0]
         return handle
 
     def _group(self, *axes: str) -> Group:
@@ -85,6 +85,15 @@ class ParallelDims:
             members = next(members for members in lists if self.rank in members)
             self._groups[key] = Group(tuple(members), members.index(self.rank), self._handle(lists) if key else None)
         return self._groups[key]
+
+
+def _with_gloo() -> str | None:
+    """The backend for a new group, where the job's own has none for the host.
+
+    Under plain NCCL, each number that the ranks compare would pass through the device, and wait for its queue.
+    """
+    backends = dist.get_backend_config()
+    return None if "cpu:" in backends or not dist.is_gloo_available() else f"cpu:gloo,{backends}"
 
 
 @dataclass

@@ -26,7 +26,7 @@ def joined_mean(compiled: Compiled, losses: Tensor, count: Count) -> Tensor:
 
 
 def balance_loss(group: Group, router_logits: list[Tensor], top_k: int) -> Tensor:
-    """The Switch Transformer loss, from each layer's [tokens, experts] logits of this rank's real tokens.
+    """The Switch Transformer loss, from each layer's [tokens, experts] logits of this rank's unpadded tokens.
 
     It is a product of two means, so the sums behind them are joined, and not the products.
     """
@@ -34,7 +34,9 @@ def balance_loss(group: Group, router_logits: list[Tensor], top_k: int) -> Tenso
     sums = router_logits[0].new_zeros(2, experts, dtype=torch.float32)
     for logits in router_logits:
         weights = logits.softmax(-1)
-        chosen = weights.topk(top_k).indices.flatten().bincount(minlength=experts)
+        picks = weights.topk(top_k).indices.flatten()
+        # bincount would read the device, to learn the size of its result.
+        chosen = picks.new_zeros(experts).index_add_(0, picks, torch.ones_like(picks))
         sums = sums + torch.stack([chosen.float(), weights.float().sum(0)])
     choices, weights = summed(group, sums).unbind()
     tokens = (choices.detach().sum() / top_k).clamp(min=1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.readback import read_back, select_rows, to_device
 from runtime.base.torch_internals import traced
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
@@ -21,11 +22,25 @@ Count = int | float | Tensor | None
 def cross_entropy(
     plan: Plan, x: Tensor, targets: Tensor, *, weight: Tensor | None = None, num_items_in_batch: Count = None
 ) -> Tensor:
-    """The loss over the targets of all ranks and replicas, the same on each of them.
+    """The cross-entropy over the targets of all ranks and replicas, reduced as the spec's `loss` says.
 
-    x: this rank's logits, or its hidden states when `weight` [vocabulary, dim] is the output projection.
-    targets: this rank's, shifted before they were sharded.
-    num_items_in_batch: the divisor of the summed loss, where it is not the count in this batch.
+    Collective over dp x cp.
+
+    Args:
+        x: This rank's logits [..., vocabulary], or its hidden states [..., dim] if `weight` is given.
+        targets: This rank's class indices [...], shifted before they were sharded. On the host they cost no read
+            of the device.
+        weight: The output projection [vocabulary, dim]. The logits are then made a chunk at a time.
+        num_items_in_batch: The divisor of the summed loss, where it is not the count in this batch.
+
+    Returns:
+        A scalar, the same on every rank.
+
+    Raises:
+        ValueError: The shapes do not fit, or a target on any rank is no class.
+
+    Example:
+        loss = runtime.cross_entropy(plan, hidden, runtime.shard(plan, targets, 1), weight=head.weight)
     """
     compiled = compiled_of(plan)
     head, classes = read_head(x, targets, weight)
@@ -47,11 +62,11 @@ def read_head(x: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Head, 
     return (None, x.shape[-1]) if weight is None else (Projection(weight), len(weight))
 
 
-def strays_among(targets: Tensor, classes: int, ignore_index: int) -> Tensor:
+def count_out_of_range(targets: Tensor, classes: int, ignore_index: int) -> Tensor:
     return ((targets != ignore_index) & ((targets < 0) | (targets >= classes))).sum()
 
 
-def refuse_strays(out_of_range: int, classes: int, ignore_index: int) -> None:
+def refuse_out_of_range(out_of_range: int, classes: int, ignore_index: int) -> None:
     if out_of_range:
         raise ValueError(
             f"{out_of_range} targets are neither a class from 0 to {classes - 1} nor loss.ignore_index "
@@ -79,19 +94,21 @@ def global_loss(
     count: Count,
     sequence: str | None = None,
 ) -> Tensor:
+    """`cross_entropy` of checked arguments. All that depends on the targets alone is worked out on the host."""
     options, group = compiled.spec.loss, parallel_dims_of(compiled).dp_cp
-    targets = targets.to(x.device, torch.int64)
+    targets, count = read_back({"targets": targets.long(), "count": count}).values()
     counted = targets != options.ignore_index
     if options.reduction == "sample_mean":
         weights, items = _document_weights(compiled, sequence, counted, accum_dtype(x.dtype))
     else:
         weights, items = counted.to(accum_dtype(x.dtype)), counted.sum()
-    out_of_range = strays_among(targets, classes, options.ignore_index)
-    total, stray_total = group.all_reduce(torch.stack([items, out_of_range])).tolist()
-    refuse_strays(stray_total, classes, options.ignore_index)
-    own = weighted_loss(x[counted], head, targets[counted], weights[counted])
+    out_of_range = count_out_of_range(targets, classes, options.ignore_index)
+    total, all_out_of_range = group.all_reduce(torch.stack([items, out_of_range])).tolist()
+    refuse_out_of_range(all_out_of_range, classes, options.ignore_index)
+    targets, weights = (to_device(each[counted], x.device) for each in (targets, weights))
+    local = weighted_loss(select_rows(x, counted), head, targets, weights)
     with traced("reduce loss"):
-        loss = summed(group, own)
+        loss = summed(group, local)
     if options.reduction == "sum":
         return loss
     if isinstance(count, Tensor):
@@ -118,9 +135,9 @@ def _document_weights(
         raise ValueError(
             f"The plan is bound to {shape.batch} rows, but targets has {len(rows)}. Bind it to this batch."
         )
-    held = local_positions(compiled, sequence, torch.device("cpu")).numpy()
-    numbers = np.stack([np.cumsum(row.documents).searchsorted(held, "right") for row in shape.rows])
-    document = torch.from_numpy(numbers).to(rows.device).expand_as(rows)
+    positions = local_positions(compiled, sequence, torch.device("cpu")).numpy()
+    numbers = np.stack([np.cumsum(row.documents).searchsorted(positions, "right") for row in shape.rows])
+    document = torch.from_numpy(numbers).expand_as(rows)
     sizes = document.new_zeros(len(rows), max(len(row.documents) for row in shape.rows))
     sizes = group.all_reduce(sizes.scatter_add_(1, document, rows.long()))
     weights = sizes.gather(1, document).clamp(min=1).to(dtype).reciprocal()

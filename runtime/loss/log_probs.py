@@ -12,9 +12,10 @@ from planner import Plan
 from planner.backend import compiled_of
 from runtime.attn.arguments import read_number
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.readback import select_rows, to_device
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import check_local_tokens, gather
-from runtime.loss.cross_entropy import read_head, refuse_strays, strays_among
+from runtime.loss.cross_entropy import count_out_of_range, read_head, refuse_out_of_range
 from runtime.loss.linear_cross_entropy import Head, Projection, chunk_size
 
 
@@ -52,9 +53,25 @@ def log_probs(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The log-probability of each target under softmax(logits / temperature): whole, in order and differentiable.
 
-    x: this rank's logits, or its hidden states when `weight` [vocabulary, dim] is the output projection.
-    targets: this rank's, [batch, tokens] or [tokens], shifted before they were sharded.
-    entropy: return (log-probabilities, entropies). Both are 0 where the target is `loss.ignore_index`.
+    Collective over the CP group.
+
+    Args:
+        x: This rank's logits [..., vocabulary], or its hidden states [..., dim] if `weight` is given.
+        targets: This rank's class indices, [batch, tokens] or [tokens], shifted before they were sharded.
+        weight: The output projection [vocabulary, dim]. The logits are then made a chunk at a time.
+        temperature: What the logits are divided by.
+        entropy: Also return each position's entropy.
+        sequence: Which of the spec's sequences. Optional where there is only one.
+
+    Returns:
+        [batch, length] or [length], the same on every rank of the group; with `entropy`, two of them. Both are 0
+        where the target is `loss.ignore_index`.
+
+    Raises:
+        ValueError: The shapes do not fit the plan, or a target on any rank is no class.
+
+    Example:
+        scores = runtime.log_probs(plan, hidden, runtime.shard(plan, targets, 1), weight=head.weight).sum(-1)
     """
     compiled = compiled_of(plan)
     sequence, temperature = compiled.sequence_name(sequence), read_temperature(temperature)
@@ -62,11 +79,11 @@ def log_probs(
     if targets.ndim not in (1, 2):
         raise ValueError(f"targets must be [batch, tokens] or [tokens], not {list(targets.shape)}.")
     check_local_tokens(compiled, sequence, "targets", targets.shape[-1])
-    targets, ignore_index = targets.to(x.device, torch.int64), compiled.spec.loss.ignore_index
-    out_of_range = parallel_dims_of(compiled).cp.all_reduce(strays_among(targets, classes, ignore_index)[None])
-    refuse_strays(int(out_of_range), classes, ignore_index)
-    own = local_log_probs(x, head, targets, ignore_index=ignore_index, temperature=temperature, entropy=entropy)
-    return unstacked(gather(plan, own, -2, sequence=sequence))
+    targets, ignore_index = targets.to("cpu", torch.int64), compiled.spec.loss.ignore_index
+    out_of_range = parallel_dims_of(compiled).cp.all_reduce(count_out_of_range(targets, classes, ignore_index)[None])
+    refuse_out_of_range(int(out_of_range), classes, ignore_index)
+    local = local_log_probs(x, head, targets, ignore_index=ignore_index, temperature=temperature, entropy=entropy)
+    return unstacked(gather(plan, local, -2, sequence=sequence))
 
 
 def read_temperature(temperature: object) -> float:
@@ -77,11 +94,14 @@ def local_log_probs(
     x: Tensor, head: Head, targets: Tensor, *, ignore_index: int, temperature: float, entropy: bool
 ) -> Tensor:
     """[*targets.shape, 1], or 2 with the entropy. With no target it still depends on `x` and on the head."""
+    targets = targets.cpu()
     counted = targets != ignore_index
     of_chunk = partial(_of_chunk, head, temperature, entropy)
-    chunks = zip(x[counted].split(chunk_size(x)), targets[counted].split(chunk_size(x)), strict=True)
+    rows, wanted = select_rows(x, counted), to_device(targets[counted], x.device)
+    chunks = zip(rows.split(chunk_size(x)), wanted.split(chunk_size(x)), strict=True)
     found = torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
-    return found.new_zeros(*targets.shape, found.shape[1]).index_put((counted,), found)
+    index, width = to_device(counted.flatten().nonzero()[:, 0], x.device), found.shape[1]
+    return found.new_zeros(targets.numel(), width).index_copy(0, index, found).view(*targets.shape, width)
 
 
 def unstacked(result: Tensor) -> Tensor | tuple[Tensor, Tensor]:

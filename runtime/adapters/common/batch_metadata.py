@@ -1,22 +1,52 @@
 """Read the documents, padding, positions and targets of a whole batch of text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from planner.backend import Row, Shape, documents_between
+from runtime.base.readback import read_back, to_device
 
 Flags = NDArray[np.bool_]
 Runs = tuple[tuple[int, int], ...]
 
 # Arguments that only describe the batch. They are used up here, and the model never sees them.
 PACKING_KWARGS = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+def host_batch(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with host copies of the ids, labels, positions, masks and counts.
+
+    This is a step's only read of the device, and there is none where those are on the host already. Give the result
+    to `agreement`, `TextInputs` and the loss, and give the model that of `device_batch`.
+    """
+    return {**arguments, **read_back({name: x for name, x in arguments.items() if _describes_batch(name, x)})}
+
+
+def batch_device(model: nn.Module, arguments: Mapping[str, Any]) -> torch.device:
+    """Where the model computes. Its weights alone do not tell, since they may be offloaded to the host."""
+    tensors = chain((x for x in arguments.values() if isinstance(x, Tensor)), model.parameters())
+    return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
+
+
+def device_batch(arguments: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """The arguments, with those ids, positions and masks uploaded that are on the host."""
+    on_host = {name: x for name, x in arguments.items() if _describes_batch(name, x) and x.device.type == "cpu"}
+    return {**arguments, **{name: to_device(x, device) for name, x in on_host.items()}}
+
+
+def _describes_batch(name: str, value: object) -> bool:
+    if not isinstance(value, Tensor) or value.requires_grad:
+        return False
+    is_integer = not (value.is_floating_point() or value.is_complex())
+    return is_integer or name.endswith(("attention_mask", "num_items_in_batch"))
 
 
 @dataclass(frozen=True)
@@ -35,7 +65,7 @@ class TextInputs:
 
     @classmethod
     def read(cls, arguments: dict[str, Any], tokens: Tensor) -> "TextInputs":
-        """tokens: the ids or embeddings, [rows, tokens, ...]."""
+        """arguments: from `host_batch`, or else each is read. tokens: the ids or embeddings, [rows, tokens, ...]."""
         size = (tokens.shape[0], tokens.shape[1])
         mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
         general = _general_mask(mask) if isinstance(mask, Tensor) and mask.ndim == 4 else None
@@ -43,7 +73,8 @@ class TextInputs:
         starts = _listed_starts(arguments, size)
         if position_ids is None:
             index = np.broadcast_to(np.arange(size[1]), size)
-            position_ids = torch.from_numpy(index - np.maximum.accumulate(index * starts, axis=1)).to(tokens.device)
+            position_ids = torch.from_numpy(index - np.maximum.accumulate(index * starts, axis=1))
+            position_ids = to_device(position_ids, tokens.device)
         else:
             check_shape("position_ids", position_ids, size, shared_rows=True)
             if general is None:

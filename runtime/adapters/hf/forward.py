@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Attention, Compiled, Row, Shape
-from runtime.adapters.common.batch_metadata import TextInputs
+from runtime.adapters.common.batch_metadata import TextInputs, batch_device, device_batch, host_batch
 from runtime.adapters.common.rng_streams import Streams
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
 from runtime.adapters.hf.backbone import SplitStack
@@ -23,6 +23,7 @@ from runtime.adapters.hf.mixing_probe import refuse_unseen_mixers
 from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
 from runtime.adapters.hf.multimodal.towers import SplitTower
 from runtime.base.patching import Forward, by_keyword
+from runtime.base.readback import to_device
 from runtime.base.rng import draw_seed, stream
 from runtime.comm.collectives import shared_input
 from runtime.comm.consistency import agreement
@@ -136,9 +137,10 @@ class CPForward:
         training = model.training and torch.is_grad_enabled()
         with agreement(parallel_dims, with_replicas=training or any(name in arguments for name in labels)) as agreed:
             self._check(arguments)
-            agreed.facts |= _facts(self.wrapped, model, arguments)
-            fused = self.fusion.read(arguments) if self.fusion else None
-            arguments, inputs, task = self._read(arguments, fused)
+            device, host = batch_device(model, arguments), host_batch(arguments)
+            agreed.facts |= _facts(self.wrapped, model, host)
+            fused = self.fusion.read(device_batch(arguments, device)) if self.fusion else None
+            host, inputs, task = self._read(host, fused)
             agreed.facts["the images and clips"] = towers = fused.shapes if fused else {}
             last = self.stacks[-1].stack.sequence
             bind = partial(self.wrapped.bind, inputs, unpadded=last if task.reads_padding else None)
@@ -148,8 +150,9 @@ class CPForward:
             compiled = bind(towers=fused.shapes)
         if training:
             self.wrapped.weights.share()
+        arguments = device_batch({n: x for n, x in (host | arguments).items() if n not in (*labels, _COUNT)}, device)
+        inputs = {name: replace(x, position_ids=to_device(x.position_ids, device)) for name, x in inputs.items()}
         self.wrapped.probe(self.stacks, arguments)
-        device = inputs[last].position_ids.device
         run = self.make_run(
             compiled,
             {module: kind for part in self._parts for module, kind in part.kinds.items()},
@@ -158,14 +161,14 @@ class CPForward:
             head_sees=task.sees,
             fuse=partial(self.fusion.embedded, fused) if self.fusion and fused else None,
             streams=Streams(agreed.seed, parallel_dims.dp_cp.index, device),
-            key_masks={last: torch.from_numpy(inputs[last].real).to(device)} if task.reads_padding else {},
+            key_masks={last: to_device(torch.from_numpy(inputs[last].real), device)} if task.reads_padding else {},
         )
-        given = {name: self._shared(name, x) for name, x in arguments.items() if name not in (*labels, _COUNT)}
+        given = {name: self._shared(name, x) for name, x in arguments.items()}
         with run.streams.shared(), _numpy_stream(self.wrapped.family, model):
             with run.scope:
                 output = self._inside(run, original, given | {"return_dict": True, RUN_KEYWORD: run})
             if head is not None:
-                output = type(output)(**dict(output) | head.finish(model, run, output, task, arguments.get(_COUNT)))
+                output = type(output)(**dict(output) | head.finish(model, run, output, task, host.get(_COUNT)))
         run.handed.clear()
         run.extras.clear()
         self.wrapped.averager.watch_outputs(output)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from runtime.adapters.common.batch_metadata import TextInputs, check_range, check_shape
 from runtime.adapters.hf.context import HeadInput, Run
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.readback import select_rows, to_device
 from runtime.comm.mesh import parallel_dims_of
 from runtime.loss import linear_cross_entropy
 from runtime.loss.auxiliary import balance_loss, joined_mean
@@ -133,9 +134,9 @@ class TokenHead:
 
     def _balance(self, model: Any, run: Run, *, joined: bool) -> Tensor:
         parallel_dims, routers = parallel_dims_of(run.compiled), run.handed["router_logits"]
-        real = run.held(torch.from_numpy(run.inputs[run.last].real).to(routers[0].device), run.last)
+        real = run.held(torch.from_numpy(run.inputs[run.last].real), run.last)
         joined |= model.training and torch.is_grad_enabled()
-        logits = [run.held(layer, run.last)[real] for layer in routers]
+        logits = [select_rows(run.held(layer, run.last), real) for layer in routers]
         return balance_loss(parallel_dims.dp_cp if joined else parallel_dims.cp, logits, model.num_experts_per_tok)
 
 
@@ -171,12 +172,12 @@ class RowHead:
         if not task.targets:
             return {}
         logits, problem = output[self.field], self._problem(model)
-        logits, targets = logits.to(accum_dtype(logits.dtype)), task.targets[0].to(logits.device)
+        logits, targets = logits.to(accum_dtype(logits.dtype)), task.targets[0]
         if problem == "single_label_classification":
             losses = _class_losses(logits, targets, run.compiled.spec.loss.ignore_index)
         else:
             function = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
-            losses = function(logits, targets.to(logits.dtype), reduction="none")
+            losses = function(logits, targets.to(logits), reduction="none")
         return {"loss": joined_mean(run.compiled, losses, count)}
 
     def _problem(self, model: Any) -> str:
@@ -221,7 +222,7 @@ class SpanHead:
             return {}
         length = output.start_logits.shape[1]
         start, end = (
-            joined_mean(run.compiled, _class_losses(logits, targets.to(logits.device).clamp(0, length), length), count)
+            joined_mean(run.compiled, _class_losses(logits, targets.clamp(0, length), length), count)
             for logits, targets in zip((output.start_logits, output.end_logits), task.targets, strict=True)
         )
         return {"loss": (start + end) / 2}
@@ -257,7 +258,8 @@ class TwoHeads:
 
 def _class_losses(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     counted = targets != ignore_index
-    return F.cross_entropy(logits[counted].to(accum_dtype(logits.dtype)), targets[counted], reduction="none")
+    logits = select_rows(logits, counted).to(accum_dtype(logits.dtype))
+    return F.cross_entropy(logits, to_device(targets[counted], logits.device), reduction="none")
 
 
 def _one_for_each_row(name: str, labels: Any, size: tuple[int, ...]) -> Tensor:

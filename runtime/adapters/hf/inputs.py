@@ -46,7 +46,8 @@ def read_sequences(config: Any, stacks: Sequence[Backbone], arguments: Arguments
             inputs[stack.sequence] = TextInputs.read(own, tokens)
             continue
         tokens = stack.tokens(config, own)
-        inputs[stack.sequence] = read = TextInputs.read(own, tokens)
+        # Positions that are made here go where this tensor is, and are checked on the host.
+        inputs[stack.sequence] = read = TextInputs.read(own, tokens.new_empty(*tokens.shape[:2], 0, device="cpu"))
         if "token_type_ids" in own:
             check_shape("token_type_ids", own["token_type_ids"], tokens.shape[:2])
         for name, key in stack.limits.items():
