@@ -70,3 +70,8 @@ def traced(name: str) -> AbstractContextManager[object]:
 def op_has_argument(op: Any, name: str) -> bool:
     """Whether the schema of an op in `torch.ops` has an argument of this name."""
     return any(argument.name == name for argument in op.default._schema.arguments)
+
+
+def version_of(x: torch.Tensor) -> int:
+    """How often the tensor has been written in place. A write through `.data` is not counted."""
+    return x._version

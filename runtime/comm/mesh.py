@@ -25,6 +25,7 @@ class ParallelDims:
 
     cp: the ranks that split a batch. tp: those that split the heads. cp_tp: one replica, whose ranks all
     take the same batch. dp_cp: the ranks that hold the same weights.
+    gradients: the ranks of dp_cp on connections of their own, so that gradients travel beside attention's messages.
     grid: the global ranks, as [dp, cp, tp]. given: the caller's mesh, from which it was read.
     lockstep: every forward has collectives over all replicas.
     """
@@ -37,6 +38,8 @@ class ParallelDims:
         self.dp, self.dp_index = len(grid), int((grid == rank).nonzero()[0, 0])
         self.cp, self.tp, self.cp_tp = self._group("cp"), self._group("tp"), self._group("cp", "tp")
         self.dp_cp, self.world = self._group("dp", "cp"), self._group(*_AXES)
+        handle = self.dp_cp.handle and self._handle(self._lists("dp", "cp"))
+        self.gradients = Group(self.dp_cp.members, self.dp_cp.index, handle)
 
     @cached_property
     def in_lockstep(self) -> "ParallelDims":

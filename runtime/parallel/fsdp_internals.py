@@ -72,8 +72,13 @@ def _wrappers(model: nn.Module) -> Iterator[tuple[str, list[int], list[Any]]]:
         for group in module._get_fsdp_state()._fsdp_param_groups:
             forms = [form for each in _parameters_of(group) for form in (each.shard, each.whole)]
             yield f"fully_shard on {name or 'the model'}", group.mesh_info.mesh.mesh.flatten().tolist(), forms
-    if (ddp := DistributedDataParallel._get_active_ddp_module()) is not None:
+    if (ddp := active_ddp()) is not None:
         yield "DistributedDataParallel", dist.get_process_group_ranks(ddp.process_group), ddp._module_parameters
+
+
+def active_ddp() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return DistributedDataParallel._get_active_ddp_module()
 
 
 def reduce_unused_parameters(module: Any) -> None:

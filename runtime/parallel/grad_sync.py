@@ -1,11 +1,11 @@
-"""Average the parameters' gradients over dp x cp at the end of every backward.
+"""Average the parameters' gradients over dp x cp in every backward.
 
 torch's DDP cannot do this job: it is silently wrong for two forwards followed by two backwards, for a second
 backward, and for a parameter that is unfrozen later.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -17,24 +17,36 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from planner import Plan
 from planner.backend import Compiled, compiled_of
-from runtime.base.online_softmax import accum_dtype
-from runtime.base.torch_internals import after_backward, backward_id, in_backward, traced
-from runtime.comm.dtensor import axes_within, is_dtensor, own_part
+from runtime.base.torch_internals import after_backward, backward_id, in_backward
+from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
-from runtime.comm.transport import Group
-from runtime.parallel.fsdp_internals import unaveraged
+from runtime.parallel.fsdp_internals import active_ddp, unaveraged
+from runtime.parallel.overlap import Reduction, Schedule
 from runtime.parallel.unused_params import Unused
+from runtime.parallel.weak_model import WeakModel
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_BUCKET_ELEMENTS = 1 << 23
 _ATTRIBUTE = "_seqplan_averager"
 
 
 def average_gradients(plan: Plan, model: Model) -> Model:
-    """Average the model's gradients over dp x cp: those it has now, and from now on after each backward.
+    """Average the model's gradients over dp x cp: those it has now, and from now on in each backward.
 
-    It returns the model, which gains a `no_sync()` context that puts the averaging off.
+    Collective over dp x cp. The averaging lasts as long as the parameters do, so `model` may be a container that is
+    made for this call alone.
+
+    Args:
+        model: Any module whose weights are the same on all ranks.
+
+    Returns:
+        The model, which gains a `no_sync()` context that puts the averaging off.
+
+    Raises:
+        ValueError: `topology.weights` is not `replicated`, or a gradient is sparse.
+
+    Example:
+        runtime.average_gradients(plan, nn.ModuleList([encoder, head]))
     """
     if (weights := compiled_of(plan).spec.topology.weights) != "replicated":
         raise ValueError(f"topology.weights is {weights}, so another engine averages the gradients. Use replicated.")
@@ -45,13 +57,19 @@ def average_gradients(plan: Plan, model: Model) -> Model:
 
 
 class Averager:
-    """Where the weights are not replicated, it only makes sure that another engine averages every gradient."""
+    """Where the weights are not replicated, it only makes sure that another engine averages every gradient.
+
+    The hooks on the parameters keep it alive. It holds them and the model weakly, or none would ever be freed.
+    """
 
     def __init__(self, compiled: Compiled, model: nn.Module) -> None:
-        self._compiled, self._model = compiled, model
+        self._compiled, self._model = compiled, WeakModel(model)
         self._paused, self._unused = 0, Unused()
         self._watched = WeakIdKeyDictionary()
         self._unstored: set[int] = set()
+        self._schedule, self._under_ddp = Schedule(), False
+        self._reduction: Reduction | None = None
+        self._failed: Reduction | None = None
         self._queued_for = -1
         # The engine drops a callback whose backward failed, and this reference then dies with it.
         self._queued: Callable[[], object] = lambda: None
@@ -66,7 +84,8 @@ class Averager:
             averager = vars(model)[_ATTRIBUTE] = cls(compiled, model)
             if compiled.spec.topology.weights == "replicated":
                 vars(model).setdefault("no_sync", averager.no_sync)
-                model.register_forward_hook(averager._after_forward)
+                for module in _callable_parts(model):
+                    module.register_forward_hook(averager._after_forward)
         averager._compiled = compiled
         return averager
 
@@ -77,7 +96,8 @@ class Averager:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied model has new parameters, which its own averager hooks at the next forward."""
-        return type(self), (self._compiled, self._model)
+        model = self._model.get()
+        return type(self), (self._compiled, nn.Module() if model is None else model)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -90,54 +110,58 @@ class Averager:
 
     def watch_parameters(self) -> None:
         """Hook those that are new or newly unfrozen, for a backward that passes through no output."""
-        for name, parameter in self._model.named_parameters():
+        for name, parameter in self._model.parameters().items():
             if parameter.requires_grad and parameter not in self._watched:
                 if is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(self._compiled).dp_cp):
                     raise ValueError(f"{name} is sharded over dp or cp. Set topology.weights to external.")
                 self._watched[parameter] = True
-                parameter.register_hook(partial(_call_weakly, weakref.WeakMethod(self._on_gradient), id(parameter)))
-                parameter.register_post_accumulate_grad_hook(partial(_call_weakly, weakref.WeakMethod(self._on_stored)))
+                parameter.register_hook(partial(self._on_gradient, id(parameter)))
+                parameter.register_post_accumulate_grad_hook(self._on_stored)
 
-    def watch_outputs(self, outputs: object) -> None:
-        """Queue the averaging from the outermost backward, even on a rank whose parameters get no gradient."""
-        if in_backward() or not torch.is_grad_enabled():
+    def watch_outputs(self, outputs: object, module: nn.Module | None = None) -> None:
+        """Queue the averaging from the outermost backward, even on a rank whose parameters get no gradient.
+
+        module: the one that made the outputs, if it may be only a part of the model.
+        """
+        if not torch.is_grad_enabled():
             return
-        weights, hook = self._compiled.spec.topology.weights, self._on_output
-        tensors = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn is not None]
+        weights, hook, model = self._compiled.spec.topology.weights, self._on_output, self._model.get()
         if weights == "replicated":
-            self.watch_parameters()
-        elif (reason := unaveraged(self._model, data := parallel_dims_of(self._compiled).dp_cp, weights)) is None:
-            self._unused.watch(self._model, data, tensors)
+            self._under_ddp |= active_ddp() is not None
+            if module is None or any(p.requires_grad and p not in self._watched for p in module.parameters()):
+                self._model.adopt(module)
+                self.watch_parameters()
+        if in_backward():
             return
-        elif self._model.training:
-            raise ValueError(reason)
-        else:
+        tensors = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn is not None]
+        if weights != "replicated" and model is not None:
+            if (reason := unaveraged(model, data := parallel_dims_of(self._compiled).dp_cp, weights)) is None:
+                self._unused.watch(model, data, tensors)
+                return
+            if model.training:
+                raise ValueError(reason)
             hook = partial(_refuse, reason)
         for tensor in tensors:
             tensor.register_hook(hook)
 
     def average(self) -> None:
-        group = parallel_dims_of(self._compiled).dp_cp
-        named = dict(self._model.named_parameters())
-        if group.size == 1 or not named:
-            return
-        marks = [(p.grad is not None, p.grad is not None and p.grad.is_sparse) for p in named.values()]
-        used = []
-        counts = group.all_reduce(torch.tensor(marks, dtype=torch.int64, device="cpu")).tolist()
-        for (name, parameter), (holders, sparse) in zip(named.items(), counts, strict=True):
-            if sparse:
-                raise ValueError(f"{name} has a sparse gradient, which cannot be averaged. Use sparse=False.")
-            if holders and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            if is_dtensor(parameter) and is_dtensor(parameter.grad):
-                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-            if holders and parameter.grad is not None:
-                used.append(own_part(parameter.grad))
-        with traced("average gradients"):
-            in_buckets(used, lambda flat: group.all_reduce(flat.to(accum_dtype(flat.dtype))).div_(group.size))
+        """Average whatever has not been yet. Collective over dp x cp."""
+        reduction, self._reduction = self._reduction or self._begin(), None
+        if reduction is not None:
+            reduction.finish()
+
+    def _begin(self) -> Reduction | None:
+        if self._failed is not None:
+            self._failed.join()
+            self._failed = None
+        parallel_dims, parameters = parallel_dims_of(self._compiled), self._model.parameters()
+        if parallel_dims.dp_cp.size == 1 or not parameters:
+            return None
+        # DDP reads and writes the gradients on its own threads until backward ends.
+        return Reduction(parallel_dims, parameters, Schedule() if self._under_ddp else self._schedule)
 
     def _after_forward(self, module: nn.Module, arguments: object, outputs: object) -> None:
-        self.watch_outputs(outputs)
+        self.watch_outputs(outputs, module)
 
     def _on_output(self, gradient: Tensor) -> None:
         if self._queued() is None or self._queued_for != backward_id():
@@ -148,64 +172,56 @@ class Averager:
             self._queue()
         if gradient is not None:
             self._unstored.add(parameter)
+            if self._reduction is not None:
+                self._reduction.before_store(parameter)
 
     def _on_stored(self, parameter: Tensor) -> None:
         self._unstored.discard(id(parameter))
+        if self._reduction is not None:
+            self._reduction.after_store(parameter)
 
     def _queue(self) -> None:
         # Queued twice over, so that it runs after the callback of any wrapper that writes `.grad`, as DDP's does.
         def last() -> None:
-            after_backward(self._finish)
+            after_backward(finish)
 
+        def finish() -> None:
+            self._finish()
+
+        if self._queued() is None:
+            self._abandon()
         self._unstored.clear()
-        self._queued, self._queued_for = weakref.ref(last), backward_id()
+        self._queued, self._queued_for = weakref.ref(finish, self._abandon), backward_id()
+        if self._reduction is None and not self._paused:
+            self._reduction = self._begin()
         after_backward(last)
+
+    def _abandon(self, *_: object) -> None:
+        """A backward has failed. What it began to send must not land in gradients that the caller now clears."""
+        if self._reduction is not None:
+            self._failed, self._reduction = self._reduction, None
+            self._failed.cancel()
 
     def _finish(self) -> None:
         self._queued = lambda: None
         if self._unstored and parallel_dims_of(self._compiled).dp_cp.size > 1:
+            self._abandon()
             raise RuntimeError(
                 "torch.autograd.grad gives only this rank's part of a parameter's gradient, since the averaging "
                 "over ranks works on .grad. Call backward() and read .grad."
             )
-        if not self._paused:
+        if self._reduction is not None or not self._paused:
             self.average()
+
+
+def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, or if it is a container without a forward, the outermost modules in it that have one."""
+    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _callable_parts(child)
 
 
 def _refuse(reason: str, gradient: Tensor) -> None:
     raise ValueError(reason)
-
-
-def _call_weakly(method: "weakref.WeakMethod[Callable[..., None]]", *arguments: object) -> None:
-    """A strong reference from a parameter's hook would keep the whole model alive."""
-    if (bound := method()) is not None:
-        bound(*arguments)
-
-
-def broadcast(group: Group, tensors: Iterable[Tensor]) -> None:
-    """Give every rank the first rank's values."""
-    if group.size > 1:
-        in_buckets(tensors, lambda flat: group.broadcast(flat.view(torch.uint8)).view(flat.dtype))
-
-
-@torch.no_grad()
-def in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor]) -> None:
-    """Replace each tensor by its part of the collective's result, with few calls of bounded size."""
-
-    def flush(bucket: list[Tensor]) -> None:
-        flat = collective(torch.cat([tensor.reshape(-1) for tensor in bucket]))
-        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-            tensor.copy_(part.view_as(tensor))
-
-    bucket: list[Tensor] = []
-    elements = 0
-    for whole in tensors:
-        for tensor in whole.view(-1).split(_BUCKET_ELEMENTS) if whole.is_contiguous() else (whole,):
-            alike = bucket and (bucket[0].dtype, bucket[0].device) == (tensor.dtype, tensor.device)
-            if bucket and (not alike or elements + tensor.numel() > _BUCKET_ELEMENTS):
-                flush(bucket)
-                bucket, elements = [], 0
-            bucket.append(tensor)
-            elements += tensor.numel()
-    if bucket:
-        flush(bucket)

@@ -7,7 +7,7 @@ import torch
 from runtime.base.rng import derive_seed, draw_seed, stream
 from runtime.comm.dtensor import axes_within, own_part
 from runtime.comm.mesh import ParallelDims
-from runtime.parallel.grad_sync import broadcast
+from runtime.parallel.buckets import broadcast
 
 
 def initialise(parallel_dims: ParallelDims, model: Any) -> None:

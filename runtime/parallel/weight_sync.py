@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from planner.backend import Compiled
 from runtime.comm.dtensor import axes_within, is_dtensor, own_part
 from runtime.comm.mesh import parallel_dims_of
-from runtime.parallel.grad_sync import broadcast
+from runtime.parallel.buckets import broadcast
 
 
 class Weights:

@@ -1,0 +1,190 @@
+"""Average gradients while backward still runs, in the order in which the last backward made them.
+
+The order is only a prediction, which all ranks share. A backward that departs from it gets the same numbers later:
+
+- A rank on which a gradient stays away sends that bucket and the following ones at the end.
+- What is added to a gradient that has been sent gathers in a new tensor, and the sum is averaged again at the end.
+- A parameter that was ever used by only some ranks, or written twice, is left to the end from then on.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from runtime.base.torch_internals import version_of
+from runtime.comm.dtensor import is_dtensor, own_part
+from runtime.comm.mesh import ParallelDims
+from runtime.parallel import buckets
+from runtime.parallel.buckets import BackgroundAverage
+
+
+@dataclass
+class Schedule:
+    """buckets: the names of the parameters in each, in the order of sending. irregular: those that are in none."""
+
+    buckets: list[list[str]] = field(default_factory=list)
+    irregular: set[str] = field(default_factory=set)
+
+    def learn(self, order: list[tuple[str, int]]) -> None:
+        """order: each parameter's name and local size, as their gradients came."""
+        self.buckets, elements = [], 0
+        for name, size in order:
+            if not self.buckets or elements + size > buckets.BUCKET_ELEMENTS:
+                self.buckets.append([])
+                elements = 0
+            self.buckets[-1].append(name)
+            elements += size
+
+
+class Reduction:
+    """The averaging of one backward. parameters: by name, in one order on all ranks."""
+
+    def __init__(self, parallel_dims: ParallelDims, parameters: dict[str, Tensor], schedule: Schedule) -> None:
+        self._parallel_dims, self._parameters, self._schedule = parallel_dims, parameters, schedule
+        self._names = {id(parameter): name for name, parameter in parameters.items()}
+        known = all(name in parameters for bucket in schedule.buckets for name in bucket)
+        self._buckets = schedule.buckets if known else []
+        self._sent = 0
+        self._background: BackgroundAverage | None = None
+        # The gradients that backward has made, in their order, each with the version that it had then.
+        self._made: dict[str, tuple[Tensor, int] | None] = {}
+        self._unsettled: list[str] = []
+        self._in_flight: dict[str, Tensor] = {}
+        self._twice: set[str] = set()
+
+    def before_store(self, parameter_id: int) -> None:
+        """A gradient is about to be added to a parameter's. All hooks of the earlier ones have run by now."""
+        if (name := self._names.get(parameter_id)) is None:
+            return
+        self._settle()
+        if name in self._made:
+            self._twice.add(name)
+            self._made[name] = None
+            if name in self._in_flight and self._parameters[name].grad is self._in_flight[name]:
+                self._parameters[name].grad = None
+        while self._sent < len(self._buckets) and all(map(self._is_ready, self._buckets[self._sent])):
+            self._send_next()
+
+    def after_store(self, parameter: Tensor) -> None:
+        if (name := self._names.get(id(parameter))) is not None and name not in self._made:
+            self._made[name] = None
+            self._unsettled.append(name)
+
+    def cancel(self) -> None:
+        """The backward has failed."""
+        if self._background is not None:
+            self._background.cancel()
+        self._parameters, self._made, self._in_flight = {}, {}, {}
+
+    def join(self) -> None:
+        """After `cancel`: wait for the collectives that had been started."""
+        if self._background is not None:
+            self._background.join()
+
+    def finish(self) -> None:
+        """Average all that is left. Collective over dp x cp."""
+        try:
+            self._finish()
+        except BaseException:
+            self.cancel()
+            raise
+
+    def _finish(self) -> None:
+        self._settle()
+        group, parameters = self._parallel_dims.dp_cp, self._parameters
+        places = {name: place for place, name in enumerate(self._made)} if group.index == 0 else {}
+        rows = [(*self._marks(name), places.get(name, 0)) for name in parameters]
+        sent = torch.zeros(len(self._buckets), dtype=torch.int64, device="cpu")
+        sent[: self._sent] = 1
+        totals = group.all_reduce(torch.cat([torch.tensor(rows, dtype=torch.int64, device="cpu").flatten(), sent]))
+        table, senders = totals.split([len(totals) - len(sent), len(sent)])
+        counts = dict(zip(parameters, map(_Counts._make, table.view(len(rows), -1).tolist()), strict=True))
+        for name, count in counts.items():
+            if count.sparse:
+                raise ValueError(f"{name} has a sparse gradient, which cannot be averaged. Use sparse=False.")
+            if count.holders and name not in self._in_flight:
+                _complete(parameters[name])
+        while self._sent < int(senders.count_nonzero()):
+            self._send_next()
+        if self._background is not None:
+            self._background.wait()
+        self._learn(counts)
+        left = []
+        for name, count in counts.items():
+            if count.overwritten:
+                raise RuntimeError(
+                    f"The gradient of {name} was changed by a hook while it was being averaged over the ranks. "
+                    "Change it after backward, or in a hook of that parameter itself."
+                )
+            if name in self._in_flight and count.twice:
+                _add_back(parameters[name], self._in_flight[name])
+            if count.holders and (count.twice or name not in self._in_flight):
+                left.append(own_part(parameters[name].grad))  # type: ignore[arg-type]
+        buckets.average(self._parallel_dims.gradients, left)
+
+    def _marks(self, name: str) -> tuple[bool, ...]:
+        """This rank's part of the `_Counts`, without the place."""
+        gradient, in_flight, ready = self._parameters[name].grad, name in self._in_flight, self._is_ready(name)
+        sparse, twice = gradient is not None and gradient.is_sparse, name in self._twice
+        overwritten = in_flight and not ready and not twice
+        return gradient is not None or in_flight, sparse, name in self._made, ready, twice, overwritten
+
+    def _learn(self, counts: dict[str, "_Counts"]) -> None:
+        schedule, size = self._schedule, self._parallel_dims.dp_cp.size
+        made = sorted((count.place, name) for name, count in counts.items() if count.made)
+        schedule.irregular.update(name for _, name in made if counts[name].ready < size)
+        if made:
+            regular = (name for _, name in made if name not in schedule.irregular)
+            schedule.learn([(name, own_part(self._parameters[name]).numel()) for name in regular])
+
+    def _settle(self) -> None:
+        for name in self._unsettled:
+            gradient = (parameter := self._parameters[name]).grad
+            placed = getattr(gradient, "placements", None) == getattr(parameter, "placements", None)
+            if gradient is not None and not gradient.is_sparse and placed:
+                self._made[name] = gradient, version_of(gradient)
+        self._unsettled.clear()
+
+    def _is_ready(self, name: str) -> bool:
+        """Backward has made the gradient, and nothing has touched it since."""
+        made = self._made.get(name)
+        return made is not None and self._parameters[name].grad is made[0] and version_of(made[0]) == made[1]
+
+    def _send_next(self) -> None:
+        gradients: dict[str, Any] = {name: self._parameters[name].grad for name in self._buckets[self._sent]}
+        parts = [own_part(gradient) for gradient in gradients.values()]
+        if self._background is None:
+            self._background = BackgroundAverage(self._parallel_dims.gradients, parts[0].device)
+        self._background.add(parts)
+        self._in_flight |= gradients
+        self._sent += 1
+
+
+class _Counts(NamedTuple):
+    """On how many ranks each holds for a parameter. place: when the first rank made its gradient."""
+
+    holders: int
+    sparse: int
+    made: int
+    ready: int
+    twice: int
+    overwritten: int
+    place: int
+
+
+def _complete(parameter: Tensor) -> None:
+    """Give a parameter that some rank has used a gradient that is laid out as the parameter is."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    if is_dtensor(parameter) and is_dtensor(parameter.grad):
+        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+
+
+def _add_back(parameter: Tensor, averaged: Tensor) -> None:
+    """Join what came late with the mean of what had been sent."""
+    if parameter.grad is not averaged:
+        _complete(parameter)
+        own_part(averaged).add_(own_part(parameter.grad))  # type: ignore[arg-type]
+        parameter.grad = averaged

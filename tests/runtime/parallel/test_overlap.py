@@ -1,0 +1,215 @@
+"""Gradients leave while backward runs, and are right whatever that backward does differently from the last."""
+
+import copy
+import gc
+import weakref
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import planner
+import runtime
+from runtime.parallel import buckets
+from tests.support.models import assert_same_gradients, token_ids
+from tests.support.training_steps import pair
+
+
+class Chain(nn.ModuleList):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Linear(4, 4) for _ in range(5))
+
+    def forward(self, x, route=range(5), reentrant=False):
+        for index in route:
+            x = (checkpoint(self[index], x, use_reentrant=True) if reentrant else self[index](x)).tanh()
+        return x
+
+
+def plan():
+    return planner.compile({"topology": {"cp": dist.get_world_size(), "timeout": 120}})
+
+
+def data(rank):
+    return torch.randn(3, 4, generator=torch.Generator().manual_seed(rank)).requires_grad_()
+
+
+def backward_both(model, reference, routes, **options):
+    """Rank r runs routes[r]. The reference runs them all, and takes the mean."""
+    model(data(dist.get_rank()), routes[dist.get_rank()], **options).square().sum().backward()
+    (sum(reference(data(r), route).square().sum() for r, route in enumerate(routes)) / len(routes)).backward()
+
+
+@contextmanager
+def small_buckets(elements=20):
+    """Gives a list that gets the number of elements of each bucket that is sent in the background."""
+    sent, add = [], buckets.BackgroundAverage.add
+
+    def spy(self, tensors):
+        sent.append(sum(x.numel() for x in tensors))
+        add(self, tensors)
+
+    with patch.object(buckets, "BUCKET_ELEMENTS", elements), patch.object(buckets.BackgroundAverage, "add", spy):
+        yield sent
+
+
+def share_sent_before_the_last_layer(reentrant):
+    model, reference = pair(num_hidden_layers=4)
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    shares, total = [], sum(p.numel() for p in model.parameters())
+    for step in range(2):
+        with small_buckets(3000) as sent:
+            ids = token_ids(1, 19, seed=step)
+            hook = model.model.embed_tokens.weight.register_hook(lambda _, sent=sent: shares.append(sum(sent) / total))
+            for each in (model, reference):
+                each(input_ids=ids, labels=ids).loss.backward()
+            hook.remove()
+        assert_same_gradients(model, reference)
+    return shares
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_from_the_second_step_on_gradients_leave_while_backward_runs(ranks, reentrant):
+    for first, second in ranks(2).run(share_sent_before_the_last_layer, reentrant):
+        assert first == 0
+        assert second > 0.85
+
+
+USUAL = [0, 1, 2, 3, 4]
+
+
+def surprise(routes, reentrant, clear):
+    model, reference = runtime.average_gradients(plan(), Chain()), Chain()
+    with small_buckets() as sent:
+        for each in ([USUAL] * 3, routes, routes, [USUAL] * 3):
+            backward_both(model, reference, each, reentrant=reentrant)
+            assert_same_gradients(model, reference)
+            for module in (model, reference) if clear else ():
+                module.zero_grad()
+    assert sent
+
+
+@pytest.mark.parametrize("clear", [True, False])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "routes",
+    [
+        [USUAL, [0, 1, 2, 4], USUAL],
+        [[0, 1, 2], USUAL, [0, 2, 4]],
+        [[0, 1, 2, 4]] * 3,
+        [USUAL, USUAL[::-1], [2, 0, 4, 1, 3]],
+        [[4, 3, *USUAL], USUAL, [4, 0, 1]],
+        [[4, 4, *USUAL]] * 3,
+    ],
+    ids=["one skips", "two skip", "all skip", "other orders", "some use twice", "all use thrice"],
+)
+def test_a_backward_unlike_the_last_one_is_right(ranks, routes, reentrant, clear):
+    ranks(3).run(surprise, routes, reentrant, clear)
+
+
+def fail(gradient):
+    raise ZeroDivisionError
+
+
+def failure_with_buckets_under_way():
+    model, reference = runtime.average_gradients(plan(), Chain()), Chain()
+    with small_buckets() as sent:
+        backward_both(model, reference, [USUAL] * 2)
+        hook = model[0].weight.register_hook(fail)
+        with pytest.raises(ZeroDivisionError):
+            model(data(0)).sum().backward()
+        assert sent
+        hook.remove()
+        for each in (model, reference):
+            each.zero_grad(set_to_none=False)
+        backward_both(model, reference, [USUAL] * 2)
+    assert_same_gradients(model, reference)
+
+
+def test_buckets_of_a_failed_backward_do_not_land_in_the_next(ranks):
+    ranks(2).run(failure_with_buckets_under_way)
+
+
+def accumulation():
+    model, reference = runtime.average_gradients(plan(), Chain()), Chain()
+    with small_buckets() as sent:
+        for paused in (False, True, True, False):
+            sent.clear()
+            with model.no_sync() if paused else nullcontext():
+                backward_both(model, reference, [USUAL] * 2)
+            assert not (paused and sent)
+    assert sent
+    assert_same_gradients(model, reference)
+
+
+def test_nothing_is_sent_under_no_sync(ranks):
+    ranks(2).run(accumulation)
+
+
+def meddling(from_the_start):
+    model, reference = runtime.average_gradients(plan(), Chain()), Chain()
+    with small_buckets():
+        if not from_the_start:
+            backward_both(model, reference, [USUAL] * 2)
+        for each in (model, reference):
+            each[0].weight.register_post_accumulate_grad_hook(lambda _, each=each: halve(each[4].weight))
+            each[3].weight.register_post_accumulate_grad_hook(halve)
+        with nullcontext() if from_the_start else pytest.raises(RuntimeError, match=r"4\.weight was changed by a hook"):
+            backward_both(model, reference, [USUAL] * 2)
+        for each in (model, reference):
+            each.zero_grad()
+        backward_both(model, reference, [USUAL] * 2)
+    assert_same_gradients(model, reference)
+
+
+def halve(parameter):
+    parameter.grad.mul_(0.5)
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_hook_that_changes_a_gradient_is_right_or_refused(ranks, from_the_start):
+    ranks(2).run(meddling, from_the_start)
+
+
+def after_the_container_is_gone(container):
+    parts, reference = list(Chain()), Chain()
+    parts[1].requires_grad_(False)
+    containers = {
+        "list": lambda: nn.ModuleList(parts),
+        "nested": lambda: nn.ModuleDict({"a": nn.ModuleList(parts[:2]), "b": nn.ModuleList(parts[2:])}),
+        "sequential": lambda: nn.Sequential(*parts),
+        "parameters": lambda: nn.ParameterList(p for part in parts for p in part.parameters()),
+    }
+    runtime.average_gradients(plan(), containers[container]())
+    gc.collect()
+    parts[1].requires_grad_(True)
+    with small_buckets():
+        for _ in range(2):
+            backward_both(lambda *arguments: Chain.forward(parts, *arguments), reference, [USUAL] * 2)
+            assert_same_gradients(nn.ModuleList(parts), reference)
+
+
+@pytest.mark.parametrize("container", ["list", "nested", "sequential", "parameters"])
+def test_averaging_outlives_the_container_that_it_was_asked_for(ranks, container):
+    ranks(2).run(after_the_container_is_gone, container)
+
+
+def copy_of_a_part():
+    part, reference = Chain(), Chain()
+    runtime.average_gradients(plan(), nn.ModuleList([part]))
+    twin = copy.deepcopy(part)
+    backward_both(twin, reference, [USUAL] * 2)
+    assert_same_gradients(twin, reference)
+    weights = [weakref.ref(each[0].weight) for each in (part, twin)]
+    del part, twin
+    gc.collect()
+    assert [weight() for weight in weights] == [None, None]
+
+
+def test_a_copied_part_is_averaged_too_and_both_can_be_freed(ranks):
+    ranks(2).run(copy_of_a_part)
