@@ -75,3 +75,9 @@ def op_has_argument(op: Any, name: str) -> bool:
 def version_of(x: torch.Tensor) -> int:
     """How often the tensor has been written in place. A write through `.data` is not counted."""
     return x._version
+
+
+def graph_is_retained() -> bool:
+    """Whether the running backward was asked to keep its graph, so that another may follow."""
+    engine: Any = torch._C._autograd
+    return bool(engine._get_current_graph_task_keep_graph())

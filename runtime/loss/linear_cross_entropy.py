@@ -11,7 +11,11 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.torch_internals import graph_is_retained
 from runtime.comm.dtensor import whole_weight
+
+# In half precision, the rows of the head's gradient that one product makes before they are added in float32.
+_VOCABULARY_BLOCK = 8192
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,10 @@ def _of_logits(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
 
 
 class _ProjectedLoss(torch.autograd.Function):
-    """The gradients are taken in forward, while each chunk's logits exist. Backward only scales them."""
+    """The gradients are taken in forward, while each chunk's logits exist. Backward only scales them, in place.
+
+    torch's `linear_cross_entropy` needs torch 2.13, and takes a weight for each token only by making the logits twice.
+    """
 
     @staticmethod
     def forward(
@@ -100,7 +107,9 @@ class _ProjectedLoss(torch.autograd.Function):
                 if dweight is not None and dweight.dtype == dtype:
                     dweight.addmm_(dlogits.T, part)
                 elif dweight is not None:
-                    dweight += dlogits.T @ part
+                    blocks = (each.split(_VOCABULARY_BLOCK) for each in (dweight, dlogits.T))
+                    for block, of_block in zip(*blocks, strict=True):
+                        block.add_(of_block @ part)
                 if dbias is not None:
                     dbias += dlogits.sum(0, dtype=dbias.dtype)
         ctx.save_for_backward(dx, dweight, dbias)
@@ -109,4 +118,5 @@ class _ProjectedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if part is None else part * gradient for part in ctx.saved_tensors), None, None, None
+        scale = Tensor.mul if graph_is_retained() else Tensor.mul_
+        return *(None if part is None else scale(part, gradient) for part in ctx.saved_tensors), None, None, None
