@@ -18,6 +18,7 @@ import yaml
 
 import planner
 import runtime
+from benchmarks.sizes import near
 from planner.cost.prediction import Prediction, predict
 from planner.plan import compiled_of
 from planner.spec.hardware import presets, read_hardware
@@ -25,18 +26,18 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.calibrate import calibrate
 from runtime.tools.calibrate.stopwatch import Stopwatch
 
-# Documents, rows, and the layer.
+# Documents, rows, and the layer. The names give the nominal sizes.
 CASES: dict[str, tuple[list[int], int, dict[str, Any]]] = {
-    "causal 2k, 8/2 x 64": ([2048], 1, {"heads": 8, "kv_heads": 2, "head_dim": 64}),
-    "causal 3k, 4/4 x 32": ([3072], 1, {"heads": 4, "head_dim": 32}),
-    "causal 2k, 9/3 x 64": ([2000], 1, {"heads": 9, "kv_heads": 3, "head_dim": 64}),
-    "causal 3k, 3/1 x 96": ([3001], 1, {"heads": 3, "kv_heads": 1, "head_dim": 96}),
-    "causal 1k, 16/16 x 128": ([1024], 1, {"heads": 16, "head_dim": 128}),
-    "causal 4 rows of 768": ([768], 4, {"heads": 8, "kv_heads": 4, "head_dim": 64}),
-    "full 1.5k, 8/8 x 64": ([1536], 1, {"heads": 8, "head_dim": 64, "mask": "full"}),
-    "window 256 in 6k": ([6144], 1, {"heads": 8, "kv_heads": 2, "head_dim": 64, "window": 256}),
-    "window 1k in 4k": ([4096], 1, {"heads": 4, "kv_heads": 2, "head_dim": 80, "window": 1024}),
-    "chunks of 768 in 4k": ([4096], 1, {"heads": 8, "kv_heads": 2, "head_dim": 64, "chunk": 768}),
+    "causal 2k, 8/2 x 64": ([near(2048)], 1, {"heads": 8, "kv_heads": 2, "head_dim": 64}),
+    "causal 3k, 4/4 x 32": ([near(3072)], 1, {"heads": 4, "head_dim": 32}),
+    "causal 2k, 9/3 x 64": ([near(2000)], 1, {"heads": 9, "kv_heads": 3, "head_dim": 64}),
+    "causal 3k, 3/1 x 96": ([near(3001)], 1, {"heads": 3, "kv_heads": 1, "head_dim": 96}),
+    "causal 1k, 16/16 x 128": ([near(1024)], 1, {"heads": 16, "head_dim": 128}),
+    "causal 4 rows of 768": ([near(768)], 4, {"heads": 8, "kv_heads": 4, "head_dim": 64}),
+    "full 1.5k, 8/8 x 64": ([near(1536)], 1, {"heads": 8, "head_dim": 64, "mask": "full"}),
+    "window 256 in 6k": ([near(6144)], 1, {"heads": 8, "kv_heads": 2, "head_dim": 64, "window": near(256)}),
+    "window 1k in 4k": ([near(4096)], 1, {"heads": 4, "kv_heads": 2, "head_dim": 80, "window": near(1024)}),
+    "chunks of 768 in 4k": ([near(4096)], 1, {"heads": 8, "kv_heads": 2, "head_dim": 64, "chunk": near(768)}),
     "6 documents in 4k": ([1900, 310, 1020, 96, 640, 130], 1, {"heads": 8, "kv_heads": 2, "head_dim": 64}),
     "1 long, 20 short": ([2200, *[90] * 20], 1, {"heads": 6, "kv_heads": 2, "head_dim": 64}),
     "48 short documents": ([40, 200, 130, 75] * 12, 1, {"heads": 12, "kv_heads": 4, "head_dim": 64}),

@@ -22,6 +22,7 @@ import runtime
 from benchmarks.allocations import mebibytes, peak_bytes
 from benchmarks.attention.alone import FORWARD
 from benchmarks.attention.cases import CASES
+from benchmarks.sizes import tokens_near
 from benchmarks.timing import Ratio, in_turns, on_first_rank, on_one_rank, say, say_row, start_ranks
 
 CASE = CASES["causal"]
@@ -62,7 +63,8 @@ def in_strips(strip: int, fused: bool, q: Tensor, k: Tensor, v: Tensor, **featur
     hidden = torch.full((strip, strip), -torch.inf).triu_(1)
     parts = []
     for index, queries in enumerate(q.split(strip, 2)):
-        first, last = index * strip, (index + 1) * strip
+        first, last = index * strip, min((index + 1) * strip, tokens)
+        hidden = hidden[: last - first, : last - first]
         keys, values, extra = k[:, :, :last], v[:, :, :last], None
         if bias is not None:
             extra = rows[index][..., :last] if rows else bias(torch.arange(first, last), torch.arange(last))[None]
@@ -71,7 +73,7 @@ def in_strips(strip: int, fused: bool, q: Tensor, k: Tensor, v: Tensor, **featur
             parts.append(FORWARD(queries, keys, values, is_causal=strip == tokens, attn_mask=extra)[0])
             continue
         scale = q.shape[3] ** -0.5 / (softcap or 1)
-        scores = ((queries * scale).reshape(1, k.shape[1], -1, q.shape[3]) @ keys.mT).view(1, -1, strip, last)
+        scores = ((queries * scale).reshape(1, k.shape[1], -1, q.shape[3]) @ keys.mT).view(1, -1, last - first, last)
         scores = scores.tanh() * softcap if softcap else scores if extra is None else scores + extra
         # A constant changes no gradient, so autograd need not see it.
         scores.data[..., first:] += hidden
@@ -109,7 +111,7 @@ def contenders(name: str, tokens: int) -> tuple[Any, Any, dict[str, Any]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=4096, help="a multiple of 512")
+    parser.add_argument("--tokens", type=int, default=tokens_near(4096))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=30, help="a short case gets more rounds, for this long")
     parser.add_argument("--features", nargs="+", choices=FEATURES, default=list(FEATURES))

@@ -13,16 +13,18 @@ import torch.distributed as dist
 import planner
 from benchmarks.attention.cases import HEAD_DIM, Case
 from benchmarks.memory import fullest_rank, one_layer
+from benchmarks.sizes import near
 from benchmarks.timing import Ratio, in_turns, say_row, start_ranks
 
 CASE = Case()
 UNEVEN = [40, 7, 150, 61, 23, 103]
+TINY, WINDOW, SHORT, LONG = map(near, (32, 512, 1536, 4096))
 # The window, and the documents before and after.
 GROWTH: dict[str, tuple[int | None, list[int], list[int]]] = {
-    "one document, 1,536 tokens to 15,360": (None, [1536], [15360]),
-    "window of 512, 4,096 tokens to 40,960": (512, [4096], [40960]),
+    f"one document, {SHORT:,} tokens to {10 * SHORT:,}": (None, [SHORT], [10 * SHORT]),
+    f"window of {WINDOW}, {LONG:,} tokens to {10 * LONG:,}": (WINDOW, [LONG], [10 * LONG]),
     "300 short documents to 3,000": (None, UNEVEN * 50, UNEVEN * 500),
-    "16,000 tokens, from 50 documents to 500": (None, [320] * 50, [32] * 500),
+    f"{500 * TINY:,} tokens, from 50 documents to 500": (None, [10 * TINY] * 50, [TINY] * 500),
 }
 
 

@@ -16,6 +16,7 @@ import planner
 import runtime
 from benchmarks.allocations import mebibytes, peak_bytes
 from benchmarks.attention.cases import CASES, HEAD_DIM, Case
+from benchmarks.sizes import tokens_near
 from benchmarks.timing import say, say_row, start_ranks
 from planner.cost.prediction import predict
 from planner.plan import compiled_of
@@ -40,7 +41,7 @@ def fullest_rank(plan: planner.Plan, case: Case, dtype: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--tokens", type=int, default=tokens_near(8192))
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     options = parser.parse_args()
     start_ranks()

@@ -2,7 +2,7 @@
 
     python -m benchmarks.placement [placement] [rebind] [explain]
 
-A pack has 8,192 tokens a rank. Its document lengths are log-normal (mu 8, sigma 1.5), and at most a quarter of it.
+A pack has about 8,192 tokens a rank. Its document lengths are log-normal (mu 8, sigma 1.5), at most a quarter of it.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 import planner
+from benchmarks.sizes import near
 from planner.cost.counts import LayerStats, imbalance
 from planner.ir.bands import Bands
 from planner.ir.batch_shape import Row, Shape
@@ -28,8 +29,8 @@ from planner.ir.steps import Attend, Transfer
 from planner.layouts.named import named_layout
 from planner.plan import compiled_of
 
-SHARE = 8192
-CHUNK = 512
+CHUNK = near(512)
+SHARE = 16 * CHUNK
 SEEDS = range(10)
 LAYER = {"heads": 32, "kv_heads": 8, "head_dim": 128}
 KEY_BYTES = 2 * LAYER["kv_heads"] * LAYER["head_dim"] * 2

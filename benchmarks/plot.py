@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.sizes import tokens_near
+
 # Each bar is the fastest of these contenders.
 BARS = {
     "seqplan": ("#1f5fa8", ["seqplan"]),
@@ -24,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", type=Path)
     parser.add_argument("picture", type=Path)
-    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--tokens", type=int, default=tokens_near(8192))
     options = parser.parse_args()
     rows = [json.loads(line) for line in options.rows.read_text().splitlines()]
     shares = {(row["dtype"], row["case"]): row["shares"] for row in rows if row["tokens"] == options.tokens}

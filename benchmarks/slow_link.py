@@ -19,6 +19,7 @@ import torch.distributed as dist
 from benchmarks.attention.cases import CASES
 from benchmarks.attention.field import Field, label
 from benchmarks.namespaces import LINK, SENT_BYTES, launched, two_namespaces
+from benchmarks.sizes import tokens_near
 from benchmarks.timing import Ratio, Work, in_turns, on_one_rank, say_row, start_ranks, timed
 from planner.spec.hardware import presets, read_hardware
 
@@ -72,7 +73,7 @@ def measure(name: str, tokens: int, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["causal", "packed", "window"])
-    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--tokens", type=int, default=tokens_near(8192))
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     if "RANK" not in os.environ:

@@ -2,19 +2,20 @@
 
     python -m benchmarks.towers
 
-The figures are counts from the plan, not timings. The tower has Qwen2-VL's sizes. The large image has 128 x 128
-patches, and each of 60 small ones has from 8 to 40 a side. Each figure is the worst of ten such batches.
+The figures are counts from the plan, not timings. The tower has Qwen2-VL's sizes. The large image has about
+128 x 128 patches, and each of 60 small ones has from 8 to 40 a side. Each figure is the worst of ten such batches.
 """
 
 import numpy as np
 
 import planner
+from benchmarks.sizes import near
 from planner.cost.counts import imbalance
 from planner.ir.ranges import RangeTable, ints, total_by
 from planner.layouts.by_document import PAIRS_A_WIDTH
 from planner.plan import compiled_of
 
-RANKS, LARGE, SMALL = 8, 128 * 128, 60
+RANKS, LARGE, SMALL = 8, near(128, 2) ** 2, 60
 TOWER = {"sequence": "vision", "mask": "full", "layers": 32, "heads": 16, "head_dim": 80}
 WIDTH = 16 * 80
 COLUMNS = ("work", "attention pairs", "tokens", "images split", "most keys fetched")

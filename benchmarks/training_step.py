@@ -21,6 +21,7 @@ import planner
 import runtime
 from benchmarks.allocations import mebibytes, peak_bytes
 from benchmarks.attention.cases import log_normal_pack
+from benchmarks.sizes import tokens_near
 from benchmarks.timing import Ratio, in_turns, on_first_rank, say, say_row, start_ranks
 
 TOLERANCE = 1e-4
@@ -66,7 +67,7 @@ def check(ours: Trained, stock: Trained) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=tokens_near(4096))
     parser.add_argument("--documents", type=int, nargs="+", default=[1, 8], help="how many the row holds")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

@@ -1,7 +1,12 @@
+import os
+
 import pytest
 
 from tests.support.pool import Pool
 from tests.support.sweeps import mark_sweeps
+
+# Some tests take their packs from the benchmarks, and state their figures for the nominal sizes.
+os.environ["BENCHMARK_SIZES"] = "round"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.attention.cases import CASES
 from benchmarks.features import FEATURES
+from benchmarks.sizes import near
 from tests.support.launch import ROOT, torchrun
 from tests.support.models import tiny
 
@@ -19,24 +20,33 @@ def rows(printed):
     return [line.strip("| ").split(" | ") for line in printed.splitlines() if line.startswith("| ")][1:]
 
 
+def test_drawn_sizes_are_near_the_nominal_one_and_not_round(monkeypatch):
+    drawn = set()
+    for seed in range(20):
+        monkeypatch.setenv("BENCHMARK_SIZES", str(seed))
+        drawn.add(near(8192, 4))
+    assert len(drawn) > 15
+    assert all(size % 8 == 4 and 0.79 < size / 8192 < 1.26 for size in drawn)
+
+
 def test_attention(tmp_path):
-    sizes = ("--tokens", 512, "--repeats", 1, "--seconds", 0)
+    sizes = ("--tokens", 524, "--repeats", 1, "--seconds", 0)
     printed = torchrun("-m", "benchmarks.attention", *sizes, "--save", tmp_path / "rows.jsonl")
     saved = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert [row[0] for row in rows(printed)] == [row["case"] for row in saved] == list(CASES)
     assert {"seqplan", "ring, all-gather", "ring, all-to-all"} <= saved[0]["shares"].keys()
-    command = [sys.executable, "-m", "benchmarks.plot", tmp_path / "rows.jsonl", tmp_path / "plot.png", "--tokens=512"]
+    command = [sys.executable, "-m", "benchmarks.plot", tmp_path / "rows.jsonl", tmp_path / "plot.png", "--tokens=524"]
     subprocess.run(command, cwd=ROOT, timeout=120, check=True)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_attention_in_bfloat16():
-    sizes = ("--tokens", 512, "--repeats", 1, "--seconds", 0, "--dtypes", "bfloat16")
+    sizes = ("--tokens", 524, "--repeats", 1, "--seconds", 0, "--dtypes", "bfloat16")
     assert [row[0] for row in rows(torchrun("-m", "benchmarks.attention", *sizes))] == list(CASES)
 
 
 def test_features():
-    printed = torchrun("-m", "benchmarks.features", "--tokens", 512, "--repeats", 1, "--seconds", 0)
+    printed = torchrun("-m", "benchmarks.features", "--tokens", 524, "--repeats", 1, "--seconds", 0)
     assert [row[0] for row in rows(printed)] == list(FEATURES)
 
 

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from benchmarks.attention.cases import CASES, Case
 from benchmarks.attention.contenders import has_deepspeed
 from benchmarks.attention.field import PEERS, TOLERANCES, Field, label
+from benchmarks.sizes import tokens_near
 from benchmarks.timing import Ratio, in_turns, on_one_rank, say, say_row, start_ranks
 
 
@@ -46,7 +47,9 @@ def measure(case: Case, tokens: int, dtype: str, options: argparse.Namespace) ->
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--tokens", nargs="+", type=int, default=[8192], help="multiples of 128 times the ranks")
+    parser.add_argument(
+        "--tokens", nargs="+", type=int, default=[tokens_near(8192)], help="multiples of twice the ranks"
+    )
     parser.add_argument("--dtypes", nargs="+", choices=TOLERANCES, default=["float32"])
     parser.add_argument("--repeats", type=int, default=5, help="the fewest rounds")
     parser.add_argument("--seconds", type=float, default=60, help="a short case gets more rounds, for this long")

@@ -30,7 +30,7 @@ class KernelCall(NamedTuple):
 def one_process_ways(case: Case, tokens: int, dtype: str) -> dict[str, Attention]:
     cuts: dict[str, list[KernelCall]] = {}
     if case.mask == "general":
-        rows = enumerate(case.blocks(tokens).repeat_interleave(BLOCK, 1))
+        rows = enumerate(case.blocks(tokens).repeat_interleave(BLOCK, 1)[:, :tokens])
         cuts["a call for each row of blocks"] = [
             KernelCall(slice(row * BLOCK, (row + 1) * BLOCK), seen.nonzero()[:, 0]) for row, seen in rows
         ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import planner
+from benchmarks.sizes import near
 
 HEAD_DIM = 64
 BLOCK = 128
@@ -35,7 +36,7 @@ class Case:
 
     def blocks(self, tokens: int) -> Tensor:
         """The general mask: each block of queries sees itself, its neighbours, the first block and two at random."""
-        count = tokens // BLOCK
+        count = -(-tokens // BLOCK)
         index = torch.arange(count)
         seen = ((index[:, None] - index).abs() <= 1) | (index == 0)
         return seen.scatter_(1, torch.randint(count, (count, 2), generator=torch.Generator().manual_seed(0)), True)
@@ -43,7 +44,7 @@ class Case:
     def visible(self, tokens: int) -> Tensor:
         """The mask as [tokens, tokens]."""
         if self.mask == "general":
-            return self.blocks(tokens).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
+            return self.blocks(tokens).repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:tokens, :tokens]
         document = torch.repeat_interleave(torch.tensor(self.documents(tokens)))
         same = document[:, None] == document
         return same if self.mask == "full" else same.tril_().triu_(1 - (self.window or tokens))
@@ -77,7 +78,8 @@ CASES = {
     "full": Case(mask="full"),
     "packed": Case(pack="heavy-tailed"),
     "500 documents": Case(pack="short"),
-    "window": Case(window=512),
-    "window, sinks": Case(window=512, sinks=True),
+    "window": Case(window=near(512)),
+    "wide window": Case(window=near(1024)),
+    "window, sinks": Case(window=near(512), sinks=True),
     "block-sparse": Case(mask="general"),
 }

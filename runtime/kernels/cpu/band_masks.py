@@ -28,10 +28,11 @@ class BandMasks:
     def _view(self, queries: int, keys: int, first: int, last: int) -> Tensor:
         """The first query sees the keys from `first` to `last`, and each later one sees them moved by one."""
         # A diagonal that hides nothing can move further out, so all strips that have only one share a table.
+        reach = -(-keys // WIDEST_STRIP) * WIDEST_STRIP + STRIP
         if first + queries <= 1:
-            first = last - WIDEST_STRIP - STRIP
+            first = last - reach
         elif last >= keys - 1:
-            last = first + WIDEST_STRIP + STRIP
+            last = first + reach
         return self._table(last - first + 1)[:queries].narrow(1, VECTOR - first, keys)
 
     def _table(self, span: int) -> Tensor:

@@ -13,8 +13,11 @@ STRIP = 64
 _NARROWEST_RECTANGLE = 512
 # Whole vectors of keys keep the kernel's inner loops off their slow tails.
 VECTOR = 16
-# The keys of a strip: what is too narrow for a rectangle, a triangle on each side, and the rest of a vector.
+# The keys of a strip beside a rectangle: what is too narrow for another, two triangles and the rest of a vector.
 WIDEST_STRIP = _NARROWEST_RECTANGLE + 2 * STRIP + VECTOR
+# A window up to this wide goes in strips of its full width. A rectangle cut from its middle would run a little
+# faster, but each query would then be in three calls, whose results have to be merged.
+_WIDEST_WINDOW = 2048 - STRIP - VECTOR
 # The largest piece for which a bias or a general mask is built, and the most keys that are copied side by side.
 _DENSE_BLOCK = (256, 1024)
 _MOST_JOINED_KEYS = 2048
@@ -75,7 +78,9 @@ def _blocks(part: Tile, masked: bool, half: bool, widens_below: float) -> list[T
     """What has to be built, copied or summed in half precision for a call stays small."""
     if masked:
         return part.blocks(*_DENSE_BLOCK)
-    if (queries := part.q1 - part.q0) < widens_below:
+    if (queries := part.q1 - part.q0) <= STRIP and not part.is_rectangle:
+        return [part]
+    if queries < widens_below:
         return part.blocks(*WIDENED_BLOCK)
     if half:
         count = max(1, queries // _HALF_BLOCK[0])
@@ -87,6 +92,9 @@ def _cut(tile: Tile) -> list[Tile]:
     """Rectangles, and strips along the diagonals."""
     if tile.is_rectangle:
         return [tile]
+    has_two_diagonals = tile.min_offset > tile.q0 - tile.k1 + 1 and tile.max_offset < tile.q1 - 1 - tile.k0
+    if has_two_diagonals and tile.max_offset - tile.min_offset < _WIDEST_WINDOW:
+        return tile.blocks(STRIP, tile.k1 - tile.k0)
     first, last = max(tile.k0, tile.q1 - 1 - tile.max_offset), min(tile.k1, tile.q0 - tile.min_offset + 1)
     last -= (last - first) % VECTOR
     if last - first >= _NARROWEST_RECTANGLE:

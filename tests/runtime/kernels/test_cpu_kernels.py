@@ -137,3 +137,17 @@ def test_a_row_of_a_block_sparse_mask_is_one_call():
     expected = dense_attention(q, k, v, visible)
     torch.testing.assert_close(out, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), (q, k, v)) for each in (out, expected)))
+
+
+@pytest.mark.parametrize("window", [129, 511, 577, 700, 1024, 1357, 1968])
+def test_a_window_of_any_width_puts_each_query_in_one_call_with_few_hidden_keys(window):
+    (tile,) = Tile(0, 4099, 0, 4099, 0, window - 1, 0, 0, 0, 0).within(0, 4099, 0, 4099)
+    for half, below in [(False, 0), (True, 0), (True, torch.inf)]:
+        calls = [piece[0] for run in runs([tile], dense=False, half=half, widens_below=below) for piece in run.pieces]
+        assert sum(call.q1 - call.q0 for call in calls) == 4099
+        assert max(call.k1 - call.k0 for call in calls) < window + tiling.STRIP + tiling.VECTOR
+
+
+@pytest.mark.parametrize("window", [1968, 1969, 2103])
+def test_a_window_is_right_on_each_side_of_the_widest_that_goes_in_strips(ranks, window):
+    check(ranks(2), replace(LONG, rows=((2301,),), heads=1, window=window, strategy="ulysses"))
