@@ -12,7 +12,7 @@ from planner.ir.batch_shape import Shape
 from planner.ir.ranges import RangeTable, ints
 from planner.layouts.balanced import AttentionWorkload, balanced_layout, near_readers
 from planner.layouts.by_document import subgroup_layout, tower_layout
-from planner.layouts.named import named_layout
+from planner.layouts.named import named_layout, with_equal_shards
 from planner.masks.dense import GeneralMask
 from planner.schedule.strategies import exchange_degree
 from planner.spec.resolve import cp_of
@@ -54,7 +54,8 @@ def choose_layout(problem: LayoutProblem, sequence: str, layout_of: Callable[[st
     if cp_of(problem.spec, sequence) < cp:
         return _in_subgroups(problem, sequence)
     if settings.layout == "balanced":
-        return _balanced(problem, sequence, layout_of)
+        layout = _balanced(problem, sequence, layout_of)
+        return with_equal_shards(layout) if settings.equal_shards else layout
     return named_layout(settings.layout, problem.shapes[sequence], cp, settings.ulysses or 1)
 
 

@@ -115,6 +115,8 @@ def _sequence_problems(spec: Spec, name: str) -> Iterator[Problem]:
     key = f"sequences.{name}.cp" if sequence.cp else "topology.cp"
     yield from _degree_problems((*at, "ulysses"), sequence.ulysses, cp_of(spec, name), key)
     yield from _feeds_problems(spec, name)
+    if sequence.equal_shards and (sequence.layout != "balanced" or cp_of(spec, name) < spec.topology.cp):
+        yield Problem((*at, "equal_shards"), "needs `layout: balanced` over all ranks. Set that, or remove it.")
     if name == "batch":
         yield Problem(at, "has the name of the batch dim. Rename it.")
     layers = [layer for layer in spec.attention.values() if layer.sequence == name]

@@ -24,7 +24,7 @@ def _hardware(value: Any) -> Any:
 
 
 _Strategy = Literal["auto", "ulysses", "ring", "hybrid", "allgather", "direct"]
-_Layout = Literal["auto", "contiguous", "zigzag", "per_document", "balanced"]
+_Layout = Literal["auto", "contiguous", "zigzag", "megatron", "per_document", "balanced"]
 _Mask = Literal["causal", "full", "general", "prefix_lm"]
 _Dtype = Literal["bfloat16", "float16", "float32", "float64"]
 _Kernel = Literal["auto", "cpu", "cuda", "npu", "blockwise"]
@@ -128,6 +128,8 @@ class Sequence(Lengths):
 
     layout: Annotated[_Layout, _choice(_Layout)] = "auto"
     """Which rank holds which token."""
+    equal_shards: bool = False
+    """Under the balanced layout, the ranks' token counts differ by at most one, as a pipeline's fixed shapes need."""
     cp: ParallelDims | None = None
     """The ranks that share one document. It divides topology.cp, and each team of this size takes other documents."""
     ulysses: ParallelDims | None = None

@@ -144,3 +144,14 @@ def test_another_process_reaches_the_same_layout():
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     found = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
     assert found.stdout.strip() == str(ranges_of(spec(16, pack(16, 3))))
+
+
+def test_equal_shards_hold_exactly_a_share_and_stay_balanced():
+    spec = small_spec(8, "direct", documents=[30011, 977, 12000, 5, 22543], layout="balanced")
+    assert len({sum(stop - start for start, stop in ranges) for ranges in ranges_of(spec)}) > 1
+    spec["sequences"]["text"]["equal_shards"] = True
+    held = [[token for start, stop in ranges for token in range(start, stop)] for ranges in ranges_of(spec)]
+    assert [len(tokens) for tokens in held] == [8192] * 8
+    assert sorted(token for tokens in held for token in tokens) == list(range(65536))
+    pairs = explained(spec)["attention"]["decoder"]["pairs"]
+    assert max(pairs) <= 1.02 * sum(pairs) / 8
