@@ -9,6 +9,7 @@ from planner.spec import values
 _ALGORITHMS = {
     "megatron_cp_algo": "ring",
     "ulysses_cp_algo": "ulysses",
+    "mamba_cp_algo": "ulysses",
     "hybrid_cp_algo": "hybrid",
     "kvallgather_cp_algo": "allgather",
     "adaptive_cp_algo": "direct",
@@ -24,6 +25,7 @@ _COMM_TYPES = {
 _ALGORITHM, _DEGREE, _WINDOW = "--context-parallel-algo", "--ulysses-degree-in-cp", "--cp-window-size"
 _COMM_TYPE, _HIERARCHY = "--cp-comm-type", "--hierarchical-context-parallel-sizes"
 _MASK, _OLDER_MASK = "--attention-mask-type", "--cp-attention-mask-type"
+_MINDSPEED_ONLY = (_ALGORITHM, _DEGREE, _WINDOW, _MASK, _OLDER_MASK, "--use-cp-send-recv-overlap")
 _RANKS, _SIZE = values.whole(1, values.MAX_RANKS), values.whole(1, 1 << 16)
 
 
@@ -32,20 +34,26 @@ def translate(flags: Flags) -> tuple[dict[str, Any], list[str]]:
     cp = flags.value("--context-parallel-size", _RANKS, needed=True) or 1
     layer, packed, remarks = _attention(flags), flags.switch("--reset-attention-mask"), []
     strategies, ulysses = _strategies(flags, cp, layer["layers"])
-    kinds = Counter(strategies)
+    layer_counts = Counter(strategies)
     topology = {
         "cp": cp,
-        "strategy": strategies[0] if len(kinds) == 1 else None,
+        "strategy": strategies[0] if len(layer_counts) == 1 else None,
         "ulysses": ulysses,
-        "inner_ring": _inner_ring(flags, cp, set(kinds)),
+        "inner_ring": _inner_ring(flags, cp, set(layer_counts)),
         "tp": flags.value("--tensor-model-parallel-size", _RANKS),
     }
     attention = {"decoder": layer}
-    if len(kinds) > 1:
-        attention = {f"decoder_{kind}": layer | {"layers": count, "strategy": kind} for kind, count in kinds.items()}
-        for kind in kinds:
-            numbers = ", ".join(str(index) for index, each in enumerate(strategies) if each == kind)
-            remarks.append(f'Pass name="decoder_{kind}" to runtime.attention in layers {numbers}.')
+    if len(layer_counts) > 1:
+        attention = {
+            f"decoder_{strategy}": layer | {"layers": count, "strategy": strategy}
+            for strategy, count in layer_counts.items()
+        }
+        for strategy in layer_counts:
+            numbers = ", ".join(str(index) for index, each in enumerate(strategies) if each == strategy)
+            remarks.append(f'Pass name="decoder_{strategy}" to runtime.attention in layers {numbers}.')
+    by_megatron = _is_megatron(flags)
+    if by_megatron is not None:
+        remarks.append(f"Read as {'Megatron' if by_megatron else 'MindSpeed'}'s flags: the layout is the one it cuts.")
     if packed:
         remarks.append("--reset-attention-mask: mark each batch's documents with position_ids, or give them to bind.")
     if packed and layer["mask"] == "general":
@@ -54,7 +62,7 @@ def translate(flags: Flags) -> tuple[dict[str, Any], list[str]]:
         remarks.append("--use-cp-send-recv-overlap: transfers always overlap with attention.")
     text = {
         "length": flags.value("--seq-length", values.whole(1, values.MAX_TOKENS)),
-        "layout": _layout(set(kinds), layer["mask"], packed=packed),
+        "layout": _layout(flags, set(layer_counts), layer["mask"], packed=packed),
     }
     spec = {
         "dtype": _dtype(flags, shapes_given=layer["heads"] is not None),
@@ -133,13 +141,27 @@ def _inner_ring(flags: Flags, cp: int, strategies: set[str]) -> int | None:
     return size
 
 
-def _layout(strategies: set[str], mask: str, *, packed: bool) -> str:
+def _is_megatron(flags: Flags) -> bool | None:
+    """Whether a launch is Megatron's or MindSpeed's. None where no flag says, and then both cut the tokens alike."""
+    if any(name in flags for name in _MINDSPEED_ONLY):
+        return False
+    return True if _COMM_TYPE in flags else None
+
+
+def _layout(flags: Flags, strategies: set[str], mask: str, *, packed: bool) -> str:
+    """Megatron cuts a zigzag over all ranks, whatever travels. MindSpeed's cut follows its algorithm and mask."""
+    if _ALGORITHM not in flags:
+        # MindSpeed's default algorithm cuts as Megatron does, whatever --cp-comm-type says.
+        if mask != "causal":
+            return "contiguous"
+        return "megatron" if strategies & {"hybrid", "auto"} else "zigzag"
     if strategies == {"auto"}:
         return "auto"
     if strategies == {"direct"}:
         return "balanced"
-    in_order = mask != "causal" or strategies == {"ulysses"} or (strategies == {"allgather"} and packed)
-    return "contiguous" if in_order else "zigzag"
+    if strategies == {"allgather"}:
+        return "contiguous" if packed else "zigzag"
+    return "contiguous" if mask != "causal" or strategies == {"ulysses"} else "zigzag"
 
 
 def _dtype(flags: Flags, *, shapes_given: bool) -> str | None:

@@ -126,12 +126,14 @@ def test_nothing_in_the_script_is_run(tmp_path, monkeypatch):
             "balanced",
         ),
         ("--cp-comm-type p2p", {"strategy": "ring"}, "zigzag"),
-        ("--cp-comm-type a2a a2a --num-layers 2", {"strategy": "ulysses"}, "contiguous"),
+        ("--cp-comm-type a2a a2a --num-layers 2", {"strategy": "ulysses"}, "zigzag"),
+        ("--cp-comm-type all_gather --reset-attention-mask", {"strategy": "allgather"}, "zigzag"),
+        ("--context-parallel-algo mamba_cp_algo", {"strategy": "ulysses"}, "contiguous"),
         ("--cp-comm-type all_gather", {"strategy": "allgather"}, "zigzag"),
         (
             "--cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 4 2",
             {"strategy": "hybrid", "ulysses": 4},
-            "zigzag",
+            "megatron",
         ),
     ],
 )
@@ -151,6 +153,14 @@ def test_imported_specs_deal_the_tokens_as_mindspeed_does():
             assert ranges_of(planner.compile(spec).bind({"text": case["documents"]})) == case["ranges"], case
             checked += 1
     assert checked >= 10
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a", "all_gather", "a2a+p2p", "p2p a2a+p2p a2a"])
+def test_megatrons_flags_give_its_two_chunks_under_every_comm_type(comm_type):
+    flags = f"{CP} 4 --seq-length 16 {SHAPES} --cp-comm-type {comm_type} --hierarchical-context-parallel-sizes 2 2"
+    text, _ = import_spec(f"x {flags}", "train.sh")
+    assert "Read as Megatron's flags" in text
+    assert ranges_of(yaml.safe_load(text)) == [[[0, 2], [14, 16]], [[2, 4], [12, 14]], [[4, 6], [10, 12]], [[6, 10]]]
 
 
 def test_a_comm_type_for_each_layer_gives_a_kind_of_attention_for_each_type():
