@@ -15,16 +15,24 @@ from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import check_local_tokens, local_positions
 from runtime.loss.linear_cross_entropy import Head, Projection, weighted_loss
+from runtime.loss.vocab_parallel import VocabShard
 
 Count = int | float | Tensor | None
 
 
 def cross_entropy(
-    plan: Plan, x: Tensor, targets: Tensor, *, weight: Tensor | None = None, num_items_in_batch: Count = None
+    plan: Plan,
+    x: Tensor,
+    targets: Tensor,
+    *,
+    weight: Tensor | None = None,
+    num_items_in_batch: Count = None,
+    vocab_parallel: bool = False,
 ) -> Tensor:
     """The cross-entropy over the targets of all ranks and replicas, reduced as the spec's `loss` says.
 
-    Collective over dp x cp.
+    Collective over dp x cp, and with `vocab_parallel` over tp too. On Megatron's groups, or on a mesh with a
+    pipeline axis, those are the ranks of one stage.
 
     Args:
         x: This rank's logits [..., vocabulary], or its hidden states [..., dim] if `weight` is given.
@@ -32,6 +40,8 @@ def cross_entropy(
             of the device.
         weight: The output projection [vocabulary, dim]. The logits are then made a chunk at a time.
         num_items_in_batch: The divisor of the summed loss, where it is not the count in this batch.
+        vocab_parallel: `x` holds only this tensor-parallel rank's part of the vocabulary, as Megatron's logits do.
+            The parts lie in the order of the ranks, and `targets` count through all of them.
 
     Returns:
         A scalar, the same on every rank.
@@ -45,7 +55,12 @@ def cross_entropy(
     compiled = compiled_of(plan)
     head, classes = read_head(x, targets, weight)
     check_count(compiled, num_items_in_batch)
-    return global_loss(compiled, x, targets, head=head, classes=classes, count=num_items_in_batch)
+    if not vocab_parallel:
+        return global_loss(compiled, x, targets, head=head, classes=classes, count=num_items_in_batch)
+    if weight is not None:
+        raise ValueError("vocab_parallel takes this rank's logits. Pass those, and no weight.")
+    shard = VocabShard.of(parallel_dims_of(compiled).tp, classes)
+    return global_loss(compiled, x, targets, head=shard, classes=shard.classes, count=num_items_in_batch)
 
 
 def read_head(x: Tensor, targets: Tensor, weight: Tensor | None) -> tuple[Head, int]:
@@ -89,7 +104,7 @@ def global_loss(
     x: Tensor,
     targets: Tensor,
     *,
-    head: Head,
+    head: Head | VocabShard,
     classes: int,
     count: Count,
     sequence: str | None = None,
@@ -104,9 +119,18 @@ def global_loss(
         weights, items = counted.to(accum_dtype(x.dtype)), counted.sum()
     out_of_range = count_out_of_range(targets, classes, options.ignore_index)
     total, all_out_of_range = group.all_reduce(torch.stack([items, out_of_range])).tolist()
+    if all_out_of_range and head is None and (tp := parallel_dims_of(compiled).tp.size) > 1:
+        raise ValueError(
+            f"{all_out_of_range} targets are not among the {classes} classes of x. If the vocabulary is cut over the "
+            f"{tp} tensor-parallel ranks, pass vocab_parallel=True. Otherwise mend the labels."
+        )
     refuse_out_of_range(all_out_of_range, classes, options.ignore_index)
     targets, weights = (to_device(each[counted], x.device) for each in (targets, weights))
-    local = weighted_loss(select_rows(x, counted), head, targets, weights)
+    x = select_rows(x, counted)
+    if isinstance(head, VocabShard):
+        local = head.weighted_loss(x, targets, weights)
+    else:
+        local = weighted_loss(x, head, targets, weights)
     with traced("reduce loss"):
         loss = summed(group, local)
     if options.reduction == "sum":
