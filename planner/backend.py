@@ -19,11 +19,12 @@ from planner.spec.hf_config import describe
 from planner.spec.hf_text import pair_of
 from planner.spec.lengths import documents_between
 from planner.spec.load import load
-from planner.spec.resolve import Heads
-from planner.spec.schema import ITEM_BYTES, Attention, Loss, Spec, Topology
+from planner.spec.resolve import DEFAULT_SEQUENCE, Heads
+from planner.spec.schema import ITEM_BYTES, Attention, Loss, Sequence, Spec, Topology
 
 __all__ = [
     "ALL_ROWS",
+    "DEFAULT_SEQUENCE",
     "FORMAT",
     "ITEM_BYTES",
     "VERSION",
@@ -42,6 +43,7 @@ __all__ = [
     "Messages",
     "Pass",
     "Row",
+    "Sequence",
     "Shape",
     "ShardSpec",
     "Spec",

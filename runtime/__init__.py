@@ -2,6 +2,8 @@
 
 from planner import __version__ as __version__
 from runtime.adapters.apply import apply
+from runtime.adapters.megatron.attention import core_attention
+from runtime.adapters.megatron.balanced import shard_megatron_batch
 from runtime.adapters.model_log_probs import model_log_probs
 from runtime.adapters.without_cp import without_cp
 from runtime.attn.api import attention
@@ -24,6 +26,7 @@ __all__ = [
     "average_gradients",
     "check",
     "clip_grad_norm_",
+    "core_attention",
     "cross_entropy",
     "gather",
     "kernels_used",
@@ -34,6 +37,7 @@ __all__ = [
     "sampler",
     "shard",
     "shard_batch",
+    "shard_megatron_batch",
     "to_head_shards",
     "to_token_shards",
     "with_mesh",

@@ -1,5 +1,6 @@
 """Between whole tensors, token shards and head shards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 
@@ -22,6 +23,13 @@ class _ShardingCache:
     gathers: dict[tuple[str, int], Route] = field(default_factory=dict)
     to_heads: dict[tuple[str, int, int, int], Route] = field(default_factory=dict)
     to_tokens: dict[tuple[str, int, int], tuple[Route, tuple[int, int]]] = field(default_factory=dict)
+
+
+@dataclass
+class LayoutCheck:
+    """Where another framework cuts a plan's tokens, this refuses a binding that would cut them otherwise."""
+
+    check: Callable[[Compiled, str], None] | None = None
 
 
 def positions(plan: Plan, *, sequence: str | None = None) -> Tensor:
@@ -99,6 +107,8 @@ def to_token_shards(
 
 
 def local_positions(compiled: Compiled, sequence: str, device: torch.device) -> Tensor:
+    if (check := compiled.plan_state.get(LayoutCheck).check) is not None:
+        compiled.derived(check, sequence)
     rank = parallel_dims_of(compiled).cp.index
     cached, key = compiled.binding_state.get(_ShardingCache).positions, (sequence, rank, device)
     if key not in cached:

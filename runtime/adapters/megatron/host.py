@@ -1,0 +1,100 @@
+"""What Megatron and MindSpeed do outside attention: how they cut the tokens, and which of their options we refuse.
+
+MindSpeed copies all of its arguments onto Megatron's config, so a config with `context_parallel_algo` is MindSpeed's.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from planner.backend import Spec
+
+# Options that only the attention which we replace would carry out.
+_UNSUPPORTED = {
+    "qk_clip": "it reads the largest attention logit",
+    "log_max_attention_logit": "it reads the largest attention logit",
+    "fp8_dot_product_attention": "attention runs in 16 bits or more",
+    "fp8_multi_head_attention": "attention runs in 16 bits or more",
+    "hybrid_context_parallel": "the CP group of a plan is the same for every batch",
+    "tp_2d": "it cuts the tokens over the tensor-parallel ranks too",
+    "query_pre_attn_scalar": "pass it as config.softmax_scale",
+}
+
+
+@dataclass(frozen=True)
+class Host:
+    """The framework that cuts the batch and the rotary table.
+
+    layout, ulysses: the keys of a sequence that give its cut. `layout` is None where it depends on the mask's content.
+    ring_degree: by how much MindSpeed may have divided the boundaries of a pack.
+    mask_type: MindSpeed's `attention_mask_type`, and None under Megatron.
+    """
+
+    name: str
+    layout: str | None
+    ulysses: int | None = None
+    ring_degree: int = 1
+    mask_type: str | None = None
+
+    @property
+    def is_mindspeed(self) -> bool:
+        return self.mask_type is not None
+
+    @classmethod
+    def of(cls, config: Any) -> "Host":
+        _refuse_options(config)
+        algorithm, cp = getattr(config, "context_parallel_algo", None), config.context_parallel_size
+        if algorithm is None:
+            return cls("Megatron", "megatron")
+        mask_type = getattr(config, "attention_mask_type", None) or getattr(config, "cp_attention_mask_type", "causal")
+        name = f"MindSpeed's {algorithm}"
+        if algorithm in ("ulysses_cp_algo", "mamba_cp_algo") or cp == 1:
+            return cls(name, "contiguous", mask_type=mask_type)
+        if algorithm == "kvallgather_cp_algo":
+            packed = getattr(config, "reset_attention_mask", False) or getattr(config, "reset_position_ids", False)
+            return cls(name, "contiguous" if packed else "megatron", mask_type=mask_type)
+        if algorithm not in ("megatron_cp_algo", "hybrid_cp_algo"):
+            return cls(name, None, mask_type=mask_type)
+        ulysses = config.ulysses_degree_in_cp if algorithm == "hybrid_cp_algo" else 1
+        if mask_type != "causal" or ulysses == cp:
+            return cls(name, "contiguous", None, cp // ulysses, mask_type)
+        if ulysses == 1:
+            return cls(name, "megatron", None, cp, mask_type)
+        return cls(name, "zigzag", ulysses, cp // ulysses, mask_type)
+
+    def describe_cut(self) -> str:
+        if self.layout is None:
+            return f"{self.name} cuts the tokens in a way that no layout gives"
+        degree = f" with `ulysses: {self.ulysses}`" if self.ulysses else ""
+        return f"{self.name} cuts the tokens as `layout: {self.layout}`{degree}"
+
+    def check_layout(self, spec: Spec) -> None:
+        """Refuse a spec that puts the tokens elsewhere. `balanced` is left to each call, which says how it was cut."""
+        (name, sequence), topology = next(iter(spec.sequences.items())), spec.topology
+        if sequence.cp not in (None, topology.cp):
+            raise ValueError(f"sequences.{name}.cp is {sequence.cp}, but {self.describe_cut()}. Remove the key.")
+        if topology.cp == 1 or sequence.layout == "balanced":
+            return
+        degree = sequence.ulysses or topology.ulysses
+        if self.ulysses and degree not in (None, self.ulysses):
+            raise ValueError(f"The spec has `ulysses: {degree}`, but {self.describe_cut()}. Make them equal.")
+        layout: str = sequence.layout
+        hybrid = "hybrid" in {topology.strategy, *(layer.strategy for layer in spec.attention.values())}
+        if layout == "zigzag" and not self.ulysses:
+            # `zigzag` lies over the ring alone, so it depends on the all-to-all degree.
+            layout = {1: "megatron", topology.cp: "contiguous"}.get(degree or (0 if hybrid else 1), layout)
+        if layout not in ("auto", self.layout):
+            over = " over a ring of fewer than cp ranks" if layout == "zigzag" else ""
+            raise ValueError(
+                f"sequences.{name}.layout is {sequence.layout}{over}, but {self.describe_cut()}. Attention would "
+                "take each token for another. Remove the key."
+            )
+
+
+def _refuse_options(config: Any) -> None:
+    for option, reason in _UNSUPPORTED.items():
+        if getattr(config, option, None):
+            raise ValueError(f"runtime.core_attention cannot run with {option}: {reason}. Turn it off.")
+    if getattr(config, "position_embedding_type", None) == "alibi":
+        raise ValueError("MindSpeed builds ALiBi in the attention that is replaced. Pass it as attention_bias instead.")
+    if getattr(config, "sparse_mode", None) == 4 and not getattr(config, "sliding_window", None):
+        raise ValueError("sparse_mode 4 is a window in MindSpeed's kernel. Set `window` in the spec instead.")
