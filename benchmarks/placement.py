@@ -28,6 +28,7 @@ from planner.ir.ranges import RangeTable, total_by
 from planner.ir.steps import Attend, Transfer
 from planner.layouts.named import named_layout
 from planner.plan import compiled_of
+from planner.schedule.actions import actions
 
 CHUNK = near(512)
 SHARE = 16 * CHUNK
@@ -101,20 +102,19 @@ def placement() -> None:
 
 def rebind_seconds(ranks: int, documents: list[int], rank: int) -> float:
     """From a new pack to all of one rank's tiles and messages, forward and backward."""
-    from runtime.attn.program import Program  # Only this part needs torch.
+    from runtime.attn.rank_schedule import RankSchedule  # Only this part needs torch.
 
     plan = planner.compile(spec(ranks, None))
     start = time.perf_counter()
     compiled = compiled_of(plan.bind({"text": documents}))
-    program = Program(compiled, "decoder", compiled.heads("decoder"), rank)
+    rows = RankSchedule(compiled, "decoder", compiled.heads("decoder"), rank)
     compiled.layout("text").positions(rank)
-    for each in (program.schedule.forward, program.schedule.backward):
-        for _, step, _ in program.actions(each):
+    for each in (rows.schedule.forward, rows.schedule.backward):
+        for _, step, _ in actions(each):
             if isinstance(step, Transfer):
-                program.exchange(step)
-                program.size(step.target)
+                rows.transfer(step)
             elif isinstance(step, Attend) and not step.backward:
-                program.tiles(step)
+                rows.tiles(step)
     return time.perf_counter() - start
 
 

@@ -9,7 +9,8 @@ The packs are those of `benchmarks.placement`, with few and small heads so that 
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -21,7 +22,7 @@ from benchmarks.attention.alone import FORWARD
 from benchmarks.lone_rank import lone_rank
 from benchmarks.placement import SHARE, pack
 from benchmarks.timing import say, say_row
-from runtime.attn.executor import Executor
+from runtime.attn import program
 
 LAYER = {"heads": 1, "head_dim": 16}
 FIXED_TOKENS = 512
@@ -35,13 +36,19 @@ def seconds(work: Callable, *arguments: object) -> float:
 
 def step_times(run: Callable, fixed: Callable) -> list[float]:
     """The time of each attend step, in units of the time of `fixed`."""
-    original, times = Executor._attend, []
+    times = []
 
-    def timed(*arguments: object) -> None:
-        before, spent, after = seconds(fixed), seconds(original, *arguments), seconds(fixed)
-        times.append(2 * spent / (before + after))
+    @contextmanager
+    def timed(name: str) -> Iterator[None]:
+        if not name.startswith("run attend"):
+            yield
+            return
+        before, started = seconds(fixed), time.process_time()
+        yield
+        spent = time.process_time() - started
+        times.append(2 * spent / (before + seconds(fixed)))
 
-    with patch.object(Executor, "_attend", timed):
+    with patch.object(program, "traced", timed):
         run()
     return times
 

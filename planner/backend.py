@@ -5,6 +5,7 @@ from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
 from planner.cost.machine import Floats, Work, pair_flops
 from planner.errors import SpecError, either, printable, suggest
+from planner.handles import owner_of
 from planner.ir.bands import ALL_ROWS
 from planner.ir.batch_shape import Row, Shape
 from planner.ir.ranges import Ints, expand, ints
@@ -63,6 +64,7 @@ __all__ = [
     "gather_step",
     "ints",
     "load",
+    "owner_of",
     "pair_flops",
     "pair_of",
     "printable",

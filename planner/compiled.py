@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from planner.auto import AutoResolver
 from planner.auto.choice import Choice
 from planner.binding.bound_plan import BoundPlan, batch_size_of
+from planner.handles import new_handle
 from planner.ir.batch_shape import Shape
 from planner.ir.ranges import RangeTable
 from planner.masks.dense import GeneralMask
@@ -83,6 +84,7 @@ class Compiled(BoundPlan):
     choices: how each `auto` was resolved. lengths: the keys that `bind` was given, which a saved plan keeps.
     plan_state: the runtime's objects for all bindings, such as process groups.
     binding_state: its objects for this binding alone, such as index tensors.
+    handle: stands for the binding in a compiled graph.
     """
 
     def __init__(
@@ -98,6 +100,7 @@ class Compiled(BoundPlan):
         super().__init__(spec, source.origin, shapes, masks, layouts)
         self.source, self.choices, self.lengths = source, choices, lengths
         self.plan_state, self.binding_state = source.state, RuntimeState()
+        self.handle = new_handle(self)
 
     @classmethod
     def of(cls, user_spec: Spec, origin: Origin, state: RuntimeState | None = None) -> "Compiled":

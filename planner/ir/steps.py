@@ -112,6 +112,12 @@ class Transfer:
     def writes(self) -> list[Value]:
         return values(self.tensors, self.target)
 
+    @cached_property
+    def is_collective(self) -> bool:
+        """An all-to-all among all CP ranks is one call. Any other transfer is a batch of sends and receives."""
+        ranks = len(self.source.heads)
+        return self.kind == "all-to-all" and ranks > 1 and np.count_nonzero(self.links(0)[0] == 0) == ranks
+
     def messages(self, rank: int | None = None) -> tuple[Messages, Messages]:
         """The sends and the receives that one rank posts, or that all do. A send to oneself is a copy."""
         if rank is None:

@@ -27,7 +27,7 @@ _Strategy = Literal["auto", "ulysses", "ring", "hybrid", "allgather", "direct"]
 _Layout = Literal["auto", "contiguous", "zigzag", "megatron", "per_document", "balanced"]
 _Mask = Literal["causal", "full", "general", "prefix_lm"]
 _Dtype = Literal["bfloat16", "float16", "float32", "float64"]
-_Kernel = Literal["auto", "cpu", "cuda", "npu", "blockwise"]
+_Kernel = Literal["auto", "cpu", "cuda", "cuda-flash", "npu", "blockwise"]
 _Weights = Literal["replicated", "sharded", "external"]
 _Reduction = Literal["token_mean", "sample_mean", "sum"]
 _Padding = Literal["left", "right"]
@@ -90,7 +90,7 @@ class Topology(Section):
     weights: Annotated[_Weights, _choice(_Weights)] = "replicated"
     """Who keeps the weights and averages their gradients."""
     kernel: Annotated[_Kernel, _choice(_Kernel)] = "auto"
-    """The attention kernel. Default: the fused one for the tensors' device."""
+    """The attention kernel. Default: the fastest for the tensors' device. `cuda-flash` keeps to torch's own ops."""
     timeout: Annotated[float, BeforeValidator(values.seconds)] = 600
     """Seconds that a rank waits for another."""
     keep_attention: bool = False

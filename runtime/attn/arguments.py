@@ -1,4 +1,4 @@
-"""Checks on the arguments of `runtime.attention` that change the scores. They fail on every rank alike."""
+"""Checks on single arguments of `runtime.attention`. They fail on every rank alike."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,31 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
+from planner.backend import either
 from runtime.kernels.score_mod import Bias, DenseBias, ModuleBias
+
+# The permutation from each order to [batch, tokens, heads, dim]. Each is its own inverse.
+ORDERS = {"bhsd": (0, 2, 1, 3), "bshd": (0, 1, 2, 3), "sbhd": (1, 0, 2, 3), "thd": (0, 1, 2, 3)}
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def canonical(label: str, tensor: Tensor, order: str) -> Tensor:
+    """As [batch, tokens, heads, dim], in autocast's dtype."""
+    if type(tensor).__name__ == "DTensor":
+        raise ValueError(f"{label} is a DTensor. Pass its local tensor, {label}.to_local().")
+    if not isinstance(tensor, Tensor) or tensor.ndim != len(order):
+        found = f"has shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"is {type(tensor).__name__}"
+        raise ValueError(f"{label} {found}, but order={order!r} means a tensor of {len(order)} dims.")
+    if tensor.dtype not in _DTYPES:
+        raise ValueError(f"{label} is {tensor.dtype}. Use {either(_DTYPES)}.")
+    if not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64:
+        tensor = tensor.to(torch.get_autocast_dtype(tensor.device.type))
+    return tensor[None] if order == "thd" else tensor.permute(ORDERS[order])
+
+
+def in_order(tensor: Tensor, order: str) -> Tensor:
+    """The inverse of `canonical`."""
+    return tensor[0] if order == "thd" else tensor.permute(ORDERS[order])
 
 
 def read_number(label: str, value: object, wanted: str, fits: Callable[[float], bool] = math.isfinite) -> float:

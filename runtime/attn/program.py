@@ -1,54 +1,56 @@
-"""One rank's rows of a schedule, in the indices of its own tensors. Each is worked out once for a binding."""
+"""A schedule, lowered once for a rank and a binding to flat lists of instructions. Every layer replays them."""
 
-from collections.abc import Callable, Hashable
-from functools import cache
-from itertools import pairwise
+from collections.abc import Sequence
+from contextlib import ExitStack
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from planner.backend import Action, Attend, Compiled, Heads, Pass, ShardSpec, Transfer, actions, ints
-from runtime.comm.exchange import Exchange, local_size
-from runtime.kernels import assign
-from runtime.kernels.base import Kernel, Tile, Tiles, Traits
+from planner.backend import Pass, Value
+from runtime.attn.lowering.base import Frame, Instruction, Lowering
+from runtime.attn.lowering.torch_ops import TorchLowering
+from runtime.attn.rank_schedule import RankSchedule
+from runtime.base.torch_internals import traced
+from runtime.kernels import KernelChoice
+from runtime.kernels.accumulators import Store
+from runtime.kernels.base import Traits
 
 
 class Program:
-    def __init__(self, compiled: Compiled, name: str, sizes: Heads, rank: int) -> None:
-        self.compiled, self.name, self.sizes, self.rank = compiled, name, sizes, rank
-        self.schedule = compiled.schedule(name, sizes)
-        self.actions: Callable[[Pass], list[Action]] = cache(actions)
-        self.exchange: Callable[[Transfer], Exchange] = cache(lambda step: Exchange(step, rank))
-        self.size: Callable[[ShardSpec], tuple[int, int]] = cache(lambda shard_spec: local_size(shard_spec, rank))
-        self._assigned: dict[Hashable, list[tuple[Kernel, Tiles]]] = {}
+    def __init__(self, rank_schedule: RankSchedule, kernels: KernelChoice, traits: Traits, batch: int) -> None:
+        self.rank_schedule, self.schedule, self.traits = rank_schedule, rank_schedule.schedule, traits
+        self._lowering: Lowering
+        if kernels.triton:
+            from runtime.attn.lowering.triton_ops import TritonLowering  # Triton is optional.
 
-    def kernels(self, step: Attend, traits: Traits) -> list[tuple[Kernel, Tiles]]:
-        """A step and its backward twin share their tiles, and so their kernels."""
-        key = (step.tiles, traits)
-        if key not in self._assigned:
-            self._assigned[key] = assign(self.compiled, self.name, traits, self.tiles(step))
-        return self._assigned[key]
+            self._lowering = TritonLowering(rank_schedule, kernels, traits, batch)
+        else:
+            self._lowering = TorchLowering(rank_schedule, kernels, traits, batch)
+        self._instructions: dict[Pass, list[Instruction]] = {}
 
-    def tiles(self, step: Attend) -> list[Tile]:
-        bands, own = step.tiles(self.rank), ints([self.rank])
-        row = np.zeros_like(bands.rank)
-        q_shift = bands.q0 - step.queries.tokens(own).local(row, bands.q0)
-        k_shift = bands.k0 - step.keys.tokens(own).local(row, bands.k0)
-        skew = q_shift - k_shift
-        columns = (
-            *(bands.q0 - q_shift, bands.q1 - q_shift, bands.k0 - k_shift, bands.k1 - k_shift),
-            *(bands.min_offset - skew, bands.max_offset - skew, bands.row, bands.partial, q_shift, k_shift),
-        )
-        return [Tile(*tile) for tile in sorted(np.stack(columns, axis=1).tolist())]
+    def instructions(self, steps: Pass) -> list[Instruction]:
+        """A pass is lowered when it first runs, so that inference never pays for backward."""
+        if steps not in self._instructions:
+            self._instructions[steps] = self._lowering.lower(steps)
+        return self._instructions[steps]
 
-    def head_runs(self, step: Attend) -> list[tuple[slice, slice, slice]]:
-        """Runs of query heads that share their KV heads evenly: global heads, local heads, local KV heads.
+    def store(self, steps: Pass, inputs: Sequence[Tensor]) -> Store:
+        tensors = dict(zip(steps.inputs, map(self._lowering.readable, inputs), strict=True))
+        return Store(tensors, self._lowering.shape, self.traits.dtype, self.traits.device)
 
-        A rank's first and last KV heads may serve fewer of its query heads than those between do.
-        """
-        first, last = step.queries.heads[self.rank].tolist()
-        kv_first, group = int(step.keys.heads[self.rank, 0]), self.sizes.heads // self.sizes.kv_heads
-        cuts = {first, last, min(-(-first // group) * group, last), max(last // group * group, first)}
-        return [
-            (slice(a, b), slice(a - first, b - first), slice(a // group - kv_first, -(-b // group) - kv_first))
-            for a, b in pairwise(sorted(cuts))
-        ]
+    def run(self, steps: Pass, frame: Frame) -> dict[Value, Tensor]:
+        """The one loop that runs every strategy, forward and backward."""
+        device, direction = self.traits.device, "backward" if steps is self.schedule.backward else "forward"
+        with ExitStack() as context:
+            if device.type != "meta" and torch.is_autocast_enabled(device.type):
+                context.enter_context(torch.autocast(device.type, enabled=False))
+            if device.type == "cuda":  # Triton launches on the current device.
+                context.enter_context(torch.cuda.device(device))
+            context.enter_context(traced(f"{self.rank_schedule.name} {direction}"))
+            for name, ops, frees in self.instructions(steps):
+                with traced(name):
+                    for op in ops:
+                        op(frame)
+                for value in frees:
+                    frame.store.free(value)
+        return {value: frame.store.read(value) for value in steps.outputs}

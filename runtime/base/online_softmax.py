@@ -7,6 +7,10 @@ from torch import Tensor
 
 from runtime.base import npu_merge
 
+# The log-sum-exp of a query that sees nothing, once it is final. Backward kernels would turn -inf into nan, while with
+# this one every weight of the row is 0, and so is every gradient that comes of it.
+EMPTY_LSE = 1e30
+
 
 def accum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums are kept."""

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 
 import torch
 
-_SEEDS = 1 << 62
+SEEDS = 1 << 62
 
 
 def derive_seed(*parts: object) -> int:
     """A seed that depends on every part, and is the same in every process."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") % _SEEDS
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "big") % SEEDS
 
 
 def draw_seed() -> int:
     """The next number of torch's host generator, which activation checkpointing replays."""
-    return int(torch.randint(_SEEDS, (), device="cpu"))
+    return int(torch.randint(SEEDS, (), device="cpu"))
 
 
 def peek_seed() -> int:

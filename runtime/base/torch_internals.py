@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def backward_id() -> int:
@@ -60,6 +62,17 @@ def under_compile() -> bool:
     """Inside a call that torch.compile has wrapped, traced or not."""
     frames: Any = torch._C._dynamo.eval_frame
     return frames.get_eval_frame_callback() is not None
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    """Hide some work from the caller's modes, such as the one that records ops for selective checkpointing."""
+    context: AbstractContextManager[object] = torch.utils._python_dispatch._disable_current_modes()
+    return context
+
+
+def outside_the_graph(function: F) -> F:
+    """As `torch.compiler.disable`, without importing the compiler before the first call."""
+    return cast(F, torch._compile._disable_dynamo(function))
 
 
 def traced(name: str) -> AbstractContextManager[object]:

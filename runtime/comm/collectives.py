@@ -8,27 +8,28 @@ from torch import Tensor
 from planner.backend import Transfer
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import traced
-from runtime.comm.exchange import Exchange, local_size
+from runtime.comm.exchange import Exchange, Wire
 from runtime.comm.transport import Group
+from runtime.comm.wire import Format, RankTransfer
 
 
 class Route:
-    """One rank's part in a transfer and in its adjoint."""
+    """One rank's part in a transfer of one tensor, and in its adjoint."""
 
     def __init__(self, step: Transfer, rank: int) -> None:
-        self._exchanges = (
-            Exchange(step, rank),
-            Exchange(step.adjoint(f"{step.name} backward", step.tensors, "add"), rank),
-        )
-        self._sizes = (local_size(step.target, rank), local_size(step.source, rank))
+        adjoint = step.adjoint(f"{step.name} backward", step.tensors, "add")
+        self._transfers = (RankTransfer.of(step, rank), RankTransfer.of(adjoint, rank))
+        self._exchanges: dict[tuple[bool, Format], Exchange] = {}
 
-    def carry(self, group: Group, source: Tensor, *, adjoint: bool) -> Tensor:
-        shape = (len(source), *self._sizes[adjoint], source.shape[3])
+    def redistribute(self, group: Wire, source: Tensor, *, adjoint: bool) -> Tensor:
+        transfer, form = self._transfers[adjoint], Format(len(source), (source.shape[3],), (source.dtype,))
+        shape = (len(source), *transfer.target_size, source.shape[3])
         target = source.new_zeros(shape, dtype=accum_dtype(source.dtype)) if adjoint else source.new_empty(shape)
         if len(source) and source.shape[3]:
-            exchange = self._exchanges[adjoint]
-            with traced(exchange.step.name):
-                exchange.start(group, [source], [source.dtype], [] if adjoint else [target])([target])
+            if (adjoint, form) not in self._exchanges:
+                self._exchanges[adjoint, form] = Exchange(transfer, form)
+            with traced(transfer.step.name):
+                self._exchanges[adjoint, form].start(group, [source], [] if adjoint else [target])([target])
         return target.to(source.dtype)
 
 
@@ -58,7 +59,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: Route, group: Group, adjoint: bool, x: Tensor) -> Tensor:
         ctx.back = (route, group, not adjoint)
-        return route.carry(group, x, adjoint=adjoint)
+        return route.redistribute(group, x, adjoint=adjoint)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

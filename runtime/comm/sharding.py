@@ -11,8 +11,8 @@ from planner import Plan
 from planner.backend import Compiled, all_to_all_step, compiled_of, gather_step
 from runtime.base.torch_internals import traced
 from runtime.comm.collectives import Route, move
-from runtime.comm.exchange import local_size
 from runtime.comm.mesh import parallel_dims_of
+from runtime.comm.wire import local_size
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """All traffic between ranks, under rules that hold on gloo, NCCL and HCCL alike.
 
-Buffers are contiguous, there are no tags, a step's messages go out in one batch with the receives first,
-nobody sends to itself, a group's first call is a collective, and each handle is awaited once.
+Buffers are contiguous, there are no tags, a step's messages go out in one batch with the receives first, a batch has
+one message for a peer, nobody sends to itself, a group's first call is a collective, and each handle is awaited once.
 """
 
 import os
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from torch import Tensor
 
 Message = tuple[int, Tensor]
 """A peer's index in the group, and the contiguous tensor to send or to fill."""
+
+Wait = Callable[[], None]
+"""It returns when a transfer has ended. On an accelerator it is the current stream that waits, not the host."""
 
 
 @dataclass(eq=False)
@@ -55,9 +59,7 @@ class Group:
         rows = self.all_gather(list(text.encode(errors="replace")[:limit].ljust(limit, b"\0")))
         return [bytes(row).rstrip(b"\0").decode(errors="replace") for row in rows]
 
-    def post(
-        self, step: str, sends: list[Message], receives: list[Message], device: torch.device
-    ) -> Callable[[], None]:
+    def post(self, step: str, sends: list[Message], receives: list[Message], device: torch.device) -> Wait:
         """Start some messages and return the function that awaits them. Every member calls this, even if idle."""
         if self.handle is None:
             return lambda: None
@@ -79,6 +81,21 @@ class Group:
             for (_, tensor), (_, landed) in zip(receives, landing, strict=True):
                 if landed is not tensor:
                     tensor.copy_(landed)
+
+        return wait
+
+    def all_to_all(self, step: str, sent: Tensor, sends: list[int], received: Tensor, receives: list[int]) -> Wait:
+        """Start an all-to-all of flat tensors. sends, receives: how many elements go to, and come from, each member."""
+        wire = self._wire_device(sent.device, point_to_point=True)
+        landing = received if wire == received.device else torch.empty_like(received, device=wire)
+        peers = [member for index, member in enumerate(self.members) if index != self.index]
+        start = partial(dist.all_to_all_single, group=self.handle, async_op=True)
+        handles = [_naming(step, peers, start, landing, sent.to(wire), receives, sends)]
+
+        def wait() -> None:
+            _naming(step, peers, handles.pop().wait)
+            if landing is not received:
+                received.copy_(landing)
 
         return wait
 

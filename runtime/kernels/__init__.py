@@ -1,4 +1,4 @@
-"""The choice of a kernel for each tile."""
+"""The kernels for each type of device, and which of them takes each tile."""
 
 import warnings
 from collections import defaultdict
@@ -11,15 +11,35 @@ from runtime.kernels.blockwise import BlockwiseKernel
 from runtime.kernels.cpu.kernel import CpuKernel
 from runtime.kernels.device.cuda_efficient import EfficientKernel
 from runtime.kernels.device.cuda_flash import FlashKernel
+from runtime.kernels.device.large_tiles import CudnnKernel, Flash3Kernel, Flash4Kernel, LargeTileKernel
 from runtime.kernels.device.npu import NpuKernel
 
 _FALLBACK = BlockwiseKernel()
-# For each type of device, its fused kernels, best first.
+# For each type of device, its vendor's fused kernels, best first.
 _FUSED: dict[str, tuple[Kernel, ...]] = {
     "cpu": (CpuKernel(),),
     "cuda": (FlashKernel(), EfficientKernel()),
     "npu": (NpuKernel(),),
 }
+TRITON_DEVICES = ("cuda",)
+LARGE_TILE_KERNELS: tuple[LargeTileKernel, ...] = (Flash3Kernel(), Flash4Kernel(), CudnnKernel())
+# The compute capabilities on which a kernel has passed tests/runtime/kernels/device/test_hardware.py.
+_PASSED_ON_CUDA = {"cuda-flash": [(9, 0)], "cuda-efficient": [(9, 0)]}
+
+
+@dataclass(frozen=True)
+class KernelChoice:
+    """The kernels for a layer. Without any, it runs on the blockwise kernel.
+
+    triton: our Triton kernels run the whole program. large_tiles: they leave large tiles to this library.
+    vendors: otherwise, each tile goes to the first of these that takes it.
+    passed_over: why better kernels are missing.
+    """
+
+    triton: bool = False
+    large_tiles: LargeTileKernel | None = None
+    vendors: tuple[Kernel, ...] = ()
+    passed_over: tuple[str, ...] = ()
 
 
 @dataclass
@@ -30,39 +50,66 @@ class _KernelLog:
 
 
 def kernels_used(plan: Plan) -> dict[str, dict[str, str]]:
-    """For each layer type, the kernels that have run on this rank under the plan, and why."""
+    """Report which attention kernels have run on this rank under a plan, and why.
+
+    Not collective.
+
+    Args:
+        plan: The plan, or any binding of it.
+
+    Returns:
+        For each layer type, the name of each kernel with the reason for its choice. Empty before the first call.
+
+    Raises:
+        TypeError: `plan` is not a plan.
+
+    Example:
+        >>> runtime.kernels_used(plan)
+        {'decoder': {'cpu': 'it is the fused kernel for cpu'}}
+    """
     used = compiled_of(plan).plan_state.get(_KernelLog).used
     return {name: dict(kernels) for name, kernels in used.items()}
 
 
-def check_device(forced: str, traits: Traits) -> None:
-    """Every rank raises here, before any of them starts a transfer."""
-    if forced not in ("auto", _FALLBACK.name, traits.device.type):
-        raise ValueError(
-            f"topology.kernel is {forced}, but the tensors are on {traits.device.type}. "
-            "Move them, or use `kernel: auto`."
-        )
-
-
-def assign(compiled: Compiled, name: str, traits: Traits, tiles: list[Tile]) -> list[tuple[Kernel, Tiles]]:
-    """Give each tile to the first kernel that can take it. A fall back is reported once for a spec."""
-    forced = compiled.spec.topology.kernel
-    groups: dict[Kernel, list[Tile]] = defaultdict(list)
+def record_use(compiled: Compiled, name: str, kernel: str, why: str) -> None:
+    """A fall back to the blockwise kernel is reported once for a spec."""
     used = compiled.plan_state.get(_KernelLog).used.setdefault(name, {})
+    if kernel not in used and kernel == _FALLBACK.name != compiled.spec.topology.kernel:
+        warnings.warn(f"attention.{name} runs on the slower blockwise kernel: {why}.", stacklevel=2)
+    used[kernel] = why
+
+
+def vendor_kernels(device_type: str) -> tuple[Kernel, ...]:
+    return _FUSED.get(device_type, ())
+
+
+def has_passed_hardware_tests(kernel: str, traits: Traits) -> bool:
+    """CI tests the CPU. `activate_flash_attention_impl` puts another kernel behind torch's flash op."""
+    if traits.device.type != "cuda":
+        return traits.device.type in ("cpu", "meta")
+    return traits.capability in _PASSED_ON_CUDA.get(kernel, ()) and not (kernel == "cuda-flash" and traits.flash_impl)
+
+
+def assign(
+    compiled: Compiled, name: str, kernels: KernelChoice, traits: Traits, tiles: list[Tile]
+) -> list[tuple[Kernel, Tiles]]:
+    """Give each tile to the first vendor's kernel that can take it."""
+    groups: dict[Kernel, list[Tile]] = defaultdict(list)
+    reasons: dict[Kernel, str] = {}
     for tile in tiles:
-        kernel, why = _choose(forced, traits, tile)
+        kernel, reasons_for_it = _choose(compiled.spec.topology.kernel, kernels, traits, tile)
         groups[kernel].append(tile)
-        if kernel.name not in used and kernel is _FALLBACK and forced != _FALLBACK.name:
-            warnings.warn(f"attention.{name} runs on the slower blockwise kernel: {why}.", stacklevel=2)
-        used[kernel.name] = why
-    return [(kernel, Tiles(own)) for kernel, own in groups.items()]
+        reasons[kernel] = reasons_for_it
+    for kernel, why in reasons.items():
+        record_use(compiled, name, kernel.name, why)
+    return [(kernel, Tiles(group)) for kernel, group in groups.items()]
 
 
-def _choose(forced: str, traits: Traits, tile: Tile) -> tuple[Kernel, str]:
+def _choose(forced: str, kernels: KernelChoice, traits: Traits, tile: Tile) -> tuple[Kernel, str]:
     if forced == _FALLBACK.name:
         return _FALLBACK, "topology.kernel asks for it"
-    refusals: list[str] = []
-    for kernel in _FUSED.get(traits.device.type, ()):
+    refusals = list(kernels.passed_over)
+    for kernel in kernels.vendors:
         refusal = kernel.refusal(traits, tile)
         if refusal is None:
             return kernel, "; ".join(refusals) or f"it is the fused kernel for {traits.device.type}"

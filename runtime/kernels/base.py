@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
+import torch.nn.attention
 from torch import Tensor
 
 from planner.backend import ALL_ROWS
@@ -13,6 +14,9 @@ from runtime.kernels.accumulators import Result, Sum
 from runtime.kernels.score_mod import Index, ScoreMod
 
 T = TypeVar("T")
+
+# Older releases of torch cannot reroute their flash op.
+_flash_impl: Callable[[], str | None] = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)
 
 
 class Tile(NamedTuple):
@@ -74,7 +78,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """The tiles that one kernel takes in one step. Every layer of a kind, and every pass, reuses them."""
+    """The tiles that one kernel takes in one step. Every layer of a type, and every pass, reuses them."""
 
     tiles: list[Tile]
     _memo: dict[Hashable, Any] = field(default_factory=dict)
@@ -89,23 +93,35 @@ class Tiles:
 
 @dataclass(frozen=True)
 class Traits:
-    """All that the choice of a kernel may depend on, besides the tile."""
+    """All that the choice of a kernel may depend on, besides the tile.
+
+    softcap: 0 for none. mask, planned_mask: a general mask given to the call, or to `bind`.
+    deterministic, flash_impl: torch's switches, which a program may flip between calls.
+    """
 
     device: torch.device
     dtype: torch.dtype
     heads: int
     head_dim: int
     value_dim: int
-    softcap: bool
+    softcap: float
     dropout: bool
     mask: bool
+    planned_mask: bool
     bias: bool
     bias_is_learned: bool
+    sinks: bool
+    deterministic: bool
+    flash_impl: str | None
 
     @classmethod
-    def of(cls, q: Tensor, v: Tensor, scores: ScoreMod) -> "Traits":
-        features = (scores.softcap is not None, scores.dropout > 0, scores.mask is not None, scores.bias is not None)
-        return cls(q.device, q.dtype, q.shape[2], q.shape[3], v.shape[3], *features, scores.bias_is_learned)
+    def of(cls, q: Tensor, v: Tensor, scores: ScoreMod, sinks: Tensor | None = None) -> "Traits":
+        return cls(
+            *(q.device, q.dtype, q.shape[2], q.shape[3], v.shape[3], scores.softcap or 0.0, scores.dropout > 0),
+            *(scores.mask is not None, scores.planned_mask is not None, scores.bias is not None),
+            *(scores.bias_is_learned, sinks is not None, torch.are_deterministic_algorithms_enabled()),
+            _flash_impl(),
+        )
 
     @cached_property
     def capability(self) -> tuple[int, int]:
@@ -149,7 +165,7 @@ class Call:
 class Gradients:
     """The inputs and the running sums of a backward call.
 
-    out, lse: merged over all keys and sinks. lse is [..., 1], and 0 for a query that saw nothing.
+    out, lse: merged over all keys and sinks. lse is [..., 1], and EMPTY_LSE for a query that saw nothing.
     dq, dk, dv: float32 or wider. dbias: for each of the bias's tensors, where it needs one.
     """
 

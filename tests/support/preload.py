@@ -1,12 +1,19 @@
 """What the server that forks the ranks imports for them."""
 
 import contextlib
+import os
+
+import torch
+
+# Triton reads this when it is imported, which some of the modules below do.
+if not torch.cuda.device_count():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 import torch.distributed
 import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
-import torch.utils.checkpoint  # noqa: F401
+import torch.utils.checkpoint
 
 with contextlib.suppress(ImportError):
     import transformers.models.llama.modeling_llama

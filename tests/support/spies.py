@@ -1,23 +1,30 @@
 """Watch what the runtime hands to torch: the bytes that it sends, and the tiles that kernels get."""
 
+import sys
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 
 from runtime import kernels
+from runtime.kernels.device.large_tiles import CudnnKernel, Flash3Kernel, Flash4Kernel
 
 
 @contextmanager
 def sent_bytes():
     """A list that gets the size of each message that this rank sends."""
-    sizes, original = [], dist.batch_isend_irecv
+    sizes, post, exchange = [], dist.batch_isend_irecv, dist.all_to_all_single
 
-    def spy(operations):
+    def batch(operations):
         sizes.extend(operation.tensor.nbytes for operation in operations if operation.op is dist.isend)
-        return original(operations)
+        return post(operations)
 
-    with patch.object(dist, "batch_isend_irecv", spy):
+    def all_to_all(received, sent, receives, sends, *, group, async_op):
+        sizes.extend(size * sent.itemsize for peer, size in enumerate(sends) if size and peer != group.rank())
+        return exchange(received, sent, receives, sends, group=group, async_op=async_op)
+
+    with patch.multiple(dist, batch_isend_irecv=batch, all_to_all_single=all_to_all):
         yield sizes
 
 
@@ -34,7 +41,39 @@ def computed_pairs():
 
         return forward
 
+    def spying_on_a_library(original):
+        def forward(kernel, q, k, v, window, scores):
+            queries, keys = q.shape[1], k.shape[1]
+            corner = 0 if isinstance(kernel, CudnnKernel) else keys - queries
+            right = keys if window.right is None else 0 if isinstance(kernel, CudnnKernel) else window.right + corner
+            left = -queries if window.left is None else corner - window.left
+            counts.append(int(torch.ones(queries, keys).tril(right).triu(left).sum()) * q.shape[2])
+            return original(kernel, q, k, v, window, scores)
+
+        return forward
+
     with ExitStack() as stack:
         for kernel in (kernels._FALLBACK, *(kernel for fused in kernels._FUSED.values() for kernel in fused)):
             stack.enter_context(patch.object(kernel, "forward", spying(kernel.forward)))
+        if triton := sys.modules.get("runtime.kernels.triton.forward"):
+            stack.enter_context(
+                patch.object(triton, "forward_kernel", _CountingLaunches(triton.forward_kernel, counts))
+            )
+        for library in (CudnnKernel, Flash3Kernel, Flash4Kernel):
+            stack.enter_context(patch.object(library, "forward", spying_on_a_library(library.forward)))
         yield counts
+
+
+class _CountingLaunches:
+    """It reads the pairs of a Triton launch off the table that the kernel follows."""
+
+    def __init__(self, kernel, counts):
+        self.kernel, self.counts = kernel, counts
+
+    def __getitem__(self, grid):
+        def launch(q, k, v, table, *arguments, heads, BLOCK, **keywords):
+            spans = table[3 * grid[0] // heads :].view(-1, 4 + 2 * BLOCK)
+            self.counts.append(int(spans[:, 4 + BLOCK :].sum() - spans[:, 4 : 4 + BLOCK].sum()) * heads)
+            self.kernel[grid](q, k, v, table, *arguments, heads=heads, BLOCK=BLOCK, **keywords)
+
+        return launch

@@ -43,7 +43,7 @@ class Batch:
         name = self.kinds[module]
         queries, keys = self.compiled.sequences_of(name)
         operands = (self.without_filler(q, 2, queries), *(self.without_filler(t, 2, keys) for t in (k, v)))
-        out = attention(Plan(self.compiled), *operands, name=name, keep=self.keep(module), **options)
+        out: Tensor = attention(Plan(self.compiled), *operands, name=name, keep=self.keep(module), **options)
         self.attended.add(module)
         if out.shape[2] == q.shape[2]:
             return out

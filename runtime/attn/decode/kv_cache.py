@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from planner import Plan
 from planner.backend import Compiled, compiled_of, either
-from runtime.attn.api import _ORDERS, _canonical
-from runtime.attn.arguments import read_bias, read_mask, read_number, read_sinks
+from runtime.attn.arguments import ORDERS, canonical, read_bias, read_mask, read_number, read_sinks
 from runtime.attn.decode.attend import Reach, attend_held, merged
 from runtime.attn.decode.local_cache import Held
 from runtime.comm.mesh import parallel_dims_of
@@ -147,7 +146,7 @@ class KVCache:
             raise ValueError(f"The cache is on {self._held.keys.device}, but q, k or v is not. Move them there.")
 
     def _in_order(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2).permute(_ORDERS[self._order])
+        return x.transpose(1, 2).permute(ORDERS[self._order])
 
 
 def cache_refusal(compiled: Compiled, name: str) -> str | None:
@@ -165,4 +164,4 @@ def cache_refusal(compiled: Compiled, name: str) -> str | None:
 
 
 def _heads_first(label: str, x: Tensor, order: str) -> Tensor:
-    return _canonical(label, x, order).transpose(1, 2)
+    return canonical(label, x, order).transpose(1, 2)

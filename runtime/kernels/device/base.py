@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime.base.online_softmax import EMPTY_LSE
 from runtime.kernels.accumulators import Result
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
 from runtime.kernels.device.dense_mask import DenseMask
 from runtime.kernels.device.launches import Launch, Limits, Single, launches
 
-# With this log-sum-exp every weight of a row is 0, and so is every gradient that comes of it.
-_SILENCING_LSE = 1e30
 # Kernels load 16 bytes at a time.
 _ALIGNMENT = 16
 
@@ -84,7 +83,7 @@ class DeviceKernel(ABC):
             out, dout = (_fitted(launch.queries.read(t), width, dtype) for t in (gradients.out, gradients.dout))
             lse = launch.queries.read(gradients.lse)
             if operands.overlay is not None:
-                lse = lse.masked_fill(operands.overlay.fully_masked.transpose(1, 2), _SILENCING_LSE)
+                lse = lse.masked_fill(operands.overlay.fully_masked.transpose(1, 2), EMPTY_LSE)
             merged = Merged(out, lse[..., 0], dout, bias is not None)
             parts = self.attend_backward(operands, merged, call.state[number])
             totals = ((launch.queries, gradients.dq), (launch.keys, gradients.dk), (launch.keys, gradients.dv))

@@ -26,6 +26,8 @@ class FlashKernel(DeviceKernel):
             return f"it has no {traits.dtype}"
         if traits.softcap or traits.bias or traits.mask or tile.partial:
             return f"it has no {'softcap' if traits.softcap else 'bias' if traits.bias else 'general mask'}"
+        if traits.flash_impl and (traits.dropout or traits.deterministic):
+            return f"torch routes it to {traits.flash_impl}, which refuses dropout and some deterministic calls"
         if torch.version.hip or traits.capability < (8, 0):
             return "it needs an NVIDIA GPU of compute capability 8.0 or later"
         widest = 256 if traits.capability in _LARGE_GPUS else 192

@@ -13,7 +13,7 @@ from torch import nn
 import planner
 import runtime
 from planner.plan import compiled_of
-from runtime.attn.program import Program
+from runtime.attn.rank_schedule import RankSchedule
 from runtime.tools.checking.command import check_spec
 from runtime.tools.checking.report import Report
 from tests.support.launch import torchrun
@@ -101,9 +101,9 @@ def test_a_wrapped_model_is_refused():
 def attention_alone(layer, broken):
     prefix = 9 if layer.get("mask") == "prefix_lm" else None
     compiled = compiled_of(planner.compile(small_spec(3, "auto", attention=layer, length="128k", prefix=prefix)))
-    tiles = Program.tiles
+    tiles = RankSchedule.tiles
     with patch.object(
-        Program, "tiles", lambda *given: [t._replace(min_offset=t.min_offset - broken) for t in tiles(*given)]
+        RankSchedule, "tiles", lambda *given: [t._replace(min_offset=t.min_offset - broken) for t in tiles(*given)]
     ):
         return str(Report(list(check_spec(compiled, device="cpu", tokens=70))))
 

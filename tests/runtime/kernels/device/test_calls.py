@@ -15,7 +15,7 @@ from planner.ir.steps import Attend
 from planner.plan import compiled_of
 from planner.spec.resolve import Heads
 from runtime import kernels as registry
-from runtime.attn.program import Program
+from runtime.attn.rank_schedule import RankSchedule
 from runtime.kernels.base import Tile
 from runtime.kernels.device import cuda_efficient
 from runtime.kernels.device.windows import grouped, joined, sorted_out
@@ -31,7 +31,7 @@ def documents(count):
 
 
 def tiles_of_rounds(case, rank):
-    program = Program(compiled_of(planner.compile(case.spec())), "decoder", Heads(1, 1, 8, 8), rank)
+    program = RankSchedule(compiled_of(planner.compile(case.spec())), "decoder", Heads(1, 1, 8, 8), rank)
     counts = [len(program.tiles(step)) for step in program.schedule.rounds if isinstance(step, Attend)]
     return [count for count in counts if count]
 

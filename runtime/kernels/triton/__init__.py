@@ -1,0 +1,1 @@
+"""Our own CUDA kernels. `config` and `spans` can be imported without Triton."""
