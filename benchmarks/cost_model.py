@@ -119,12 +119,11 @@ def published() -> None:
     print("Share of ideal speed of a causal ring on 8 devices: predicted (published)")
     for (device, layout), stats in PUBLISHED.items():
         hardware = h800 if device == "H800" else a100
-        ring = predicted(
-            make_plan([ranks * share], layer, layout, {"cp": ranks, "strategy": "ring", "hardware": hardware})
-        )
+        topology = {"cp": ranks, "strategy": "ring", "kernel": "cuda-flash", "hardware": hardware}
+        ring = predicted(make_plan([ranks * share], layer, layout, topology))
         # Their ideal is eight bare kernel calls on 8,192 tokens, with no executor and no merging around them.
-        bare = hardware | {"step_us": 0, "memory_gb_per_s": 1e9}
-        alone = predicted(make_plan([share], layer, layout, {"cp": 1, "hardware": bare}))
+        bare = hardware | {"step_us": 0, "launch_us": 0, "memory_gb_per_s": 1e9}
+        alone = predicted(make_plan([share], layer, layout, {"cp": 1, "kernel": "cuda-flash", "hardware": bare}))
         forward, both = ranks * alone.forward.seconds / ring.forward.seconds, ranks * alone.seconds / ring.seconds
         print(f"{device} {layout:11} forward {forward:.1%} ({stats[0]:.1%}), both {both:.1%} ({stats[1]:.1%})")
 

@@ -3,7 +3,7 @@
 from planner.binding.feature_routing import FeatureRouting, Features
 from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
-from planner.cost.machine import Floats, Work, pair_flops
+from planner.cost.machine import LARGE_BLOCK, LARGE_TILE, Floats, Work, pair_flops
 from planner.errors import SpecError, either, printable, suggest
 from planner.handles import owner_of
 from planner.ir.bands import ALL_ROWS
@@ -28,6 +28,8 @@ __all__ = [
     "DEFAULT_SEQUENCE",
     "FORMAT",
     "ITEM_BYTES",
+    "LARGE_BLOCK",
+    "LARGE_TILE",
     "VERSION",
     "Action",
     "Attend",

@@ -28,7 +28,8 @@ class Estimate:
         self._buffer, self._degree, rows = trial.spec.topology.buffer_tokens, degree, trial.batch_rows(name)
         self._layer = layer = exchange(trial.layer(name, sizes), degree)[1]
         heads, kv_heads = (held.heads[:, 1] - held.heads[:, 0] for held in (layer.queries, layer.keys))
-        self._work = Work.of(layer.work, heads, kv_heads, rows=rows, strip=machine.hardware.strip)
+        strip, packed = machine.hardware.strip, trial.is_packed(name)
+        self._work = Work.of(layer.work, heads, kv_heads, rows=rows, strip=strip, packed=packed)
         self._compute = self._kernel(self._work)
         self._own = layer.key_table
         self._remote = layer.needs - self._own
@@ -57,10 +58,10 @@ class Estimate:
         back = self._wire(self._key * (remote - self._far), self._key * self._far)
         # Each round adds its results to the sums of about half of the queries, in a call of its own.
         none = np.zeros(len(own))
-        each_round = self._kernel(Work(none + 1, none, none, none, self._query_cells / 2, none, none, none))
-        each_round += 5 * machine.step_seconds
-        wire = 2 * fetch + back
-        busy = self._compute + rounds * each_round + 3 * machine.step_seconds + wire * (1 - machine.links[0].overlap)
+        each_round = self._kernel(Work(none + 1, none, none, none, self._query_cells / 2, *[none] * 5))
+        wire, host = 2 * fetch + back, (3 + 5 * rounds) * machine.host_seconds(launches=1)
+        busy = self._compute + rounds * each_round + wire * (1 - machine.links[0].overlap)
+        busy = np.maximum(busy, host) if machine.host_runs_ahead else busy + host
         # Only the rank's own keys can hide the first fetch, and nothing hides the last gradients on their way back.
         hidden = self._compute * own / np.maximum(own + remote, 1)
         bare = np.maximum(2 * fetch / max(rounds, 1) - hidden, 0) + back / max(rounds, 1)
@@ -93,9 +94,9 @@ class Estimate:
         near = int((machine.node[:degree] == 0).sum())
         seconds = self._wire(whole * (near - 1) / degree, whole * (degree - near) / degree, batched=False)
         seconds = seconds + machine.copy_seconds(2 * whole * machine.item)
-        fixed = 6 * (machine.hardware.step_us + machine.links[0].latency_us)
-        fixed += 16 * (degree - 1) * machine.hardware.message_us
-        return whole * (degree - 1) / degree, float(seconds.max()) + fixed * 1e-6
+        host = machine.host_seconds(messages=1 if degree == len(machine.node) else 2 * (degree - 1))
+        seconds = seconds + 6 * (machine.links[0].latency_us * 1e-6 + host * (not machine.host_runs_ahead))
+        return whole * (degree - 1) / degree, float(seconds.max())
 
     def _memory(self, keys: Floats, borrowed: Floats, rounds: int) -> float:
         """Backward holds more than forward."""

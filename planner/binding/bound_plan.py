@@ -120,6 +120,10 @@ class BoundPlan:
         """The sequences of the queries and of the keys."""
         return sequences_of(self.spec, name)
 
+    def is_packed(self, name: str) -> bool:
+        """Whether a layer type runs on rows of several documents."""
+        return any(self.shape(sequence).packed for sequence in self.sequences_of(name))
+
     def degree(self, name: str) -> int:
         """The all-to-all degree of a layer type."""
         return degree_of(self.spec, name)

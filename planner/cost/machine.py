@@ -19,6 +19,11 @@ _DEFAULT = "h100"
 _DEFAULT_FOR_KERNEL = {"cpu": "cpu", "npu": "ascend-910b"}
 # A partial tile's mask is read as bool, written as float32, and read again by the kernel.
 _MASK_BYTES = 9
+# The shortest side of a tile that our Triton kernel leaves to cuDNN or FlashAttention. The tiles of a pack differ in
+# each batch, so cuDNN gets only blocks of a few sizes from them.
+LARGE_TILE, LARGE_BLOCK = 2048, 8192
+# Without Triton, torch's ops gather a call's operands and merge its results.
+_LAUNCHES_OF_A_TORCH_CALL = 10
 
 
 def sum_by(rank: Ints, amounts: NDArray[np.generic], ranks: int) -> Floats:
@@ -37,6 +42,7 @@ class Work(NamedTuple):
 
     diagonal: the queries whose row a diagonal cuts, twice where both do. masked: the pairs under a general mask.
     queries, keys: those of all tiles. call_queries, call_keys: the most that one call has.
+    large: the share of the pairs that are in large plain tiles. large_tiles: how many of those there are.
     """
 
     calls: Floats
@@ -47,9 +53,11 @@ class Work(NamedTuple):
     keys: Floats
     call_queries: Floats
     call_keys: Floats
+    large: Floats
+    large_tiles: Floats
 
     @classmethod
-    def of(cls, tiles: Bands, heads: Ints, kv_heads: Ints, *, rows: int, strip: int | None) -> "Work":
+    def of(cls, tiles: Bands, heads: Ints, kv_heads: Ints, *, rows: int, strip: int | None, packed: bool) -> "Work":
         ranks, height = len(heads), tiles.q1 - tiles.q0
         copies = np.where(tiles.row == ALL_ROWS, float(rows), 1.0)
         lower = np.clip(tiles.k1 - 1 + tiles.min_offset - tiles.q0, 0, height)
@@ -58,22 +66,37 @@ class Work(NamedTuple):
         pairs, queries, keys = (copies * count.astype(np.float64) for count in counts)
         amounts = (pairs, copies * (lower + upper), pairs * tiles.partial, queries, keys)
         pairs, diagonal, masked, all_queries, all_keys = (sum_by(tiles.rank, each, ranks) for each in amounts)
+        side = np.minimum(height, tiles.k1 - tiles.k0)
+        is_large = (side >= (LARGE_BLOCK if packed else LARGE_TILE)) & (upper == 0) & (tiles.partial == 0)
+        large = sum_by(tiles.rank, amounts[0] * is_large, ranks) / np.maximum(pairs, 1)
+        large_tiles = sum_by(tiles.rank, copies * is_large, ranks)
         if strip is None:
             calls, queries, keys = (pairs > 0).astype(np.float64), all_queries, all_keys
         else:
             calls = sum_by(tiles.rank, 1 + np.maximum(lower, upper) // strip, ranks)
             queries, keys = (max_by(tiles.rank, each, np.zeros(ranks)) for each in (queries, keys))
         sizes = (all_queries * heads, all_keys * kv_heads, queries * heads, keys * kv_heads)
-        return cls(calls, pairs * heads, diagonal * heads, masked, *sizes)
+        return cls(calls, pairs * heads, diagonal * heads, masked, *sizes, large, large_tiles)
 
-    def moved_bytes(self, sizes: Heads, item: int, *, backward: bool) -> Floats:
-        """Around each call its operands are read, and its results are written and added to wide sums."""
-        summed, both = 2 * item + 2 * max(item, 4), sizes.head_dim + sizes.value_dim
+    def moved_bytes(self, sizes: Heads, item: int, *, backward: bool, triton: bool = False) -> Floats:
+        """Around each call its operands are read, and its results are written and added to wide sums.
+
+        triton: only the results of large tiles are added in a pass of their own.
+        """
+        summed = item + (item + 2 * max(item, 4)) * (self.large if triton else 1)
+        both = sizes.head_dim + sizes.value_dim
         if backward:
             query, key = sizes.head_dim * summed + (both + sizes.value_dim) * item, both * (item + summed)
         else:
             query, key = sizes.value_dim * summed + sizes.head_dim * item, both * item
-        return self.queries * query + self.keys * key + self.masked * _MASK_BYTES
+        moved: Floats = self.queries * query + self.keys * key + self.masked * (1 if triton else _MASK_BYTES)
+        return moved
+
+    def launches(self, *, backward: bool, triton: bool) -> Floats:
+        """Around a library's call, its result is merged, or its three gradients are added."""
+        if triton:
+            return ((self.pairs > 0) & (self.large < 1)) + self.large_tiles * (4 if backward else 2)
+        return self.calls * _LAUNCHES_OF_A_TORCH_CALL
 
 
 def pair_flops(sizes: Heads, *, backward: bool) -> int:
@@ -83,12 +106,16 @@ def pair_flops(sizes: Heads, *, backward: bool) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Machine:
-    """stated: the spec names the hardware. node: the node of each rank of the first CP group."""
+    """stated: the spec names the hardware. node: the node of each rank of the first CP group.
+
+    kernel: `topology.kernel`.
+    """
 
     hardware: Hardware
     stated: bool
     dtype: str
     node: Ints
+    kernel: str
 
     @classmethod
     def of(cls, spec: Spec) -> "Machine":
@@ -97,7 +124,7 @@ class Machine:
         if isinstance(hardware, str):
             hardware = read_preset(hardware)
         node = np.arange(topology.cp) * topology.tp // (topology.ranks_per_node or hardware.ranks_per_node)
-        return cls(hardware, topology.hardware is not None, spec.dtype, node)
+        return cls(hardware, topology.hardware is not None, spec.dtype, node, topology.kernel)
 
     @property
     def item(self) -> int:
@@ -108,8 +135,21 @@ class Machine:
         return max(self.item, 4)
 
     @property
-    def step_seconds(self) -> float:
-        return self.hardware.step_us * 1e-6
+    def triton(self) -> bool:
+        """Whether our Triton kernels run the program."""
+        has_rate = self.hardware.kernel.nearest(self.dtype)[1].forward.ragged_tflops is not None
+        return has_rate and self.item == 2 and self.kernel in ("auto", "cuda")
+
+    @property
+    def host_runs_ahead(self) -> bool:
+        """On an accelerator the host only queues work, so its time counts only where the device runs out of it."""
+        return self.hardware.launch_us is not None
+
+    def host_seconds(self, *, launches: Floats | float = 0, messages: Floats | float = 0) -> Floats:
+        """The host's time for one step."""
+        hardware = self.hardware
+        microseconds = hardware.step_us + launches * (hardware.launch_us or 0) + messages * hardware.message_us
+        return np.broadcast_to(microseconds * 1e-6, self.node.shape)
 
     @property
     def links(self) -> tuple[Link, Link]:
@@ -123,9 +163,14 @@ class Machine:
         speeds = self.hardware.kernel.nearest(self.dtype)[1]
         speed = speeds.backward if backward else speeds.forward
         flops = (work.pairs + work.diagonal * speed.diagonal_keys) * pair_flops(sizes, backward=backward)
-        products = (flops + work.pairs * speed.softmax_flops) / (speed.tflops * 1e12)
-        copies = self.copy_seconds(work.moved_bytes(sizes, self.item, backward=backward))
-        return products + copies + work.calls * speed.call_us * 1e-6
+        tflops, calls = (speed.flash_tflops if self.kernel == "cuda-flash" else None) or speed.tflops, work.calls
+        flop_seconds: Floats | float = 1e-12 / tflops
+        if self.triton:
+            flop_seconds = 1e-12 * (work.large / tflops + (1 - work.large) / (speed.ragged_tflops or tflops))
+            calls = work.launches(backward=backward, triton=True)
+        products = (flops + work.pairs * speed.softmax_flops) * flop_seconds
+        copies = self.copy_seconds(work.moved_bytes(sizes, self.item, backward=backward, triton=self.triton))
+        return products + copies + calls * speed.call_us * 1e-6
 
     def wire_seconds(self, sender: Ints, receiver: Ints, size: Floats, *, batched: bool) -> tuple[Floats, Floats]:
         """How long each rank's links take over some messages, and how much of that is lost to computing.

@@ -30,6 +30,11 @@ class Prediction:
     def exposed(self) -> float:
         return self.forward.exposed + self.backward.exposed
 
+    @property
+    def host(self) -> float:
+        """The seconds that the busiest host spends on the layer. They are part of `seconds`."""
+        return float((self.forward.host + self.backward.host).max())
+
     @cached_property
     def sent(self) -> Floats:
         """The bytes that each rank sends."""

@@ -18,7 +18,7 @@ class Traffic(NamedTuple):
 
     packed: bytes copied into buffers before they are sent. landed: bytes that arrive in buffers of their own.
     in_place: the rank sends straight from its tensors, which must outlive the transfer.
-    start, finish: the rank's own seconds to post the transfer and to take it in. wire: the seconds of its links.
+    start, finish: the seconds of the copies before and after it. wire: those of the rank's links. host: the host's.
     """
 
     sender: Ints
@@ -32,6 +32,7 @@ class Traffic(NamedTuple):
     wire: Floats
     lost: Floats
     finish: Floats
+    host: Floats
 
 
 class StepCosts:
@@ -51,16 +52,23 @@ class StepCosts:
         if step.tiles not in self._work:
             heads, kv_heads = (held.heads[:, 1] - held.heads[:, 0] for held in (step.queries, step.keys))
             tiles, strip = self.stats.tiles(step), self.machine.hardware.strip
-            self._work[step.tiles] = Work.of(tiles, heads, kv_heads, rows=self.stats.rows, strip=strip)
+            rows, packed = self.stats.rows, self.stats.packed
+            self._work[step.tiles] = Work.of(tiles, heads, kv_heads, rows=rows, strip=strip, packed=packed)
         return self._work[step.tiles]
 
     def seconds(self, step: Attend | Merge) -> Floats:
+        """Without the host's time. Triton's kernels close the softmax themselves, so their merge is free."""
         machine = self.machine
         if isinstance(step, Attend):
-            spent = machine.kernel_seconds(self.work(step), self.stats.sizes, backward=step.backward)
-        else:
-            spent = machine.copy_seconds(self.elements(step.reads[0]) * (machine.accum_item + machine.item))
-        return spent + machine.step_seconds
+            return machine.kernel_seconds(self.work(step), self.stats.sizes, backward=step.backward)
+        moved = self.elements(step.reads[0]) * (machine.accum_item + machine.item)
+        return machine.copy_seconds(moved * (not machine.triton))
+
+    def host_seconds(self, step: Attend | Merge) -> Floats:
+        if isinstance(step, Merge):
+            return self.machine.host_seconds(launches=0 if self.machine.triton else 3)
+        launches = self.work(step).launches(backward=step.backward, triton=self.machine.triton)
+        return self.machine.host_seconds(launches=launches)
 
     def _cells(self, shard_spec: ShardSpec) -> Floats:
         """The (row, token, head) triples that each rank holds."""
@@ -74,28 +82,40 @@ class StepCosts:
         size = cells * sum(self.stats.sizes.width(tensor) * self.wire_item(tensor) for tensor in step.tensors)
         one_run = (np.bincount(messages.tokens.row, minlength=len(cells)) == 1) & (self.stats.rows == 1)
 
-        def contiguous(shard_spec: ShardSpec, rank: Ints) -> NDArray[np.bool_]:
-            all_heads = (messages.heads == shard_spec.heads[rank]).all(axis=1)
-            result: NDArray[np.bool_] = (cells == self.cells(shard_spec)[rank]) | (one_run & all_heads)
+        def mirrors(shard_spec: ShardSpec, rank: Ints) -> NDArray[np.bool_]:
+            """For each rank, whether its messages are its tensors, or runs of the bytes of its only tensor."""
+            held = self.cells(shard_spec)
+            is_run = one_run & (messages.heads == shard_spec.heads[rank]).all(axis=1) & (len(step.tensors) == 1)
+            all_whole, all_runs = (sum_by(rank, ~each, ranks) == 0 for each in (cells == held[rank], is_run))
+            covered = sum_by(rank, cells, ranks)
+            result: NDArray[np.bool_] = (covered > 0) & (all_whole | (all_runs & (covered >= held)))
             return result
 
-        # Sums are kept wide, and are rounded into a buffer to travel.
-        rounded = machine.item < machine.accum_item and step.tensors[0] in ("part", "dq", "dk")
-        still_in_use = contiguous(step.source, sender) & (not rounded)
-        in_place = contiguous(step.target, receiver) & (step.combine == "copy") & away
-        packed = sum_by(sender, size * (away & ~still_in_use), ranks)
-        written = sum_by(receiver, size * ~in_place, ranks)
-        posted = (sum_by(sender, away, ranks) + sum_by(receiver, away, ranks)) * len(step.tensors)
-        wire, lost = machine.wire_seconds(sender[away], receiver[away], size[away], batched=step.kind != "all-to-all")
-        passes = 2 if step.combine == "copy" else 1 + 2 * machine.accum_item / machine.item
+        # What a rank keeps for itself goes through the buffers of an all-to-all, and through Triton's.
+        buffered = away | step.is_collective | machine.triton
+        whole = sum((self.elements(value) * self.wire_item(value.tensor) for value in step.reads), np.zeros(ranks))
+        # Several tensors are one buffer if they arrived as one, or if Triton wrote them for a message.
+        copies, is_remote = step.combine == "copy", step.source.remote is not None
+        one_buffer = len(step.tensors) == 1 or (is_remote and (copies or machine.triton))
+        # torch keeps sums wide, and rounds them into a buffer to travel.
+        rounded = machine.item < machine.accum_item and step.tensors[0] in ("part", "dq", "dk") and not machine.triton
+        sends_whole, lands_in_place = mirrors(step.source, sender), mirrors(step.target, receiver) & copies
+        in_place = sends_whole & one_buffer & (not rounded)
+        packed = np.where(sends_whole, whole * ~in_place, sum_by(sender, size * buffered, ranks))
+        written = sum_by(receiver, size, ranks) * ~lands_in_place
+        posted = np.ones(ranks) if step.is_collective else sum_by(sender, away, ranks) + sum_by(receiver, away, ranks)
+        wire, lost = machine.wire_seconds(sender[away], receiver[away], size[away], batched=not step.is_collective)
+        passes = 2 if copies else 1 + 2 * machine.accum_item / machine.item
+        unpacks = 1 if machine.triton else sum_by(receiver, np.full(len(size), len(step.tensors)), ranks)
         return Traffic(
             *(sender[away], receiver[away], size[away]),
             sent=sum_by(sender, size * away, ranks),
             packed=packed,
-            landed=sum_by(receiver, size * (away & ~in_place), ranks),
-            in_place=sum_by(sender, still_in_use | ~away, ranks) > 0,
-            start=machine.step_seconds + posted * machine.hardware.message_us * 1e-6 + machine.copy_seconds(2 * packed),
+            landed=sum_by(receiver, size * buffered, ranks) * ~lands_in_place,
+            in_place=in_place | (sum_by(sender, ~buffered, ranks) > 0),
+            start=machine.copy_seconds(2 * packed),
             wire=wire,
             lost=lost,
             finish=machine.copy_seconds(passes * written),
+            host=machine.host_seconds(launches=(packed > 0) + (written > 0) * 1.0 * unpacks, messages=posted),
         )

@@ -35,15 +35,20 @@ class Timeline:
     """All ranks begin together. A rank does one action at a time, and its links carry one transfer at a time.
 
     clocks: entry i has the time at which each rank begins action i, and the last that at which it ends the pass.
+    host: the host's seconds for the whole pass. On an accelerator an action begins once the host has queued it.
     """
 
     def __init__(self, plan: Pass, costs: StepCosts) -> None:
         self.actions = actions(plan)
         self.clocks = [np.zeros(costs.ranks)]
         self.flights: dict[Transfer, Flight] = {}
-        links_free = self.clocks[0]
+        links_free = self.host = self.clocks[0]
         for index, (verb, step, _) in enumerate(self.actions):
             clock = self.clocks[-1]
+            if verb != "wait":
+                spent = costs.traffic(step).host if isinstance(step, Transfer) else costs.host_seconds(step)
+                self.host = self.host + spent
+                clock = np.maximum(clock, self.host) if costs.machine.host_runs_ahead else clock + spent
             if not isinstance(step, Transfer):
                 clock = clock + costs.seconds(step)
             elif verb == "start":

@@ -57,12 +57,12 @@ def describe_choice(compiled: Compiled, sequence: str) -> str:
 def predictions(compiled: Compiled) -> list[Text]:
     total = f": attention takes {format_seconds(step_seconds(compiled))} a step, forward and backward"
     lines = [line((f"Predicted on {describe_hardware(compiled)}", "bold"), total)]
-    rows = [["a layer of", "forward", "backward", "exposed transfers", "peak memory", "critical path"]]
+    rows = [["a layer of", "forward", "backward", "exposed transfers", "host", "peak memory", "critical path"]]
     for name in compiled.spec.attention:
         found = predict(compiled, name)
-        times = map(format_seconds, (found.forward.seconds, found.backward.seconds, found.exposed))
+        times = map(format_seconds, (found.forward.seconds, found.backward.seconds, found.exposed, found.host))
         rows.append([name, *times, format_bytes(found.memory.max()), describe_path(found)])
-    lines += table(rows, "lrrrrl")
+    lines += table(rows, "lrrrrrl")
     for name in compiled.choices:
         lines += [Text(), line((f"Auto for {name}", "bold"), f" {describe_choice(compiled, name)}")]
         if len(listed := alternatives(compiled, name)) > 1:
@@ -82,6 +82,7 @@ def prediction_json(compiled: Compiled, name: str) -> dict[str, Any]:
         "forward_seconds": found.forward.seconds,
         "backward_seconds": found.backward.seconds,
         "exposed_seconds": found.exposed,
+        "host_seconds": found.host,
         "memory_bytes": [round(size) for size in found.memory.tolist()],
         "critical_path": [
             {"pass": label, "step": part.step.name, "rank": part.rank, "seconds": part.end - part.begin}

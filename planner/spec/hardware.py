@@ -45,6 +45,10 @@ class Speed(_Part):
 
     tflops: Rate
     """On large tiles. A pair counts 2 x (head_dim + value_dim) operations forward, and about 2.5 times that back."""
+    ragged_tflops: Rate | None = None
+    """Of our Triton kernel, where it runs. It takes every tile but the large plain ones, and adds in place."""
+    flash_tflops: Rate | None = None
+    """Of FlashAttention 2, which takes all tiles under `kernel: cuda-flash`. Default: `tflops`."""
     call_us: Amount = 0
     """Microseconds for a call, whatever its size."""
     softmax_flops: Amount = 0
@@ -130,7 +134,9 @@ class Hardware(_Part):
     step_us: Amount = 0
     """Microseconds that the host spends on each step of a plan."""
     message_us: Amount = 0
-    """Microseconds that the host spends on each tensor that it sends or receives."""
+    """Microseconds that the host spends on each message that it sends or receives."""
+    launch_us: Amount | None = None
+    """Microseconds that the host spends to launch a kernel. Set where the host runs ahead of the device."""
     memory_gb_per_s: Rate
     """Bytes read and written by copies and sums, in 10^9 a second."""
     inside_node: Link

@@ -95,13 +95,14 @@ def name_or_file(value: Any) -> str:
 
 def choice(options: tuple[str, ...], aliases: Mapping[str, str] | None = None) -> Callable[[Any], str]:
     """Any letter case, with `-` or a space for `_`."""
+    spellings = {option.replace("-", "_"): option for option in options}
 
     def parse(value: Any) -> str:
         word = re.sub("[- ]", "_", _folded(value))
         word = (aliases or {}).get(word, word)
-        if word not in options:
+        if word not in spellings:
             raise ValueError(f"is {shown(value)}. {suggest(word, options)}")
-        return word
+        return spellings[word]
 
     return parse
 

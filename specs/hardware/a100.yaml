@@ -11,19 +11,24 @@ ranks_per_node: 8  # [3]
 kernel:
   bfloat16:
     forward:
-      tflops: 228  # 73% [1] of 312 [2]
-      call_us: 100  # assumed
+      tflops: 228  # assumed: cuDNN is as fast as FlashAttention 2
+      ragged_tflops: 190  # assumed
+      flash_tflops: 228  # 73% [1] of 312 [2]
+      call_us: 10  # assumed
       diagonal_keys: 64  # assumed: half a block of 128
     backward:
-      tflops: 190  # assumed: the middle of the range in [1]
-      call_us: 100  # assumed
-      diagonal_keys: 64  # assumed
+      tflops: 190  # assumed: likewise
+      ragged_tflops: 135  # assumed: seven products in place of five
+      flash_tflops: 190  # assumed: the middle of the range in [1]
+      call_us: 10  # assumed
+      diagonal_keys: 64  # assumed: half a block of 128
   float32:
-    forward: {tflops: 20, call_us: 100, diagonal_keys: 64}  # assumed
-    backward: {tflops: 15, call_us: 100, diagonal_keys: 64}  # assumed
+    forward: {tflops: 20, call_us: 10, diagonal_keys: 64}  # assumed
+    backward: {tflops: 15, call_us: 10, diagonal_keys: 64}  # assumed
 
-step_us: 30  # assumed
-message_us: 5  # assumed
+step_us: 30  # assumed, from the host time in docs/performance.md
+launch_us: 40  # assumed
+message_us: 40  # assumed
 memory_gb_per_s: 1630  # assumed: 80% of the 2,039 in [2]
 
 inside_node:

@@ -23,7 +23,8 @@ kernel:
     backward: {tflops: 25, call_us: 150, diagonal_keys: 128}  # assumed
 
 step_us: 40  # assumed
-message_us: 10  # assumed
+launch_us: 20  # assumed
+message_us: 20  # assumed
 memory_gb_per_s: 1200  # assumed
 
 inside_node:

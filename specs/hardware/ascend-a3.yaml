@@ -17,7 +17,8 @@ kernel:
     backward: {tflops: 30, call_us: 150, diagonal_keys: 128}  # assumed
 
 step_us: 40  # assumed
-message_us: 10  # assumed
+launch_us: 20  # assumed
+message_us: 20  # assumed
 memory_gb_per_s: 1280  # assumed: 80% of the 1,600 in [2]
 
 inside_node:

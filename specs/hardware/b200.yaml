@@ -1,6 +1,7 @@
 # NVIDIA B200 on an HGX board, eight to a node. No figure here was measured.
 # [1] https://docs.vultr.com/inference-cookbook/cuda/getting-started/hardware-overview
 # [2] https://glennklockwood.com/garden/processors/B200
+# [3] benchmark/sdpa_benchmark_training/results in https://github.com/NVIDIA/cudnn-frontend, at commit 3929da2
 format: seqplan hardware
 version: 1
 name: b200
@@ -8,14 +9,25 @@ ranks_per_node: 8  # [1]
 
 kernel:
   bfloat16:
-    forward: {tflops: 840, call_us: 100, diagonal_keys: 64}  # assumed: 37% of the 2,250 in [2], as in the h100 preset
-    backward: {tflops: 730, call_us: 100, diagonal_keys: 64}  # assumed: 32% of it, likewise
+    forward:
+      tflops: 1400  # assumed: 90% of the lowest case of cuDNN on a GB200 in [3]
+      ragged_tflops: 700  # assumed: half of that
+      flash_tflops: 450  # assumed
+      call_us: 10  # assumed
+      diagonal_keys: 64  # assumed: half a block of 128
+    backward:
+      tflops: 1100  # assumed: likewise
+      ragged_tflops: 500  # assumed: seven products in place of five
+      flash_tflops: 400  # assumed
+      call_us: 10  # assumed
+      diagonal_keys: 64  # assumed: half a block of 128
   float32:
-    forward: {tflops: 48, call_us: 100, diagonal_keys: 64}  # assumed: 60% of the 80 in [2]
-    backward: {tflops: 36, call_us: 100, diagonal_keys: 64}  # assumed: 45% of it
+    forward: {tflops: 48, call_us: 10, diagonal_keys: 64}  # assumed: 60% of the 80 in [2]
+    backward: {tflops: 36, call_us: 10, diagonal_keys: 64}  # assumed: 45% of it
 
-step_us: 30  # assumed
-message_us: 5  # assumed
+step_us: 30  # assumed, from the host time in docs/performance.md
+launch_us: 40  # assumed
+message_us: 40  # assumed
 memory_gb_per_s: 6400  # assumed: 80% of the 8,000 in [1]
 
 inside_node:

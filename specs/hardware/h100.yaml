@@ -4,6 +4,7 @@
 #     https://subtext.edge.nugit.net/image/f60142e2221e7ea9f80b7017987fabedaaa04df4adeb1a9e7b0a3defac28a701
 # [2] https://awesomeagents.ai/hardware/nvidia-h100
 # [3] https://alpha-one-index.github.io/ai-infra-index/specs/networking-interconnects.html
+# [4] benchmark/sdpa_benchmark_training/results in https://github.com/NVIDIA/cudnn-frontend, at commit 3929da2
 format: seqplan hardware
 version: 1
 name: h100
@@ -12,19 +13,24 @@ ranks_per_node: 8  # [3]
 kernel:
   bfloat16:
     forward:
-      tflops: 370  # [1]
-      call_us: 100  # assumed
+      tflops: 605  # assumed: cuDNN, a little below its 644 on an H200 in [4]
+      ragged_tflops: 490  # assumed: as Triton's own fused attention
+      flash_tflops: 370  # [1]
+      call_us: 10  # assumed
       diagonal_keys: 64  # assumed: half a block of 128
     backward:
-      tflops: 322  # [1]
-      call_us: 100  # assumed
-      diagonal_keys: 64  # assumed
+      tflops: 515  # assumed: likewise, of 541
+      ragged_tflops: 350  # assumed: the same rate, for seven products in place of five
+      flash_tflops: 322  # [1]
+      call_us: 10  # assumed
+      diagonal_keys: 64  # assumed: half a block of 128
   float32:
-    forward: {tflops: 40, call_us: 100, diagonal_keys: 64}  # assumed
-    backward: {tflops: 30, call_us: 100, diagonal_keys: 64}  # assumed
+    forward: {tflops: 40, call_us: 10, diagonal_keys: 64}  # assumed
+    backward: {tflops: 30, call_us: 10, diagonal_keys: 64}  # assumed
 
-step_us: 30  # assumed
-message_us: 5  # assumed
+step_us: 30  # assumed, from the host time in docs/performance.md
+launch_us: 40  # assumed
+message_us: 40  # assumed
 memory_gb_per_s: 2680  # assumed: 80% of the 3,350 in [2]
 
 inside_node:

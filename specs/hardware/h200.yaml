@@ -1,5 +1,6 @@
 # NVIDIA H200 SXM, eight to a node. It has the cores of an H100 and faster memory. No figure here was measured.
 # [1] https://www.saulelectric.com/nvidia-h200.html
+# [2] benchmark/sdpa_benchmark_training/results in https://github.com/NVIDIA/cudnn-frontend, at commit 3929da2
 format: seqplan hardware
 version: 1
 name: h200
@@ -7,14 +8,25 @@ ranks_per_node: 8  # [1]
 
 kernel:
   bfloat16:
-    forward: {tflops: 370, call_us: 100, diagonal_keys: 64}  # assumed: as in the h100 preset
-    backward: {tflops: 322, call_us: 100, diagonal_keys: 64}  # assumed: likewise
+    forward:
+      tflops: 644  # [2]: cuDNN, the lowest case
+      ragged_tflops: 490  # assumed: as in the h100 preset
+      flash_tflops: 370  # assumed: likewise
+      call_us: 10  # assumed
+      diagonal_keys: 64  # assumed: half a block of 128
+    backward:
+      tflops: 541  # [2]
+      ragged_tflops: 350  # assumed: likewise
+      flash_tflops: 322  # assumed: likewise
+      call_us: 10  # assumed
+      diagonal_keys: 64  # assumed: half a block of 128
   float32:
-    forward: {tflops: 40, call_us: 100, diagonal_keys: 64}  # assumed
-    backward: {tflops: 30, call_us: 100, diagonal_keys: 64}  # assumed
+    forward: {tflops: 40, call_us: 10, diagonal_keys: 64}  # assumed
+    backward: {tflops: 30, call_us: 10, diagonal_keys: 64}  # assumed
 
-step_us: 30  # assumed
-message_us: 5  # assumed
+step_us: 30  # assumed, from the host time in docs/performance.md
+launch_us: 40  # assumed
+message_us: 40  # assumed
 memory_gb_per_s: 3840  # assumed: 80% of the 4,800 in [1]
 
 inside_node:

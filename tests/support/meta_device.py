@@ -1,5 +1,6 @@
 """The real CUDA path on the meta device, with a record of what it would launch."""
 
+from collections import deque
 from contextlib import ExitStack, contextmanager
 from inspect import signature
 from math import prod
@@ -36,9 +37,9 @@ class Launch(NamedTuple):
 
 
 @contextmanager
-def launches(capability=(9, 0)):
+def launches(capability=(9, 0), *, keep_arguments=True):
     """Yield a list of Triton's launches and torch's. Tables stay on the host, where they can be read."""
-    found = []
+    found = [] if keep_arguments else deque(maxlen=0)
     with ExitStack() as stack:
         for change in (
             patch.object(registry, "TRITON_DEVICES", ("meta",)),

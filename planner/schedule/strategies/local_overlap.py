@@ -6,8 +6,8 @@ from planner.ir.bands import Bands
 from planner.ir.ranges import Ints, expand, total_by, totals_before
 from planner.ir.steps import Tiles
 
-# A tile is never cut into strips of fewer queries, which would not fill a device.
-_FEWEST_QUERIES = 512
+# A tile is never cut into strips of fewer tokens, which would not fill a device.
+_FEWEST_TOKENS = 512
 
 
 def split_for_overlap(own: Bands, work: Bands, ranks: int, rounds: int) -> list[Tiles | None]:
@@ -28,9 +28,13 @@ def split_for_overlap(own: Bands, work: Bands, ranks: int, rounds: int) -> list[
 
 
 def halves(own: Bands, ranks: int) -> tuple[Tiles, Tiles | None]:
-    """The own tiles in two parts of about equal work. The second is None where no rank has one."""
+    """The own tiles in two parts. The second has a quarter to a half of the work, and is None where no rank has one.
+
+    Tiles are cut between keys. Both pieces of a causal tile then start on the diagonal, which is what cuDNN takes.
+    """
     mine = total_by(own.rank, own.pairs(), ranks)
-    pieces, done = _pieces(own, mine * 3 // 4, ranks)
+    by_keys, done = _pieces(own.flipped(), mine * 3 // 4, ranks)
+    pieces = by_keys.flipped()
     late = done > mine[pieces.rank] * 5 // 8
     return _tiles(pieces.select(~late)), _tiles(pieces.select(late)) if late.any() else None
 
@@ -39,7 +43,7 @@ def _pieces(tiles: Bands, most: Ints, ranks: int) -> tuple[Bands, Ints]:
     """Tiles cut to about `most` pairs, and for each the pairs that its rank has done when it is half through it."""
     tiles = tiles.select(np.lexsort((tiles.k0, tiles.q0, tiles.row, tiles.rank)))
     height = tiles.q1 - tiles.q0
-    count = np.minimum(-(-tiles.pairs() // np.maximum(most[tiles.rank], 1)), height // _FEWEST_QUERIES)
+    count = np.minimum(-(-tiles.pairs() // np.maximum(most[tiles.rank], 1)), height // _FEWEST_TOKENS)
     if count.max(initial=0) > 1:
         which, index = expand(np.zeros_like(count), np.maximum(count, 1))
         tiles, height, count = tiles.select(which), height[which], np.maximum(count, 1)[which]

@@ -1,4 +1,4 @@
-"""What a strategy is given: one layer type layer, placed on the ranks."""
+"""What a strategy is given: one attention layer, placed on the ranks."""
 
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property

@@ -4,6 +4,7 @@ Each pass is lowered in the order in which it runs, so a sum learns its writers 
 """
 
 from collections.abc import Hashable, Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -31,9 +32,12 @@ class TritonLowering(Lowering):
         self._sums: dict[tuple[Value, ...], RunningSum] = {}
         self._last_write: dict[RunningSum, list[Op]] = {}
         self._statistics: set[Value] = set()
+        self._runs_with: dict[Attend, list[Attend]] = {}
 
     def lower(self, steps: Pass) -> list[Instruction]:
         self._sums, self._last_write, self._statistics = {}, {}, set()
+        # Dropout draws by step, so forward must then keep to the steps of backward.
+        self._runs_with = {} if self.traits.dropout else _joined_forward_steps(steps)
         instructions = super().lower(steps)
         for total, ops in self._last_write.items():
             ops.append(total.close)
@@ -88,9 +92,13 @@ class TritonLowering(Lowering):
         return ops
 
     def attend(self, step: Attend) -> list[Op]:
-        if step.tiles not in self._tiles:
-            self._tiles[step.tiles] = StepTiles(self, step)
-        tiles, ops = self._tiles[step.tiles], list[Op]()
+        together = self._runs_with.get(step, [step])
+        if not together:
+            return []
+        key = tuple(each.tiles for each in together)
+        if key not in self._tiles:
+            self._tiles[key] = StepTiles(self, step, [tile for each in together for tile in self.schedule.tiles(each)])
+        tiles, ops = self._tiles[key], list[Op]()
         if not step.backward:
             ops += tiles.forward(step, self._sum(step.writes, ops))
             return ops
@@ -125,6 +133,19 @@ class TritonLowering(Lowering):
         if layout.segments and layout not in self._copies:
             self._copies[layout] = Copy(layout, self.traits.device, packs=packs)
         return self._copies.get(layout)
+
+
+def _joined_forward_steps(steps: Pass) -> dict[Attend, list[Attend]]:
+    """The steps whose tiles each step runs, where that differs from its own.
+
+    A rank's own tiles are two steps, so that backward can hide a transfer behind each. Forward runs them as one.
+    """
+    joined: dict[Attend, list[Attend]] = {}
+    for first, second in pairwise(steps.steps):
+        if isinstance(first, Attend) and isinstance(second, Attend) and not first.backward:
+            if (first.queries, first.keys) == (second.queries, second.keys):
+                joined[first], joined[second] = [], [*joined.get(first, [first]), second]
+    return joined
 
 
 def _statistics_of(frees: Sequence[Value]) -> list[Value]:

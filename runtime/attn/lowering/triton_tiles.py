@@ -34,18 +34,18 @@ class _Side(NamedTuple):
 class StepTiles:
     """A step's tiles, with tokens counted through all rows. Forward and backward share them."""
 
-    def __init__(self, lowering: Lowering, step: Attend) -> None:
+    def __init__(self, lowering: Lowering, step: Attend, tiles: list[Tile]) -> None:
         schedule, traits, library = lowering.schedule, lowering.traits, lowering.kernels.large_tiles
         self._lowering, self._library = lowering, library
         self._queries, self._keys = schedule.size(step.queries), schedule.size(step.keys)
         large: list[Tile] = []
-        ragged = schedule.tiles(step)
+        ragged = tiles
         if library is not None and len(schedule.head_runs()) == 1:
             large, ragged = _sorted_by_size(library, ragged, _shape_budget(lowering))
         self._large, self.ragged = self._through_all_rows(large), self._through_all_rows(ragged)
-        for name, tiles in ((config.NAME, ragged), (library and library.name, large)):
-            if name and tiles:
-                why = "it is the fused kernel for cuda" if tiles is ragged else "it is the fastest on large tiles"
+        for name, taken in ((config.NAME, ragged), (library and library.name, large)):
+            if name and taken:
+                why = "it is the fused kernel for cuda" if taken is ragged else "it is the fastest on large tiles"
                 record_use(schedule.compiled, schedule.name, name, why)
         group = schedule.sizes.heads // schedule.sizes.kv_heads
         self._fixed: dict[str, Any] = {
@@ -177,8 +177,7 @@ def _launch_options(blocks: config.Config) -> dict[str, int]:
 def _shape_budget(lowering: Lowering) -> ShapeBudget | None:
     """The tiles of a pack differ in each batch."""
     compiled, name = lowering.schedule.compiled, lowering.schedule.name
-    rows = (row for sequence in compiled.sequences_of(name) for row in compiled.shape(sequence).rows)
-    return None if any(len(row.documents) > 1 for row in rows) else compiled.plan_state.get(ShapeBudget)
+    return None if compiled.is_packed(name) else compiled.plan_state.get(ShapeBudget)
 
 
 def _sorted_by_size(

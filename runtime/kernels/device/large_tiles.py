@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from planner.backend import LARGE_BLOCK, LARGE_TILE
 from runtime.kernels.base import Tile, Traits
 from runtime.kernels.device.windows import CAUSAL, Window
 from runtime.kernels.score_mod import ScoreMod
@@ -67,8 +68,8 @@ class CudnnKernel:
     smallest: the shortest side worth a call and a merge. block: the smallest of the sizes that always have a plan.
     """
 
-    smallest: int = 2048
-    block: int = 8192
+    smallest: int = LARGE_TILE
+    block: int = LARGE_BLOCK
     name: str = "cuda-cudnn"
 
     def refusal(self, traits: Traits) -> str | None:
@@ -140,7 +141,7 @@ class _FlashKernel:
     name: str
     module: str
     generations: tuple[int, ...]
-    smallest: int = 2048
+    smallest: int = LARGE_TILE
 
     def refusal(self, traits: Traits) -> str | None:
         if traits.capability[0] not in self.generations:

@@ -27,7 +27,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.kernels.cpu.kernel import widens_below
 from runtime.kernels.cpu.tiling import STRIP, WIDENED_BLOCK
-from runtime.tools.calibrate.kernel import measure_kernel, measure_memory
+from runtime.tools.calibrate.kernel import measure_kernel, measure_launch, measure_memory
 from runtime.tools.calibrate.links import measure_link, measure_message
 from runtime.tools.calibrate.stopwatch import Stopwatch
 
@@ -80,6 +80,7 @@ def _figures(watch: Stopwatch, dtypes: Sequence[str], in_node: int) -> dict[str,
         "widened_keys": WIDENED_BLOCK[1] if on_cpu else None,
         "step_us": mean(step_us for _, step_us in kernels.values()),
         "message_us": message_us,
+        "launch_us": None if on_cpu else measure_launch(watch),
         "memory_gb_per_s": memory,
         "inside_node": measure_link(watch, near, message_us),
         "between_nodes": measure_link(watch, nodes, message_us) if 1 < in_node < world else None,

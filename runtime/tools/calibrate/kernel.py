@@ -9,11 +9,14 @@ import torch
 import planner
 from planner.backend import Floats, Heads, Work, compiled_of, ints, pair_flops
 from runtime.attn.api import attention
+from runtime.kernels import kernels_used
+from runtime.kernels.triton import config as triton
 from runtime.tools.calibrate.stopwatch import Stopwatch
 
 _HEADS, _KV_HEADS = 8, 2
 # The length is doubled until full attention's forward takes this long, or would need too much memory.
 _LONG_ENOUGH, _LONGEST = 0.01, 1 << 15
+_LAUNCHES = 100
 
 
 class _Case:
@@ -32,9 +35,13 @@ class _Case:
     def backward(self) -> None:
         torch.autograd.grad(self._out, self._operands, self._dout)
 
+    def ran_on_triton(self) -> bool:
+        return triton.NAME in kernels_used(self._plan)["case"]
+
     def work(self, strip: int | None) -> Work:
-        mask = compiled_of(self._plan).schedule("case").mask
-        return Work.of(mask, ints([_HEADS]), ints([_KV_HEADS]), rows=1, strip=strip)
+        compiled = compiled_of(self._plan)
+        mask, packed = compiled.schedule("case").mask, compiled.is_packed("case")
+        return Work.of(mask, ints([_HEADS]), ints([_KV_HEADS]), rows=1, strip=strip, packed=packed)
 
 
 def measure_memory(watch: Stopwatch) -> float:
@@ -42,6 +49,12 @@ def measure_memory(watch: Stopwatch) -> float:
     size = 1 << (22 if watch.device.type == "cpu" else 26)
     total, part = (torch.zeros(size, device=watch.device) for _ in range(2))
     return 3 * total.nbytes / watch([lambda: total.add_(part)])[0] / 1e9
+
+
+def measure_launch(watch: Stopwatch) -> float:
+    """The microseconds that the host takes to queue a kernel that has next to nothing to do."""
+    one = torch.zeros(1, device=watch.device)
+    return watch([lambda: [one.add_(1) for _ in range(_LAUNCHES)]])[0] / _LAUNCHES * 1e6
 
 
 def measure_kernel(
@@ -65,19 +78,27 @@ def measure_kernel(
     ]
     times = np.array(watch([action for case in cases for action in (case.forward, case.backward)])).reshape(-1, 2)
     speeds, fixed, item = {}, 0.0, getattr(torch, dtype).itemsize
+    on_triton = any(case.ran_on_triton() for case in cases)
     for name, backward in (("forward", False), ("backward", True)):
         terms, copies = [], []
         for case in cases:
             work, flops = case.work(strip), pair_flops(case.sizes, backward=backward)
-            terms.append(np.concatenate([work.pairs * flops, work.pairs, work.diagonal * flops, work.calls, [1]]))
-            copies.append(work.moved_bytes(case.sizes, item, backward=backward)[0] / (memory_gb_per_s * 1e9))
-        flop, pair, diagonal, call, constant = fit(np.array(terms), times[:, int(backward)], np.array(copies)).tolist()
+            calls = work.launches(backward=backward, triton=True) if on_triton else work.calls
+            terms.append(np.concatenate([work.pairs * flops, work.pairs, work.diagonal * flops, calls, [1]]))
+            if on_triton:  # What a product costs on top where the tile is not a large one.
+                terms[-1] = np.append(terms[-1], work.pairs * flops * (1 - work.large))
+            moved = work.moved_bytes(case.sizes, item, backward=backward, triton=on_triton)
+            copies.append(moved[0] / (memory_gb_per_s * 1e9))
+        prices = fit(np.array(terms), times[:, int(backward)], np.array(copies))
+        flop, pair, diagonal, call, constant, *ragged = prices.tolist()
         speeds[name] = {
             "tflops": 1e-12 / flop,
             "call_us": call * 1e6,
             "softmax_flops": pair / flop,
             "diagonal_keys": diagonal / flop,
         }
+        if ragged:
+            speeds[name]["ragged_tflops"] = 1e-12 / (flop + ragged[0])
         fixed += constant
     # Forward has an attend step and a merge, and backward an attend step.
     return speeds, fixed / 3 * 1e6

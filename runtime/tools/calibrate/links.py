@@ -1,47 +1,53 @@
-"""Time messages among a circle of ranks, sent as the executor sends them."""
+"""Time messages among a ring of ranks, sent as the executor sends them."""
 
 from collections.abc import Callable
 from functools import partial
+from statistics import median
+from time import perf_counter
 
 import torch
 
 from runtime.tools.calibrate.stopwatch import Stopwatch
 
-_BURST, _MANY = 10, 8
+_BURST = 10
 
 
-def _poster(watch: Stopwatch, circle: list[int], shifts: list[int], size: int) -> Callable[[], Callable[[], None]]:
-    """A function that starts a message of `size` bytes to the rank at each shift round the circle."""
-    place, data = circle.index(watch.group.index), torch.zeros(size, dtype=torch.uint8, device=watch.device)
+def _poster(watch: Stopwatch, ring: list[int], shifts: list[int], size: int) -> Callable[[], Callable[[], None]]:
+    """A function that starts a message of `size` bytes to the rank at each shift round the ring."""
+    place, data = ring.index(watch.group.index), torch.zeros(size, dtype=torch.uint8, device=watch.device)
 
     def post() -> Callable[[], None]:
-        sends = [(circle[(place + shift) % len(circle)], data) for shift in shifts]
-        receives = [(circle[(place - shift) % len(circle)], torch.empty_like(data)) for shift in shifts]
+        sends = [(ring[(place + shift) % len(ring)], data) for shift in shifts]
+        receives = [(ring[(place - shift) % len(ring)], torch.empty_like(data)) for shift in shifts]
         return watch.group.post("calibrate", sends, receives, watch.device)
 
     return post
 
 
-def _small_transfer(watch: Stopwatch, circle: list[int], messages: int) -> float:
-    post = _poster(watch, circle, [1] * messages, 64)
+def _small_transfer(watch: Stopwatch, ring: list[int]) -> tuple[float, float]:
+    """The seconds that the host takes to post one send and one receive, and those until both have ended."""
+    post, posting = _poster(watch, ring, [1], 64), []
 
     def burst() -> None:
         for _ in range(_BURST):
-            post()()
+            start = perf_counter()
+            wait = post()
+            posting.append(perf_counter() - start)
+            wait()
 
-    return watch([burst])[0] / _BURST
-
-
-def measure_message(watch: Stopwatch, circle: list[int]) -> float:
-    """The microseconds that one more send or receive adds to a transfer."""
-    one, many = (_small_transfer(watch, circle, messages) for messages in (1, _MANY))
-    return max(many - one, 0) / (2 * (_MANY - 1)) * 1e6
+    whole = watch([burst])[0] / _BURST
+    return min(median(posting), whole), whole
 
 
-def measure_link(watch: Stopwatch, circle: list[int], message_us: float) -> dict[str, float | None]:
-    on_cpu, small = watch.device.type == "cpu", _small_transfer(watch, circle, 1)
-    size, shifts = 1 << (23 if on_cpu else 27), list(range(1, min(len(circle), 8)))
-    to_next, to_all = _poster(watch, circle, [1], size), _poster(watch, circle, shifts, size // len(shifts))
+def measure_message(watch: Stopwatch, ring: list[int]) -> float:
+    """The microseconds that the host spends on a send or a receive."""
+    return _small_transfer(watch, ring)[0] / 2 * 1e6
+
+
+def measure_link(watch: Stopwatch, ring: list[int], message_us: float) -> dict[str, float | None]:
+    on_cpu, small = watch.device.type == "cpu", _small_transfer(watch, ring)[1]
+    size, shifts = 1 << (23 if on_cpu else 27), list(range(1, min(len(ring), 8)))
+    to_next, to_all = _poster(watch, ring, [1], size), _poster(watch, ring, shifts, size // len(shifts))
     square = torch.ones((256, 256) if on_cpu else (4096, 4096), device=watch.device)
     product = partial(torch.mm, square, square)
     one, every, each_product = watch([lambda: to_next()(), lambda: to_all()(), product])

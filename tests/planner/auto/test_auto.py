@@ -161,7 +161,8 @@ def test_any_encoder_and_decoder_get_a_plan_that_verifies(cp, documents, mask, s
 
 def test_a_memory_limit_buys_memory_with_time():
     def found(**limit):
-        plan = planner.compile(spec(8, {"length": 65536}, {"heads": 7, "head_dim": 128}, hardware="h100", **limit))
+        layer = {"heads": 7, "kv_heads": 1, "head_dim": 128}
+        plan = planner.compile(spec(8, {"length": 65536}, layer, hardware="h100", **limit))
         return predict(compiled_of(plan), "decoder"), plan.explain()
 
     roomy, _ = found(memory_limit="60GiB")

@@ -87,7 +87,7 @@ def test_a_batch_that_serves_one_peer_at_a_time_slows_a_gather_and_not_an_all_to
 def test_before_cann_9_auto_avoids_fetching_from_many_peers():
     def chosen(hardware):
         layer = {"heads": 32, "kv_heads": 2, "head_dim": 128}
-        return explained(plan_on(hardware, 8, "auto", length=65536, attention=layer))["attention"]["decoder"]
+        return explained(plan_on(hardware, 8, "auto", length=98304, attention=layer))["attention"]["decoder"]
 
     assert chosen("ascend-910b")["strategy"] == "ulysses"
     assert chosen("ascend-910b-cann9")["strategy"] in ("allgather", "direct")
@@ -117,3 +117,29 @@ def test_a_rings_memory_follows_the_share_and_a_gathers_the_length():
 
     assert peak("ring", 16) == pytest.approx(peak("ring", 8), rel=0.05)
     assert peak("allgather", 16) > 1.5 * peak("allgather", 8)
+
+
+def test_a_host_that_runs_ahead_counts_only_where_the_device_waits_for_it():
+    def layer(length, **host):
+        return predicted(machine(step_us=100, **host), 1, length=length)
+
+    # Forward is an attend step and a merge, and backward an attend step.
+    assert layer(1, launch_us=0).seconds == pytest.approx(layer(1).host, rel=0.01) == pytest.approx(300e-6, rel=0.01)
+    assert layer(256).seconds - layer(256, launch_us=0).seconds == pytest.approx(100e-6)
+
+
+def test_large_plain_tiles_take_the_librarys_rate_and_the_rest_tritons():
+    hardware = machine(4e-3, speed={"ragged_tflops": 2e-3, "flash_tflops": 1e-3})
+
+    def flops_a_second(documents, kernel="auto"):
+        found = predicted(hardware, 1, documents=documents, topology={"kernel": kernel})
+        return sum(n * (n + 1) / 2 for n in documents) * FORWARD_FLOPS / found.forward.seconds
+
+    rates = [flops_a_second([4096]), flops_a_second([100] * 9), flops_a_second([4096], "cuda-flash")]
+    assert rates == pytest.approx([4e9, 2e9, 1e9])
+
+
+def test_short_documents_on_an_h100_are_bound_by_the_host():
+    layer = {"heads": 32, "kv_heads": 8, "head_dim": 128}
+    found = predicted("h100", 8, "direct", documents=[128] * 64, attention=layer, topology={"kernel": "cuda-flash"})
+    assert found.host > 0.8 * found.seconds

@@ -10,9 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import planner
 import runtime
@@ -22,6 +19,7 @@ from planner.spec.hardware import presets, read_hardware
 from runtime.kernels.cpu.kernel import widens_below
 from runtime.tools.calibrate import calibrate
 from runtime.tools.calibrate.kernel import fit
+from tests.support.live_bytes import LiveBytes
 from tests.support.plans import explained, small_spec
 
 
@@ -82,23 +80,6 @@ def test_the_fit_finds_known_prices_and_none_below_zero():
     known = np.full(12, 1e-4)
     assert fit(terms, terms @ prices + known, known) == pytest.approx(prices, rel=1e-6, abs=1e-18)
     assert fit(terms, terms @ (prices - [0, 5e-10, 0, 0]) + known, known)[1] == 0
-
-
-class LiveBytes(TorchDispatchMode):
-    """The most bytes that the tensors made inside hold at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.sizes = {storage: size for storage, size in self.sizes.items() if not storage.expired()}
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
-                self.sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self.sizes.values()))
-        return result
 
 
 def measured_over_predicted(strategy, dtype):

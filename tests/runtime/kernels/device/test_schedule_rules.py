@@ -76,6 +76,14 @@ def recording():
 
         return call
 
+    def all_to_all(received, sent, receives, sends, *, group, async_op, original=dist.all_to_all_single):
+        ranks = members(group)
+        messages = [Message(rank, peer, sent.dtype, n) for peer, n in zip(ranks, sends, strict=True)]
+        messages += [Message(peer, rank, received.dtype, n) for peer, n in zip(ranks, receives, strict=True)]
+        between_ranks = tuple(m for m in messages if m.count and m.sender != m.receiver)
+        calls.append(Posted(ranks, "all_to_all", between_ranks, []))
+        return Handle(original(received, sent, receives, sends, group=group, async_op=async_op), calls[-1].waits)
+
     def unbatched(original):
         def call(group, *args):
             calls.append(Posted(members(group), "unbatched", (), []))
@@ -86,8 +94,8 @@ def recording():
     send, recv = dist.ProcessGroup.send, dist.ProcessGroup.recv
     with ExitStack() as stack:
         stack.enter_context(patch.object(mesh, "_made", {}))
-        stack.enter_context(patch.object(dist, "get_backend_config", lambda group: "cpu:hccl"))
-        stack.enter_context(patch.object(dist, "batch_isend_irecv", batch))
+        stack.enter_context(patch.object(dist, "get_backend_config", lambda group=None: "cpu:hccl"))
+        stack.enter_context(patch.multiple(dist, batch_isend_irecv=batch, all_to_all_single=all_to_all))
         stack.enter_context(patch.multiple(dist.ProcessGroup, send=unbatched(send), recv=unbatched(recv)))
         for name in ("all_reduce", "broadcast"):
             stack.enter_context(patch.object(dist, name, collective(name, getattr(dist, name))))
@@ -103,6 +111,9 @@ def faults(calls):
         broken = {
             "a batch is a group's first call": "batch" in first.values(),
             "a message is not batched": any(call.kind == "unbatched" for call in own),
+            "a batch has two messages for a peer": any(
+                len({message[:2] for message in call.messages}) < len(call.messages) for call in own
+            ),
             "a message has a tag": any(message.tag for message in messages),
             "a message is empty or strided": any(not (m.count and m.contiguous) for m in messages),
             "a rank sends to itself": any(message.sender == message.receiver for message in messages),
@@ -126,14 +137,14 @@ def completes(calls):
                 continue
             call, pending = queue[0]
             heads = {peer: queues[peer][0] for peer in call.group if queues[peer]}
-            if call.kind != "batch":
+            if call.kind not in ("batch", "all_to_all"):
                 if [head[:3] for head, _ in heads.values()] == [call[:3]] * len(call.group):
                     moved = [queues[peer].pop(0) for peer in call.group]
                 continue
             for peer, (theirs, awaited) in heads.items():
                 ends = (rank, peer)
                 sent, wanted = (next((m for m in side if m[:2] == ends), None) for side in (pending, awaited))
-                if peer != rank and theirs.group == call.group and sent and wanted and sent[:4] == wanted[:4]:
+                if peer != rank and theirs[:2] == call[:2] and sent and wanted and sent[:4] == wanted[:4]:
                     pending.remove(sent)
                     awaited.remove(wanted)
                     moved = True
@@ -163,7 +174,8 @@ SHAPES = {
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_attention_keeps_the_rules(ranks, strategy, shape):
     calls = ranks(4).run(attention_calls, Case(4, strategy, ulysses=degree(strategy, 4), **SHAPES[shape]))
-    assert all(Counter(call.kind for call in own)["batch"] for own in calls)
+    assert all(Counter(call.kind for call in own)["all_to_all"] >= 6 for own in calls) == (strategy == "ulysses")
+    assert strategy == "ulysses" or any(call.kind == "batch" for own in calls for call in own)
     assert faults(calls) == set()
 
 
@@ -203,7 +215,7 @@ def careless_calls(fault):
         elif fault == "the ranks disagree on the order":
             handles = dist.batch_isend_irecv([send]) + dist.batch_isend_irecv([receive])
         else:
-            handles = dist.batch_isend_irecv([receive, send])
+            handles = dist.batch_isend_irecv([receive, send] * (1 + ("two messages" in fault)))
         for handle in handles:
             handle.wait()
     return calls
@@ -214,6 +226,7 @@ def careless_calls(fault):
     [
         "a batch is a group's first call",
         "a message is not batched",
+        "a batch has two messages for a peer",
         "a message has a tag",
         "HCCL cannot add a dtype",
         "the ranks disagree on the order",

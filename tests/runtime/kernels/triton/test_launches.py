@@ -7,12 +7,15 @@ import pytest
 import torch
 
 import planner
+from planner.cost.prediction import predict
+from planner.plan import compiled_of
 
 pytest.importorskip("triton")
 
 from benchmarks.attention.cases import log_normal_pack
 from benchmarks.lone_rank import lone_rank
 from tests.support.determinism import deterministic
+from tests.support.live_bytes import LiveBytes
 from tests.support.meta_device import launches
 
 pytestmark = pytest.mark.cuda
@@ -49,7 +52,6 @@ def test_a_layer_takes_few_launches_and_moves_few_bytes(strategy, layout, docume
     plan = plan_of(strategy, layout).bind({"text": documents})
     for rank in range(CP):
         found = one_layer(plan, rank)
-        print(len(found), sum(launch.moved for launch in found) / 1e9)
         assert 2 < len(found) <= most_launches, Counter(launch.name for launch in found)
         assert sum(launch.moved for launch in found) <= most_bytes
 
@@ -89,3 +91,16 @@ def test_a_deterministic_run_keeps_to_our_own_kernels():
         found = one_layer(plan_of("ring", "zigzag").bind({"text": TOKENS}), 1)
     assert not cudnn_shapes(found)
     assert Counter(launch.name for launch in found)["forward_kernel"] >= CP
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses", "allgather", "direct"])
+@pytest.mark.parametrize("documents", [[TOKENS], log_normal_pack(TOKENS, 40, 1.0)], ids=["causal", "packed"])
+def test_the_cost_model_knows_the_memory_of_the_program(strategy, documents):
+    plan = plan_of(strategy, "zigzag").bind({"text": documents})
+    with LiveBytes() as live:
+        run = lone_rank(plan, 2, torch.empty(1, 128, dtype=torch.bfloat16, device="meta"))
+        with launches(keep_arguments=False):
+            run()
+    # Backward works on head shards there, and a model has freed its own q, k, v and out by then.
+    outside = TOKENS // CP * (32 + 8 + 8 + 32) * 128 * 2 * (strategy == "ulysses")
+    assert live.peak - outside == pytest.approx(predict(compiled_of(plan), "decoder").memory[2], rel=0.15)
