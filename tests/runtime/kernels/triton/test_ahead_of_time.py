@@ -26,7 +26,10 @@ def compiled_kernels(capability, *, head_dim=128, value_dim=None, options=None, 
     layer = {"heads": 8, "kv_heads": 2, "head_dim": head_dim, "value_dim": value_dim, "sequence": "text"}
     sequences = {"text": {"documents": [TOKENS - 300, 200, 100], "layout": "zigzag"}}
     if cross:
-        sequences, layer = {"text": {"documents": [3, 3, 3]}, "keys": sequences["text"]}, layer | {"kv_sequence": "keys"}
+        sequences, layer = (
+            {"text": {"documents": [3, 3, 3]}, "keys": sequences["text"]},
+            layer | {"kv_sequence": "keys"},
+        )
     spec = {"topology": {"cp": 2, "strategy": "direct"}, "sequences": sequences, "attention": {"decoder": layer}}
     noise = torch.empty(1, 1, dtype=torch.bfloat16, device="meta")
     run = lone_rank(planner.compile(spec), 1, noise, **options or {})
