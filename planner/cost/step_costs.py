@@ -117,5 +117,5 @@ class StepCosts:
             wire=wire,
             lost=lost,
             finish=machine.copy_seconds(passes * written),
-            host=machine.host_seconds(launches=(packed > 0) + (written > 0) * 1.0 * unpacks, messages=posted),
+            host=machine.host_seconds(launches=np.sign(packed) + np.sign(written) * unpacks, messages=posted),
         )

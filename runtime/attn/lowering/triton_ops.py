@@ -142,9 +142,10 @@ def _joined_forward_steps(steps: Pass) -> dict[Attend, list[Attend]]:
     """
     joined: dict[Attend, list[Attend]] = {}
     for first, second in pairwise(steps.steps):
-        if isinstance(first, Attend) and isinstance(second, Attend) and not first.backward:
-            if (first.queries, first.keys) == (second.queries, second.keys):
-                joined[first], joined[second] = [], [*joined.get(first, [first]), second]
+        if not isinstance(first, Attend) or not isinstance(second, Attend) or first.backward:
+            continue
+        if (first.queries, first.keys) == (second.queries, second.keys):
+            joined[first], joined[second] = [], [*joined.get(first, [first]), second]
     return joined
 
 
