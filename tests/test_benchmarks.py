@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.attention.cases import CASES
 from benchmarks.features import FEATURES
+from benchmarks.one_gpu import layer, step
 from benchmarks.sizes import near
 from tests.support.launch import ROOT, torchrun
 from tests.support.models import tiny
@@ -62,6 +63,22 @@ def test_the_allocator_sees_the_memory_that_explain_predicts():
 
 
 def test_scale():
-    command = [sys.executable, "-m", "benchmarks.scale", "--ranks", "4", "--shrink", "32", "--repeats", "1"]
-    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120, check=True).stdout
+    printed = run_module("benchmarks.scale", "--ranks", 4, "--shrink", 32, "--repeats", 1)
     assert [row[0] for row in rows(printed)] == ["balanced", "contiguous"]
+
+
+def run_module(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240, check=True).stdout
+
+
+def test_one_gpu_on_the_cpu():
+    printed = run_module("benchmarks.one_gpu", "--device", "cpu", "--tokens", 70, "--cp", 2, "--repeats", 1)
+    assert [row[0] for row in rows(printed)] == [*layer.CASES, step.NAME]
+
+
+def test_host_time():
+    host_time = pytest.importorskip("benchmarks.host_time", reason="needs Triton")
+    if subprocess.run(["git", "cat-file", "-e", host_time.BASELINE], cwd=ROOT, check=False).returncode:
+        pytest.skip("needs the repository's history")
+    assert [row[0] for row in rows(run_module("benchmarks.host_time", "--repeats", 1))] == list(host_time.CASES)

@@ -25,7 +25,10 @@ _HEADS, _KV_HEADS, _RANK = 4, 2, 1
 # The sequences and the mask of each problem. In the last one the queries travel, and not the keys.
 PROBLEMS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "a causal mask": ({"text": {"length": 1100}}, {}),
-    "packed rows with a window": ({"text": {"documents": [[700, 3, 1, 171], [333, 90]]}}, {"window": 300}),
+    "packed rows with a window": (
+        {"text": {"documents": [[700, 3, 1, 171], [333, 90]], "padding": "right"}},
+        {"window": 300},
+    ),
     "cross-attention": ({"text": {"length": 22}, "memory": {"length": 600}}, {"mask": "full", "kv_sequence": "memory"}),
 }
 # The reference cannot draw a kernel's dropout. This much of it runs the same code, and drops nothing.

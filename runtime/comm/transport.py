@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -106,12 +106,16 @@ class Group:
         call(wire)
         return wire.to(tensor.device)
 
+    @cached_property
+    def _backends(self) -> dict[str, str]:
+        return _backends(self.handle)
+
     def _backend(self, device: torch.device) -> str | None:
-        return None if self.handle is None else _backends(self.handle)[self._wire_device(device).type]
+        return None if self.handle is None else self._backends[self._wire_device(device).type]
 
     def _wire_device(self, device: torch.device, *, point_to_point: bool = False) -> torch.device:
         """Where a tensor must be for this group to carry it."""
-        backends = _backends(self.handle)
+        backends = self._backends
         if device.type == "cpu" and "cpu" not in backends:
             return torch.device(next(iter(backends)), torch.accelerator.current_device_index())
         if device.type not in backends or (point_to_point and backends[device.type] == "gloo"):

@@ -49,7 +49,7 @@ class StepTiles:
                 record_use(schedule.compiled, schedule.name, name, why)
         group = schedule.sizes.heads // schedule.sizes.kv_heads
         self._fixed: dict[str, Any] = {
-            "stream": zlib.crc32(step.name.encode()) >> 1,
+            "subsequence": zlib.crc32(step.name.encode()) >> 1,
             "queries": lowering.flat_tokens(step.queries),
             "keys": lowering.flat_tokens(step.keys),
             "row_length": self._queries[0],
@@ -192,8 +192,11 @@ def _sorted_by_size(
 
 
 def _tokens(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """[1, tokens, heads, dim], with strides that do not depend on the tensor that it was cut from."""
-    return tensor.flatten(0, 1)[start:stop].unsqueeze(0)
+    """[1, tokens, heads, dim] of a contiguous tensor, with strides that do not depend on that tensor's length."""
+    _, _, heads, width = tensor.shape
+    tokens, token = stop - start, heads * width
+    first = tensor.storage_offset() + start * token
+    return tensor.as_strided((1, tokens, heads, width), (tokens * token, token, width, 1), first)
 
 
 def _with_strides(mask: Tensor, heads: slice) -> tuple[Tensor | int, ...]:

@@ -172,7 +172,7 @@ def backward_kernel(
     softcap: tl.tensor,
     dropout: tl.tensor,
     seed: tl.int64,
-    stream: tl.int32,
+    subsequence: tl.int32,
     queries: tl.int32,
     keys: tl.int32,
     row_length: tl.int32,
@@ -188,7 +188,7 @@ def backward_kernel(
     STEP: tl.constexpr,
 ) -> None:
     """operands: q, k, v, dout and the statistics. The programs for keys go first, since they are the longer ones."""
-    program, options = tl.program_id(0), (masks, scale, softcap, (dropout, seed, stream))
+    program, options = tl.program_id(0), (masks, scale, softcap, (dropout, seed, subsequence))
     sizes, grouping = (queries, keys, row_length), (heads, kv_heads, group, skipped)
     if program < key_programs:
         by_keys = (KEY_TABLE, KEY_WRITERS, key_writer, DKV_SUMS, DKV)

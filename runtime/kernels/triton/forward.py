@@ -22,7 +22,7 @@ from runtime.kernels.triton.scores import (
 from runtime.kernels.triton.sums import LOWEST, store_partial, turn
 
 # A new value of one of these must not compile the kernel again.
-VARYING = ["queries", "keys", "row_length", "heads", "kv_heads", "group", "skipped", "seed", "stream"]
+VARYING = ["queries", "keys", "row_length", "heads", "kv_heads", "group", "skipped", "seed", "subsequence"]
 
 
 @triton.jit(do_not_specialize=[*VARYING, "writer", "closes"])
@@ -40,7 +40,7 @@ def forward_kernel(
     softcap: tl.tensor,
     dropout: tl.tensor,
     seed: tl.int64,
-    stream: tl.int32,
+    subsequence: tl.int32,
     queries: tl.int32,
     keys: tl.int32,
     row_length: tl.int32,
@@ -78,7 +78,7 @@ def forward_kernel(
                 new_max = tl.maximum(row_max, tl.max(scores, 1))
                 p, shrink = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
                 row_max, row_sum = new_max, row_sum * shrink + tl.sum(p, 1)
-                p = dropped(p, (dropout, seed, stream), query[:, None], key, head)
+                p = dropped(p, (dropout, seed, subsequence), query[:, None], key, head)
                 v = load_block(V, start, edges[3], kv_head, kv_heads, STEP, DV, DV_PADDED, MASKED)
                 out = tl.dot(p.to(v.dtype), v, out * shrink[:, None], out_dtype=ACCUM)
     empty = row_sum == 0

@@ -100,10 +100,12 @@ def under_masks(
 @triton.jit
 def dropped(x: tl.tensor, dropout: tl.tuple, query: tl.tensor, key: tl.tensor, head: tl.tensor) -> tl.tensor:
     """Dropout on a block of pairs. A pair's number depends on its indices alone, so backward draws the same."""
-    probability, seed, stream = dropout
+    probability, seed, subsequence = dropout
     if probability is not None:
         zero = tl.zeros(x.shape, tl.uint32)
         counters = (zero + key.to(tl.uint32), zero + query.to(tl.uint32), zero + tl.cast(head, tl.uint32))
-        bits, _, _, _ = tl.philox(seed, counters[0], counters[1], counters[2], zero + tl.cast(stream, tl.uint32), 7)
+        bits, _, _, _ = tl.philox(
+            seed, counters[0], counters[1], counters[2], zero + tl.cast(subsequence, tl.uint32), 7
+        )
         x = tl.where((bits >> 8).to(tl.float32) >= probability * 16777216.0, x * (1 / (1 - probability)), 0.0)
     return x

@@ -29,6 +29,10 @@ LONG = {
 }
 
 
+# On CUDA, 16-bit layers run on our Triton kernels, or with `cuda-flash` on torch's own.
+KERNELS = {"cuda": ["cuda", "cuda-flash"], "npu": ["npu"]}
+
+
 def only_on(name):
     return pytest.param(
         name, marks=[getattr(pytest.mark, name), pytest.mark.skipif(name != PRESENT, reason=f"no {name}")]
@@ -69,9 +73,32 @@ def pools(device, tmp_path_factory):
 @pytest.mark.parametrize("placement", PLACEMENTS)
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_output_and_gradients_match_one_process(pools, device, name, placement, dtype):
-    case = problem(name, placement, cp=3, device=device, dtype=dtype, topology={"kernel": device})
-    results = check(pools("gloo"), case, TOLERANCES[dtype])
-    assert ("blockwise" in kernels_of(results)) == needs_the_fallback(device, case)
+    for kernel in KERNELS[device]:
+        case = problem(name, placement, cp=3, device=device, dtype=dtype, topology={"kernel": kernel})
+        used = kernels_of(check(pools("gloo"), case, TOLERANCES[dtype]))
+        if (kernel, dtype, case.bias) == ("cuda", "float16", None):
+            assert used == {"cuda-triton"}
+        else:
+            assert ("blockwise" in used) == needs_the_fallback(device, case)
+
+
+@pytest.mark.parametrize("rows", [((9000,),), ((17000, 700),)], ids=["causal", "packed"])
+def test_a_library_takes_the_large_tiles(pools, device, rows):
+    if device != "cuda":
+        pytest.skip("only CUDA has a second kernel for large tiles")
+    for used, error in pools("gloo").run(against_torchs_flash, rows):
+        assert used & {"cuda-cudnn", "cuda-flash3", "cuda-flash4"}
+        assert error <= TOLERANCES["float16"]
+
+
+def against_torchs_flash(rows):
+    """These sizes are beyond the dense oracle, so the kernel that the tests above have checked stands in for it."""
+    sizes = {"heads": 6, "kv_heads": 3, "head_dim": 128, "value_dim": 128}
+    case = Case(3, "ulysses", "contiguous", rows=rows, device="cuda", dtype="float16", **sizes)
+    plan = planner.compile(case.spec())
+    ours, theirs = layer(case, plan=plan)(), layer(replace(case, topology={"kernel": "cuda-flash"}))()
+    errors = [float((a - b).abs().max() / b.abs().max()) for a, b in zip(ours, theirs, strict=True)]
+    return set(runtime.kernels_used(plan)["decoder"]), max(errors)
 
 
 @pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 128), ("float16", 64), ("float16", 288), ("float32", 64)])
@@ -110,9 +137,10 @@ def test_a_float32_bias_is_not_rounded_to_the_queries(pools, device):
     )
 
 
-def layer(case, *, seed=0, recompute=False, **options):
+def layer(case, *, plan=None, seed=0, recompute=False, **options):
     """A function that runs forward and backward on a new binding, from tensors that are on the device already."""
-    plan, dtype, generator = planner.compile(case.spec()), getattr(torch, case.dtype), torch.Generator().manual_seed(0)
+    plan = plan or planner.compile(case.spec())
+    dtype, generator = getattr(torch, case.dtype), torch.Generator().manual_seed(0)
     shapes = [(len(case.rows), n, case.length, case.head_dim) for n in (case.heads, case.kv_heads, case.kv_heads)]
     whole = [torch.randn(shape, generator=generator).to(case.device, dtype) for shape in shapes]
     if case.bias:
@@ -136,6 +164,8 @@ def runs_without_waiting(case, dropout):
     run = layer(case, dropout=dropout)
     # The first message of a group sets up its connections.
     layer(case)()
+    # A plan's first call checks its kernels, and reads the result.
+    run()
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = run()
@@ -189,5 +219,5 @@ def trains_like_one_process(device, strategy, autocast):
 @pytest.mark.parametrize("strategy", ["ring", "ulysses"])
 @pytest.mark.parametrize("transport", ["gloo", "native", "native alone"])
 def test_a_wrapped_llama_trains_like_one_process(pools, device, transport, strategy, autocast):
-    kernel = "npu" if device == "npu" else "cuda-flash" if autocast else "cuda-efficient"
+    kernel = "npu" if device == "npu" else "cuda-triton" if autocast else "cuda-efficient"
     assert pools(transport).run(trains_like_one_process, device, strategy, autocast) == [[kernel]] * 3

@@ -1,0 +1,53 @@
+"""torch's own kernels on a whole causal pack. Each takes and gives [1, tokens, heads, dim]."""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+
+def cudnn(q, k, v):
+    """One document only."""
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        operands = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+
+def flash(documents, window, device):
+    cu_seqlens = torch.tensor([0, *np.cumsum(documents)], dtype=torch.int32).to(device, non_blocking=True)
+    reach = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    sizes = (cu_seqlens, cu_seqlens, max(documents), max(documents))
+
+    def attend(q, k, v):
+        return torch.ops.aten._flash_attention_forward(q[0], k[0], v[0], *sizes, 0.0, True, False, **reach)[0][None]
+
+    return attend
+
+
+def flex(documents, window, softcap, device):
+    document = torch.arange(len(documents)).repeat_interleave(torch.tensor(documents)).to(device)
+    tokens = len(document)
+
+    def visible(row, head, query, key):
+        return (document[query] == document[key]) & (key <= query) & (query - key < (window or tokens))
+
+    def capped(score, *indices):
+        return softcap * torch.tanh(score / softcap)
+
+    @cache
+    def blocks():
+        if device != "cuda":
+            raise NotImplementedError("flex_attention has a backward only on a GPU")
+        return torch.compile(create_block_mask)(visible, None, None, tokens, tokens, device=device)
+
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, dynamic=False)
+
+    def attend(q, k, v):
+        operands = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return compiled(*operands, capped if softcap else None, blocks(), enable_gqa=True).transpose(1, 2)
+
+    return attend
