@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from planner import Plan
 from planner.backend import Compiled, Row, Shape, compiled_of, documents_between
-from runtime.adapters.megatron.groups import adopt_groups
+from runtime.adapters.megatron.groups import adopt_groups, presume_groups
 from runtime.adapters.megatron.layer_types import ModelSpec
 from runtime.adapters.megatron.masks import local_mask, whole_bias, whole_mask
 from runtime.adapters.megatron.packing import check_cut, is_packed, packed_shape
@@ -28,8 +28,8 @@ def core_attention(plan: Plan) -> "type[CoreAttention]":
     The spec needs only `topology`. Heads, windows and sinks come from Megatron's config, and the tokens lie as
     Megatron or MindSpeed cuts them, under any strategy. Megatron keeps the loss, the schedule and the gradients.
 
-    This call is not collective, and nor is building the module. Its forward is, over the CP group. Once a module is
-    built, the plan runs on Megatron's groups everywhere, so `cross_entropy` spans one pipeline stage.
+    This call is not collective, and nor is building the module. Its forward is, over the CP group. Call it after
+    `initialize_model_parallel`: the plan then runs on Megatron's groups, so `cross_entropy` spans one pipeline stage.
 
     Args:
         plan: Its `topology.cp` must be Megatron's `context_parallel_size`.
@@ -45,7 +45,9 @@ def core_attention(plan: Plan) -> "type[CoreAttention]":
         >>> layer_spec.submodules.self_attention.submodules.core_attention = runtime.core_attention(plan)
         >>> model = GPTModel(config, layer_spec, vocab_size, max_sequence_length)
     """
-    return type("CoreAttention", (CoreAttention,), {"compiled": compiled_of(plan), "__module__": __name__})
+    compiled = compiled_of(plan)
+    presume_groups(compiled)
+    return type("CoreAttention", (CoreAttention,), {"compiled": compiled, "__module__": __name__})
 
 
 class _Binding(NamedTuple):

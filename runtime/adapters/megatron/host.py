@@ -3,11 +3,13 @@
 MindSpeed copies all of its arguments onto Megatron's config, so a config with `context_parallel_algo` is MindSpeed's.
 """
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from planner.backend import Spec
 
+_MINDSPEED = "mindspeed.patch_utils"
 # Options that only the attention which we replace would carry out.
 _UNSUPPORTED = {
     "qk_clip": "it reads the largest attention logit",
@@ -43,6 +45,11 @@ class Host:
     def of(cls, config: Any) -> "Host":
         _refuse_options(config)
         algorithm, cp = getattr(config, "context_parallel_algo", None), config.context_parallel_size
+        if algorithm is None and cp > 1 and _MINDSPEED in sys.modules:
+            raise ValueError(
+                "MindSpeed has patched Megatron, but the config has no context_parallel_algo, so it does not say how "
+                "the tokens are cut. Copy that, attention_mask_type and ulysses_degree_in_cp from the arguments to it."
+            )
         if algorithm is None:
             return cls("Megatron", "megatron")
         mask_type = getattr(config, "attention_mask_type", None) or getattr(config, "cp_attention_mask_type", "causal")
@@ -94,7 +101,9 @@ def _refuse_options(config: Any) -> None:
     for option, reason in _UNSUPPORTED.items():
         if getattr(config, option, None):
             raise ValueError(f"runtime.core_attention cannot run with {option}: {reason}. Turn it off.")
-    if getattr(config, "position_embedding_type", None) == "alibi":
+    # MindSpeed's alibi_fusion_attn_type 1 means no ALiBi.
+    fused_alibi = getattr(config, "alibi_fusion_attn_type", None) not in (None, 1)
+    if fused_alibi or getattr(config, "position_embedding_type", None) == "alibi":
         raise ValueError("MindSpeed builds ALiBi in the attention that is replaced. Pass it as attention_bias instead.")
     if getattr(config, "sparse_mode", None) == 4 and not getattr(config, "sliding_window", None):
         raise ValueError("sparse_mode 4 is a window in MindSpeed's kernel. Set `window` in the spec instead.")
