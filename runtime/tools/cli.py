@@ -1,16 +1,21 @@
 """The `runtime` command, which torchrun starts on every rank. A bad argument ends it with status 2."""
 
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
 from planner.backend import Compiled, load, printable
 from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.calibrate import calibrate as measure
-from runtime.tools.checking.command import check_spec
+from runtime.tools.checking.command import check_spec, pick_device
+from runtime.tools.checking.environment import describe_environment
 from runtime.tools.checking.report import Report
+from runtime.tools.checking.survey import survey, survey_plan
+
+_SUBJECT_WIDTH = 35
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -22,7 +27,9 @@ def commands() -> None:
 
 @app.command()
 def check(
-    spec: Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, a saved plan, or a shipped spec's name.")],
+    spec: Annotated[
+        str | None, typer.Argument(metavar="[SPEC]", help="A spec file, a saved plan, or a shipped spec's name.")
+    ] = None,
     tokens: Annotated[int, typer.Option(min=2, max=1 << 14, help="The length of the small batch.")] = 300,
     device: Annotated[str | None, typer.Option(help="cpu, cuda or npu. Default: the accelerator, if any.")] = None,
     model: Annotated[bool, typer.Option(help="Load and check the model, if the spec names one.")] = True,
@@ -30,15 +37,35 @@ def check(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, like topology.cp=4.")
     ] = None,
 ) -> None:
-    """Compare the spec's attention, and its model, with one device. A mismatch ends it with status 1."""
-    compiled = Compiled.of(*load(spec, overrides or ()))
-    report = Report(list(check_spec(compiled, device=device, tokens=tokens, with_model=model)))
-    parallel_dims = parallel_dims_of(compiled)
-    if parallel_dims.rank == 0:
-        print(report, flush=True)
+    """Try every kernel mode, transfer and strategy. With SPEC, try its attention and its model instead.
+
+    Each is compared with one device. A mismatch ends the command with status 1.
+    """
+    if spec is None and (overrides or not model):
+        raise ValueError(f"{'--set' if overrides else '--no-model'} needs a SPEC. Name one, or leave the option out.")
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    compiled = survey_plan(ranks) if spec is None else Compiled.of(*load(spec, overrides or ()))
+    parallel_dims, findings = parallel_dims_of(compiled), []
+    place = pick_device(device)
+
+    def say(text: str, file: TextIO = sys.stdout) -> None:
+        if parallel_dims.rank == 0:
+            print(text, file=file, flush=True)
+
+    if spec is None:
+        say(describe_environment(place) + "\n")
+        # Line by line, so that a crash in a vendor's library leaves all that came before it.
+        for finding in survey(ranks, place, tokens):
+            findings.append(finding)
+            say(finding.line(_SUBJECT_WIDTH))
+        say(f"\n{sum(finding.ok for finding in findings)} of {len(findings)} lines are ok.")
+    else:
+        say(describe_environment(place), sys.stderr)
+        findings += check_spec(compiled, device=device, tokens=tokens, with_model=model)
+        say(str(Report(findings)))
     # torchrun ends all ranks once one has failed, so none leaves before the report is out.
     parallel_dims.dp_cp.all_gather([0])
-    raise typer.Exit(0 if report.ok else 1)
+    raise typer.Exit(0 if Report(findings).ok else 1)
 
 
 @app.command()

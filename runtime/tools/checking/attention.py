@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from planner import Plan
-from planner.backend import Attention, Compiled
+from planner.backend import Compiled
 from runtime.attn.api import attention
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import shard
 from runtime.kernels import kernels_used
+from runtime.tools.checking.dense import dense_attention, visible_pairs
 from runtime.tools.checking.report import Finding, difference, tolerance, worst
 
 
@@ -32,8 +32,8 @@ def check_attention(compiled: Compiled, device: torch.device, dtype: torch.dtype
             torch.randn(1, heads, tokens, dim, generator=generator).to(dtype)
             for heads, dim in (*shapes, (sizes.heads, sizes.value_dim))
         )
-        visible = _visible(layer, documents, bound.shape(queries).rows[0].prefixes)
-        expected = _dense(whole, dout, visible if general is None else visible & general)
+        visible = visible_pairs(layer, documents, bound.shape(queries).rows[0].prefixes)
+        expected = dense_attention(whole, dout, visible if general is None else visible & general)
         sequences = {"out": queries, "dq": queries, "dk": keys, "dv": keys}
         q, k, v = (
             shard(plan, tensor.to(device), 2, sequence=sequence).requires_grad_()
@@ -67,34 +67,3 @@ def _shrunk(compiled: Compiled, longest: int) -> Compiled:
         for name, sequence in spec.sequences.items()
     }
     return compiled.with_spec(spec.model_copy(update={"attention": attention, "sequences": sequences, "batch": None}))
-
-
-def _visible(layer: Attention, documents: list[int], prefixes: tuple[int, ...]) -> Tensor:
-    blocks = []
-    for index, size in enumerate(documents):
-        q, k = torch.arange(size)[:, None], torch.arange(size)
-        seen = torch.ones(size, size, dtype=torch.bool)
-        if layer.mask in ("causal", "prefix_lm"):
-            seen = k <= q.clamp(min=prefixes[index] - 1 if layer.mask == "prefix_lm" else 0)
-        if layer.window:
-            seen &= (q - k).abs() < layer.window
-        if layer.chunk:
-            seen &= q // layer.chunk == k // layer.chunk
-        blocks.append(seen)
-    visible: Tensor = torch.block_diag(*blocks)
-    return visible
-
-
-def _dense(operands: list[Tensor], dout: Tensor, visible: Tensor) -> list[Tensor]:
-    """The output and the three gradients in float64, a head at a time."""
-    q, k, v = (tensor.double().requires_grad_() for tensor in operands)
-    group, fully_masked = q.shape[1] // k.shape[1], ~visible.any(-1, keepdim=True)
-    outputs = []
-    for head in range(q.shape[1]):
-        scores = q[:, head] @ k[:, head // group].mT * q.shape[3] ** -0.5
-        out = (scores.masked_fill(~(visible | fully_masked), -torch.inf).softmax(-1) * ~fully_masked) @ v[
-            :, head // group
-        ]
-        out.backward(dout[:, head].double())
-        outputs.append(out.detach())
-    return [torch.stack(outputs, 1), *(tensor.grad for tensor in (q, k, v) if tensor.grad is not None)]

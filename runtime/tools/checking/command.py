@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from planner.backend import Compiled, SpecError, printable
+from runtime.base.versions import require
 from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.checking.attention import check_attention, uneven_documents
 from runtime.tools.checking.model import check_model
@@ -18,8 +19,10 @@ from runtime.tools.checking.report import Finding
 def check_spec(compiled: Compiled, *, device: str | None, tokens: int, with_model: bool = True) -> Iterator[Finding]:
     """Attention runs in float32 and in the spec's dtype, since those may take different kernels."""
     compiled.attention_name(next(iter(compiled.spec.attention), None))
+    if with_model and compiled.spec.model is not None:
+        require("Checking the model, which --no-model leaves out,", "torch", "2.11")
     parallel_dims_of(compiled)
-    place = _device(device)
+    place = pick_device(device)
     for dtype in dict.fromkeys((torch.float32, getattr(torch, compiled.spec.dtype))):
         yield from check_attention(compiled, place, dtype, tokens)
     if with_model and compiled.spec.model is not None:
@@ -27,7 +30,8 @@ def check_spec(compiled: Compiled, *, device: str | None, tokens: int, with_mode
         yield from check_model(compiled, model, _random_batch(model, tokens))
 
 
-def _device(name: str | None) -> torch.device:
+def pick_device(name: str | None) -> torch.device:
+    """This rank's device, once the process group has started. name: the value of --device."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     available = ["cpu", *([accelerator.type] if accelerator else [])]
     if name is not None and name not in available:

@@ -19,6 +19,10 @@ class Finding:
     text: str
     ok: bool
 
+    def line(self, width: int) -> str:
+        """width: of the subjects' column."""
+        return printable(f"{'ok    ' if self.ok else 'FAILED'}  {self.subject:{width}}  {self.text}")
+
 
 class Report:
     """The result of `runtime.check`. `ok` says whether all is well, and `str()` lists the findings."""
@@ -35,8 +39,7 @@ class Report:
 
     def __str__(self) -> str:
         width = max(len(finding.subject) for finding in self._findings)
-        lines = (f"{'ok    ' if f.ok else 'FAILED'}  {f.subject:{width}}  {f.text}" for f in self._findings)
-        return "\n".join(map(printable, lines))
+        return "\n".join(finding.line(width) for finding in self._findings)
 
     __repr__ = __str__
 
