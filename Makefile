@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+CONDA ?= micromamba
+MINDSPEED ?= .venv-mindspeed
 
-.PHONY: install demo test test-sweep test-slow lint bench
+.PHONY: install demo test test-sweep test-mindspeed test-slow lint bench
 
 install: $(INSTALLED)
 
@@ -28,6 +30,22 @@ test-sweep: install
 
 test-slow: install
 	$(BIN)/python -m pytest -q -m slow
+
+# MindSpeed's Python, torch, transformers and Megatron. seqplan comes last and unpinned, as it does for a user.
+$(MINDSPEED)/.installed: pyproject.toml constraints-mindspeed.txt
+	rm -rf $(MINDSPEED)
+	$(CONDA) create --yes --quiet --prefix $(abspath $(MINDSPEED)) --channel conda-forge python=3.10 pytorch-cpu=2.7.1 pip
+	$(MINDSPEED)/bin/pip install --quiet -c constraints-mindspeed.txt transformers hypothesis pytest pytest-timeout
+	$(MINDSPEED)/bin/pip install --quiet -c constraints-mindspeed.txt --no-deps megatron-core
+	$(MINDSPEED)/bin/pip install --quiet -e .
+	$(MINDSPEED)/bin/pip install --quiet --target $(MINDSPEED)/transformers-5.2 transformers==5.2.0 numpy==2.2.6
+	touch $@
+
+test-mindspeed: $(MINDSPEED)/.installed
+	EXPECTED_VERSIONS='torch 2.7.1, transformers 4.57.1' $(MINDSPEED)/bin/python -m pytest -q @tests/mindspeed.txt
+	$(MINDSPEED)/bin/python -m pytest -q -m sweep tests/runtime/adapters/megatron tests/examples/test_megatron_gpt.py
+	EXPECTED_VERSIONS='torch 2.7.1, transformers 5.2.0' PYTHONPATH=$(MINDSPEED)/transformers-5.2 \
+		$(MINDSPEED)/bin/python -m pytest -q tests/runtime/test_versions.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,6 +14,17 @@ def pytest_collection_modifyitems(items):
     mark_sweeps(items)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Under `make test-mindspeed`, a test that wraps a model is skipped once `apply` has named the torch it needs."""
+    try:
+        return (yield)
+    except (ValueError, pytest.fail.Exception) as error:
+        if "EXPECTED_VERSIONS" in os.environ and "runtime.apply needs torch" in str(error):
+            pytest.skip("runtime.apply needs a newer torch")
+        raise
+
+
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
     """`ranks(n)` is the pool of n gloo ranks."""

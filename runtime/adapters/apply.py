@@ -11,6 +11,7 @@ from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
+from runtime.base.versions import require_for_wrapping
 from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.parallel.grad_sync import Averager
@@ -34,6 +35,7 @@ def apply(plan: Plan, model: Any = None) -> Any:
     compiled = compiled_of(plan)
     if model is None:
         return partial(apply, plan)
+    require_for_wrapping(model)
     if isinstance(model, nn.Module):
         _wrap(compiled, model)
     elif "transformers.trainer" in sys.modules and isinstance(model, sys.modules["transformers.trainer"].Trainer):

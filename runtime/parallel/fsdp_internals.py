@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runtime.base.patching import Forward
+from runtime.base.versions import require
 from runtime.comm.transport import Group
 
 
@@ -83,6 +84,8 @@ def active_ddp() -> Any:
 
 def reduce_unused_parameters(module: Any) -> None:
     """Otherwise a parameter that only some ranks use shifts the others in the buffer, and all come out wrong."""
+    if not hasattr(module, "set_reduce_scatter_unused_params"):
+        require("fully_shard under topology.weights: external", "torch", "2.13")
     module.set_reduce_scatter_unused_params(True, recurse=False)
 
 
