@@ -22,6 +22,7 @@ from planner.spec.lengths import documents_between
 from planner.spec.load import load
 from planner.spec.resolve import DEFAULT_SEQUENCE, Heads
 from planner.spec.schema import ITEM_BYTES, Attention, Loss, Sequence, Spec, Topology
+from planner.verify import verify_layer_type
 
 __all__ = [
     "ALL_ROWS",
@@ -72,5 +73,6 @@ __all__ = [
     "printable",
     "suggest",
     "values",
+    "verify_layer_type",
     "write_whole",
 ]

@@ -11,6 +11,7 @@ from planner.ir.bands import Bands
 from planner.ir.ranges import RangeTable
 from planner.ir.steps import Attend
 from planner.schedule.passes import Pass
+from planner.spec.resolve import Heads
 from planner.verify.coverage import check_coverage
 from planner.verify.flow import check_order, check_results_arrive
 from planner.verify.tables import Tables
@@ -24,11 +25,15 @@ def verify(bound: BoundPlan) -> None:
     for routing in assumed_routings(bound).values():
         check_transfers(Pass(routing.steps, (), ()), Tables(bound.spec.topology.cp))
     for name in bound.spec.attention:
-        schedule, heads = bound.schedule(name), bound.heads(name)
-        try:
-            verify_passes([schedule.forward, schedule.backward], schedule.mask, heads.heads, heads.kv_heads)
-        except VerificationError as error:
-            raise VerificationError(f"attention.{name}: {error}") from None
+        verify_layer_type(bound, name, bound.heads(name))
+
+
+def verify_layer_type(bound: BoundPlan, name: str, heads: Heads) -> None:
+    schedule = bound.schedule(name, heads)
+    try:
+        verify_passes([schedule.forward, schedule.backward], schedule.mask, heads.heads, heads.kv_heads)
+    except VerificationError as error:
+        raise VerificationError(f"attention.{name}: {error}") from None
 
 
 def check_layout(name: str, layout: RangeTable, length: int) -> None:

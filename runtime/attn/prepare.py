@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from planner.backend import Compiled, Heads, Row, Shape, documents_between, either
+from planner.backend import Compiled, Heads, Row, Shape, SpecError, documents_between, either, verify_layer_type
 from runtime.attn.arguments import ORDERS, canonical, read_bias, read_mask, read_number, read_sinks
 from runtime.attn.job import Job
 from runtime.attn.program import Program
@@ -21,6 +21,8 @@ from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.sharding import check_local_tokens
 from runtime.kernels.base import Traits
 from runtime.kernels.score_mod import ScoreMod
+
+_MOST_VERIFIED_RANKS = 64
 
 
 class Options(NamedTuple):
@@ -84,11 +86,19 @@ def prepare(
                 cache.schedules[key] = RankSchedule(compiled, *key)
             program = cache.programs[operands, traits] = Program(cache.schedules[key], kernels, traits, len(q))
         if facts is not None:
+            _verify_first_binding(compiled, name, sizes)
             facts |= {"the plan": compiled.spec.model_dump_json(exclude={"model"}), "the documents": compiled.shapes}
             facts |= {"the mask": compiled.masks.get(name) and compiled.masks[name].digest, "the heads": sizes}
             facts |= {"the rows": len(q), "the dtype": q.dtype, "the scale": (scores.scale, scores.softcap)}
             facts |= {"return_lse": options.return_lse}
     return Job(program, parallel_dims.cp, parallel_dims.rank, scores), (q, k, v, sinks)
+
+
+def _verify_first_binding(compiled: Compiled, name: str, sizes: Heads) -> None:
+    """The verifier reads the tables of all ranks, which is too slow for every batch, or for a very large plan."""
+    if compiled.spec.topology.cp <= _MOST_VERIFIED_RANKS:
+        with suppress(SpecError):  # Those tables may pass their size limit where one rank's do not.
+            verify_layer_type(compiled, name, sizes)
 
 
 def _score_mod(compiled: Compiled, name: str, q: Tensor, options: Options) -> ScoreMod:

@@ -5,6 +5,8 @@ import torch
 
 import planner
 import runtime
+from planner.errors import VerificationError
+from planner.schedule.strategies import STRATEGIES
 from tests.support.oracle import dense_attention, dense_mask
 from tests.support.plans import small_spec
 
@@ -80,3 +82,10 @@ def test_a_spec_is_not_a_plan():
 def test_too_few_ranks_gives_the_command_to_run():
     with pytest.raises(ValueError, match=r"has 1\. Start it with: torchrun --nproc-per-node 6 "):
         runtime.positions(planner.compile({"topology": {"cp": 3, "dp": 2}}).bind({"text": 6}))
+
+
+def test_a_faulty_schedule_is_refused_on_its_first_batch(monkeypatch):
+    monkeypatch.setitem(STRATEGIES, "ring", lambda layer: [layer.attend(f"attend {n}", layer.keys) for n in range(2)])
+    plan = planner.compile({"topology": {"cp": 1, "strategy": "ring"}, "attention": {"decoder": {}}}).bind({"text": 5})
+    with pytest.raises(VerificationError, match="computed twice"):
+        runtime.attention(plan, *torch.randn(3, 1, 2, 5, 4))
