@@ -73,6 +73,12 @@ def trainer():
     return {"model": tiny(), "arguments": arguments, "data": samples(8, 0)}
 
 
+def loop():
+    model = tiny()
+    loader = DataLoader(samples(4, 0), 2)
+    return {"plan": plan_of(cp=2), "model": model, "loader": loader, "optimizer": torch.optim.SGD(model.parameters())}
+
+
 def external():
     names = {"plan": plan_of(cp=2, weights="external"), "model": tiny(), "policy": MixedPrecisionPolicy()}
     return names | {"then": lambda names: step(names["model"], tiny())}
@@ -149,6 +155,7 @@ def spec_under(page, heading):
 
 # The ranks and the names that a fragment assumes. One that is not listed goes on from its page's first block.
 FRAGMENTS = {
+    "checks: A bad step": (2, loop),
     "training: Trainer": (2, trainer),
     "training: Your own loop": (2, lambda: {"plan": plan_of(cp=2), "model": tiny(), "data": samples(8, 0)}),
     "training: `external`": (2, external),

@@ -42,6 +42,6 @@ def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[
             fsdp.shard(parallel_dims, model, pretrained)
             if model is pretrained and all(parameter.is_meta for parameter in model.parameters()):
                 meta_init.initialise(parallel_dims, model)
-        save_and_load_whole(model)
+        save_and_load_whole(compiled, model)
 
     return cut

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from runtime.base.readback import read_back
 from runtime.base.rng import derive_seed, peek_seed
+from runtime.comm.connection import Failure
 from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
+
+_COMPARE = "compare the batch"
 
 
 @dataclass
@@ -46,17 +49,41 @@ def agreement(parallel_dims: ParallelDims, *, with_replicas: bool, within_cp: bo
         digests = {name: _digest(fact) for name, fact in (agreed.facts | read_back(exact)).items()}
     except Exception as error:  # Raised again below, once the other ranks know.
         failure = error
-    rows = own.all_gather([failure is not None, derive_seed(digests), with_replicas, peek_seed()])
-    failed, overall, together, seeds = zip(*rows, strict=True)
+    if parallel_dims.stage is not None:
+        parallel_dims.stage.reopen(_COMPARE, with_replicas=with_replicas and not within_cp)
+    while True:
+        rows = own.all_gather([False, failure is not None, derive_seed(digests), with_replicas, peek_seed()], _COMPARE)
+        in_backward, failed, overall, together, seeds = zip(*rows, strict=True)
+        verdict = failure
+        if not any(in_backward) and any(failed):
+            verdict = _relayed(own, failure)
+        elif not any(in_backward) and len(set(overall)) > 1:
+            verdict = _difference(own, digests)
+        if asks_replicas := any(together) and everyone is not own:
+            in_backward, failed = zip(*everyone.all_gather([False, verdict is not None], _COMPARE), strict=True)
+        # Ranks that began the last batch's backward without this one now raise, and come here with their next batch.
+        if not any(in_backward):
+            break
     agreed.seed = derive_seed(seeds[0], own.members[0])
-    if any(failed):
-        failure = _relayed(own, failure)
-    elif len(set(overall)) > 1:
-        failure = _difference(own, digests)
-    if any(together) and everyone is not own and [1] in everyone.all_gather([failure is not None]):
-        failure = _relayed(everyone, failure)
-    if failure is not None:
-        raise failure
+    if asks_replicas and any(failed):
+        verdict = _relayed(everyone, verdict)
+    if verdict is not None:
+        raise verdict
+
+
+def meet_for_backward(parallel_dims: ParallelDims, *, with_replicas: bool) -> None:
+    """Raise if a rank has gone on to its next forward, as after an error in the caller's own loss. Collective.
+
+    Its messages have the sizes of those of `agreement`, since they may meet them.
+    """
+    group, step = parallel_dims.cp_tp, "begin backward"
+    rows = group.all_gather([True, False, 0, with_replicas, 0], step)
+    if any(together for _, _, _, together, _ in rows) and parallel_dims.world is not group:
+        group = parallel_dims.world
+        rows = group.all_gather([True, False], step)
+    if ahead := [rank for rank, row in zip(group.members, rows, strict=True) if not row[0]]:
+        text = f"{_named(ahead).capitalize()} left out this backward, as after an error, and began another forward."
+        raise Failure.unseen(text).error(step)
 
 
 def _digest(fact: object) -> int:

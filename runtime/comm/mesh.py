@@ -15,9 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from planner import Plan
 from planner.backend import Compiled, Topology, compiled_of
-from runtime.comm.transport import Group, gloo_batch_scheduling
+from runtime.base.process_groups import new_group_of_members, new_groups
+from runtime.comm.connection import Stage
+from runtime.comm.transport import Group
 
 _AXES = ("dp", "cp", "tp")
+# Ranks along these hold other layers or other experts, so they share neither a batch nor their gradients.
+_OUTER_AXES = ("pp", "ep")
 
 
 class ParallelDims:
@@ -26,20 +30,23 @@ class ParallelDims:
     cp: the ranks that split a batch. tp: those that split the heads. cp_tp: one replica, whose ranks all
     take the same batch. dp_cp: the ranks that hold the same weights.
     gradients: the ranks of dp_cp on connections of their own, so that gradients travel beside attention's messages.
+    world: all of dp x cp x tp, which under pipeline parallelism is one stage.
     grid: the global ranks, as [dp, cp, tp]. given: the caller's mesh, from which it was read.
     lockstep: every forward has collectives over all replicas.
     """
 
+    stage: Stage | None = None
+    """The groups that are closed when a step fails. None where they belong to another library."""
+
     def __init__(self, grid: torch.Tensor, rank: int, timeout: timedelta, given: DeviceMesh | None = None) -> None:
-        self.rank, self.lockstep = rank, False
+        self.rank, self.lockstep, self.stage = rank, False, Stage()
         self._timeout, self._grid, self._given = timeout, grid, given
         self._groups: dict[tuple[str, ...], Group] = {}
         self._meshes: dict[str, DeviceMesh] = {}
         self.dp, self.dp_index = len(grid), int((grid == rank).nonzero()[0, 0])
         self.cp, self.tp, self.cp_tp = self._group("cp"), self._group("tp"), self._group("cp", "tp")
         self.dp_cp, self.world = self._group("dp", "cp"), self._group(*_AXES)
-        handle = self.dp_cp.handle and self._handle(self._lists("dp", "cp"))
-        self.gradients = Group(self.dp_cp.members, self.dp_cp.index, handle)
+        self.gradients = self._new_group("dp", "cp")
 
     @cached_property
     def in_lockstep(self) -> "ParallelDims":
@@ -49,26 +56,49 @@ class ParallelDims:
         return twin
 
     @property
+    def replicas(self) -> Group:
+        """The ranks at this one's place in each replica. The first use is collective over `world`."""
+        return self._group("dp")
+
+    @property
+    def first_ranks(self) -> list[int]:
+        """For each replica, where its first rank stands in `world`."""
+        return list(range(0, self.world.size, self.cp_tp.size))
+
+    @property
     def mesh(self) -> DeviceMesh:
         if self._given is None and "all" not in self._meshes:
-            handles = [self._group(axis).handle or self._handle(self._lists(axis)) for axis in _AXES]
-            accelerator = torch.accelerator.current_accelerator(check_available=True)
-            on_host = accelerator is None or dist.get_backend() == "gloo"
-            device = "cpu" if accelerator is None or on_host else accelerator.type
-            self._meshes["all"] = DeviceMesh.from_group(handles, device, self._grid, mesh_dim_names=_AXES)
+            groups = [self._group(axis) for axis in _AXES]
+            handles = [group.handle or self._handle(axis) for group, axis in zip(groups, _AXES, strict=True)]
+            self._meshes["all"] = DeviceMesh.from_group(handles, _device_type(), self._grid, mesh_dim_names=_AXES)
+            for group in groups:
+                group.shared = True
         return self._meshes["all"] if self._given is None else self._given
 
     @property
     def weights_mesh(self) -> DeviceMesh:
-        """dp x cp as one axis. It is cut from `mesh`, as FSDP2 needs in order to join it with the `tp` axis."""
+        """dp x cp as one axis. Beside `tp` it is cut from `mesh`, as FSDP2 needs in order to join the two."""
         if "weights" not in self._meshes:
-            mesh = self.mesh
-            names = [name for name in mesh.mesh_dim_names or () if name != "tp"]
-            axes = tuple(name for name in names if mesh[name].size() > 1) or tuple(names[:1])
-            self._meshes["weights"] = mesh[axes]._flatten() if axes[1:] else mesh[axes]
-            if axes[1:]:
-                self._meshes["weights"].get_group().set_timeout(self._timeout)
+            self._meshes["weights"] = self._new_weights_mesh()
         return self._meshes["weights"]
+
+    def _new_weights_mesh(self) -> DeviceMesh:
+        mesh = self.mesh
+        if self._given is not None and self.tp.size == 1:
+            group = self._new_group("dp", "cp")
+            group.shared, handle = True, group.handle or self._handle("dp", "cp")
+            return DeviceMesh.from_group(handle, mesh.device_type, mesh_dim_names=("dp_cp",))
+        names = [name for name in mesh.mesh_dim_names or () if name not in ("tp", *_OUTER_AXES)]
+        axes = tuple(name for name in names if mesh[name].size() > 1) or tuple(names[:1])
+        if not axes[1:]:
+            return mesh[axes]
+        flat = mesh[axes]._flatten()
+        flat.get_group().set_timeout(self._timeout)
+        # torch may hand back the default group, which is not ours to close.
+        if self._given is None and flat.get_group() is not dist.group.WORLD and self.stage is not None:
+            group = Group(self.dp_cp.members, self.dp_cp.index, flat.get_group(), self._timeout, shared=True)
+            self.stage.add(group, within_replica=False)
+        return flat
 
     def _lists(self, *axes: str) -> list[list[int]]:
         """The members of every group that spans some axes."""
@@ -76,27 +106,32 @@ class ParallelDims:
         outer = [dim for dim in range(len(_AXES)) if dim not in inner]
         return self._grid.permute(*outer, *inner).flatten(len(outer))[None].flatten(end_dim=-2).tolist()
 
-    def _handle(self, lists: list[list[int]]) -> dist.ProcessGroup:
-        with gloo_batch_scheduling():
-            handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, self._timeout, _with_gloo())[0]
-        return handle
+    def _members(self, *axes: str) -> list[int]:
+        return next(members for members in self._lists(*axes) if self.rank in members)
+
+    def _handle(self, *axes: str) -> dist.ProcessGroup:
+        if self._grid.numel() < dist.get_world_size():
+            return new_group_of_members(self._members(*axes), self._timeout)
+        return new_groups(self._lists(*axes), self._timeout)
+
+    def _new_group(self, *axes: str) -> Group:
+        members = self._members(*axes)
+        handle = self._handle(*axes) if len(members) > 1 else None
+        group = Group(tuple(members), members.index(self.rank), handle, self._timeout)
+        if self.stage is not None:
+            self.stage.add(group, within_replica="dp" not in axes or self.dp == 1)
+        return group
 
     def _group(self, *axes: str) -> Group:
         key = tuple(axis for axis in axes if self._grid.shape[_AXES.index(axis)] > 1)
         if key not in self._groups:
-            lists = self._lists(*axes)
-            members = next(members for members in lists if self.rank in members)
-            self._groups[key] = Group(tuple(members), members.index(self.rank), self._handle(lists) if key else None)
+            self._groups[key] = self._new_group(*axes)
         return self._groups[key]
 
 
-def _with_gloo() -> str | None:
-    """The backend for a new group, where the job's own has none for the host.
-
-    Under plain NCCL, each number that the ranks compare would pass through the device, and wait for its queue.
-    """
-    backends = dist.get_backend_config()
-    return None if "cpu:" in backends or not dist.is_gloo_available() else f"cpu:gloo,{backends}"
+def _device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None or dist.get_backend() == "gloo" else accelerator.type
 
 
 @dataclass
@@ -139,30 +174,63 @@ def _grid(sizes: tuple[int, int, int]) -> torch.Tensor:
     return torch.arange(sizes[0] * sizes[1] * sizes[2], device="cpu").view(sizes)
 
 
-def with_mesh(plan: Plan, mesh: DeviceMesh) -> Plan:
-    """The same plan on the caller's own mesh. Every rank calls this.
+def with_mesh(plan: Plan, mesh: DeviceMesh | dist.ProcessGroup) -> Plan:
+    """The same plan on the caller's own ranks.
 
-    The mesh has the axes `cp` and `tp`, unless their size is 1, and any number of axes whose names begin with `dp`.
+    Collective over the ranks along the mesh's `dp`, `cp` and `tp` axes. Neither this call nor the plan talks to others.
+
+    Args:
+        mesh: A `DeviceMesh`, or a part of one such as `mesh["dp", "cp"]`, or the `ProcessGroup` of the CP ranks.
+            A mesh has the axes `cp` and `tp`, unless their size is 1, and any number whose names begin with `dp`.
+            It may have `pp` and `ep` too: each place along those gets a plan of its own.
+
+    Returns:
+        The plan. Gradients and losses are joined over the `dp` and `cp` axes that it was given, and no others.
+
+    Raises:
+        ValueError: An axis has another name, or another size than the spec's.
+
+    Example:
+        plan = runtime.with_mesh(plan, init_device_mesh("cuda", (2, 4), mesh_dim_names=("pp", "cp")))
     """
     compiled = compiled_of(plan)
-    topology, names = compiled.spec.topology, getattr(mesh, "mesh_dim_names", None)
-    if not isinstance(mesh, DeviceMesh) or not names:
-        raise ValueError('mesh must be a DeviceMesh with named axes, such as mesh_dim_names=("dp", "cp", "tp").')
-    if other := [name for name in names if name not in _AXES and not name.startswith("dp")]:
-        raise ValueError(f"The mesh has the axis {other[0]}. Use only cp, tp, and names that begin with dp.")
-    if mesh.mesh.flatten().tolist() != list(range(dist.get_world_size())):
-        raise ValueError("The mesh must hold all ranks of the job in order. Make it with init_device_mesh.")
-    cp, tp = (mesh[axis].size() if axis in names else 1 for axis in _AXES[1:])
-    for axis, size in zip(_AXES, (mesh.size() // cp // tp, cp, tp), strict=True):
+    topology = compiled.spec.topology
+    if isinstance(mesh, dist.ProcessGroup):
+        mesh = DeviceMesh.from_group(mesh, _device_type(), mesh_dim_names=("cp",))
+    grid = _grid_of(mesh)
+    for axis, size in zip(_AXES, grid.shape, strict=True):
         if getattr(topology, axis) not in (None, size):
             raise ValueError(f"topology.{axis} is {getattr(topology, axis)}, but the mesh has {size}. Make them equal.")
-    order = sorted(range(len(names)), key=lambda dim: _AXES.index(names[dim][:2]))
-    grid = mesh.mesh.long().permute(order).reshape(-1, cp, tp)
     parallel_dims = ParallelDims(grid, dist.get_rank(), timedelta(seconds=topology.timeout), mesh)
     other_plan = Compiled.of(compiled.user_spec, compiled.origin)
     other_plan.plan_state.get(PlanGroups).given = parallel_dims
     masks = {name: mask.visible for name, mask in compiled.masks.items()}
     return Plan(other_plan.bind_shapes(compiled.shapes, masks, compiled.lengths))
+
+
+def _grid_of(mesh: DeviceMesh) -> torch.Tensor:
+    """The global ranks at this rank's place along `pp` and `ep`, as [dp, cp, tp]."""
+    if not isinstance(mesh, DeviceMesh) or not mesh.mesh_dim_names:
+        raise ValueError(
+            'mesh must be a DeviceMesh with named axes, such as mesh_dim_names=("dp", "cp", "tp"), '
+            "or a ProcessGroup that holds this rank."
+        )
+    names, place = mesh.mesh_dim_names, (mesh.mesh == dist.get_rank()).nonzero().tolist()
+    if other := [name for name in names if name not in (*_AXES, *_OUTER_AXES) and not name.startswith("dp")]:
+        raise ValueError(
+            f"The mesh has the axis {other[0]}. Use cp, tp, pp, ep, and names that begin with dp. If the ranks along "
+            f"{other[0]} share no gradients, leave it out, as in mesh['cp']."
+        )
+    if not place:
+        raise ValueError(f"Rank {dist.get_rank()} is not in the mesh. Call with_mesh only on the mesh's ranks.")
+    own = tuple(index if name in _OUTER_AXES else slice(None) for name, index in zip(names, place[0], strict=True))
+    inner = [name for name in names if name not in _OUTER_AXES]
+    order = sorted(range(len(inner)), key=lambda dim: _AXES.index(inner[dim][:2]))
+    cp, tp = (mesh.size(names.index(axis)) if axis in names else 1 for axis in _AXES[1:])
+    grid = mesh.mesh.long()[own].permute(order).reshape(-1, cp, tp)
+    if any((grid.diff(dim=dim) < 0).any() for dim in range(grid.ndim) if _AXES[dim] != "dp"):
+        raise ValueError("The ranks along the mesh's cp and tp axes must ascend. Make it with init_device_mesh.")
+    return grid
 
 
 def mesh(plan: Plan) -> DeviceMesh:

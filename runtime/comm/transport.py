@@ -4,10 +4,7 @@ Buffers are contiguous, there are no tags, a step's messages go out in one batch
 one message for a peer, nobody sends to itself, a group's first call is a collective, and each handle is awaited once.
 """
 
-import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from runtime.base.process_groups import backends_of
+from runtime.comm.connection import Connection
 
 Message = tuple[int, Tensor]
 """A peer's index in the group, and the contiguous tensor to send or to fill."""
@@ -24,36 +24,50 @@ Wait = Callable[[], None]
 
 
 @dataclass(eq=False)
-class Group:
-    """Ranks that communicate. members: their global ranks. index: this rank's place. A lone rank has no handle."""
+class Group(Connection):
+    """Ranks that communicate. The argument `step` names a transfer in the error that its failure raises."""
 
-    members: tuple[int, ...]
-    index: int
-    handle: dist.ProcessGroup | None = None
     _greeted: set[str] = field(default_factory=set)
 
-    @property
-    def size(self) -> int:
-        return len(self.members)
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor, step: str = "all-reduce") -> Tensor:
         """The sum over the group. It may overwrite `tensor`."""
         if tensor.dtype == torch.float64 and self._backend(tensor.device) == "hccl":
             # HCCL cannot add float64, so the members gather each other's bits and add them at home.
             table = tensor.new_zeros(self.size, *tensor.shape)
             table[self.index] = tensor
-            return self.all_reduce(table.view(torch.int64)).view(torch.float64).sum(0)
-        return self._collective(tensor, lambda wire: dist.all_reduce(wire, group=self.handle))
+            return self.all_reduce(table.view(torch.int64), step).view(torch.float64).sum(0)
+        return self._collective(step, tensor, dist.all_reduce)
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor, step: str = "broadcast") -> Tensor:
         """The first member's tensor. It may overwrite `tensor`."""
-        return self._collective(tensor, lambda wire: dist.broadcast(wire, self.members[0], group=self.handle))
+        return self._collective(step, tensor, lambda wire, **options: dist.broadcast(wire, self.members[0], **options))
 
-    def all_gather(self, numbers: list[int]) -> list[list[int]]:
+    def all_gather(self, numbers: list[int], step: str = "all-gather") -> list[list[int]]:
         """Each member's list of as many int64 numbers."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.int64)
         table[self.index] = torch.tensor(numbers, dtype=torch.int64)
-        return self.all_reduce(table).tolist()
+        return self.all_reduce(table, step).tolist()
+
+    def fill_rows(self, table: Tensor, step: str = "all-gather") -> Tensor:
+        """Each member has written its own row of a [members, ...] tensor. Returns the tensor with all of them."""
+
+        def gather(wire: Tensor, **options: Any) -> Any:
+            by_rank = [wire[self.members.index(member)] for member in sorted(self.members)]
+            return dist.all_gather(by_rank, wire[self.index].clone(), **options)
+
+        return self._collective(step, table, gather)
+
+    def all_gather_objects(self, value: Any, step: str = "all-gather") -> list[Any]:
+        """Each member's value, which must pickle."""
+        if self.handle is None:
+            return [value]
+        values = [None] * self.size
+        self.begin(step)
+        self.attempt(step, self._peers, dist.all_gather_object, values, value, self.handle)
+        self.pending -= 1
+        # torch orders a group's ranks by their global rank.
+        by_rank = dict(zip(sorted(self.members), values, strict=True))
+        return [by_rank[member] for member in self.members]
 
     def all_gather_text(self, text: str, limit: int = 2048) -> list[str]:
         rows = self.all_gather(list(text.encode(errors="replace")[:limit].ljust(limit, b"\0")))
@@ -66,17 +80,20 @@ class Group:
         wire = self._wire_device(device, point_to_point=True)
         if wire.type not in self._greeted:
             self._greeted.add(wire.type)
-            self.all_reduce(torch.zeros(1, device=wire))
+            self.all_reduce(torch.zeros(1, device=wire), step)
         landing = [(peer, t if wire == device else torch.empty_like(t, device=wire)) for peer, t in receives]
+        on_gloo = self._begin(step, wire)
         operations = [dist.P2POp(dist.irecv, t, self.members[peer], self.handle) for peer, t in landing]
         operations += [dist.P2POp(dist.isend, t.to(wire), self.members[peer], self.handle) for peer, t in sends]
         peers = [operation.peer for operation in operations]
         # torch_npu replaces this function, so it is looked up at each call.
-        handles = _naming(step, peers, dist.batch_isend_irecv, operations) if operations else []
+        handles = self.attempt(step, peers, dist.batch_isend_irecv, operations) if operations else []
 
         def wait() -> None:
             for index, handle in enumerate(handles):
-                _naming(step, peers[index : index + 1] if len(handles) == len(peers) else peers, handle.wait)
+                awaited = peers[index : index + 1] if len(handles) == len(peers) else peers
+                self.attempt(step, awaited, partial(self.wait_for_message, handle) if on_gloo else handle.wait)
+            self.pending -= 1
             operations.clear()
             for (_, tensor), (_, landed) in zip(receives, landing, strict=True):
                 if landed is not tensor:
@@ -88,27 +105,45 @@ class Group:
         """Start an all-to-all of flat tensors. sends, receives: how many elements go to, and come from, each member."""
         wire = self._wire_device(sent.device, point_to_point=True)
         landing = received if wire == received.device else torch.empty_like(received, device=wire)
-        peers = [member for index, member in enumerate(self.members) if index != self.index]
+        on_gloo = self._begin(step, wire)
         start = partial(dist.all_to_all_single, group=self.handle, async_op=True)
-        handles = [_naming(step, peers, start, landing, sent.to(wire), receives, sends)]
+        handles = [self.attempt(step, self._peers, start, landing, sent.to(wire), receives, sends)]
 
         def wait() -> None:
-            _naming(step, peers, handles.pop().wait)
+            handle = handles.pop()
+            self.attempt(step, self._peers, partial(self.wait_for_collective, handle) if on_gloo else handle.wait)
+            self.pending -= 1
             if landing is not received:
                 received.copy_(landing)
 
         return wait
 
-    def _collective(self, tensor: Tensor, call: Callable[[Tensor], Any]) -> Tensor:
+    @property
+    def _peers(self) -> list[int]:
+        return [member for index, member in enumerate(self.members) if index != self.index]
+
+    def _begin(self, step: str, wire: torch.device) -> bool:
+        """Whether gloo carries the transfer, so that the host waits for it."""
+        self.begin(step)
+        on_gloo = self._backends.get(wire.type) == "gloo"
+        self.on_device |= not on_gloo
+        return on_gloo
+
+    def _collective(self, step: str, tensor: Tensor, call: Callable[..., Any]) -> Tensor:
         if self.handle is None:
             return tensor
         wire = tensor.to(self._wire_device(tensor.device)).contiguous()
-        call(wire)
+        if self._begin(step, wire.device):
+            work = call(wire, group=self.handle, async_op=True)
+            self.attempt(step, self._peers, self.wait_for_collective, work)
+        else:
+            self.attempt(step, self._peers, partial(call, wire, group=self.handle))
+        self.pending -= 1
         return wire.to(tensor.device)
 
     @cached_property
     def _backends(self) -> dict[str, str]:
-        return _backends(self.handle)
+        return backends_of(self.handle)
 
     def _backend(self, device: torch.device) -> str | None:
         return None if self.handle is None else self._backends[self._wire_device(device).type]
@@ -121,33 +156,3 @@ class Group:
         if device.type not in backends or (point_to_point and backends[device.type] == "gloo"):
             return torch.device("cpu")
         return device
-
-
-@contextmanager
-def gloo_batch_scheduling() -> Iterator[None]:
-    """The threads of a gloo group that is made inside do not take the core from a running thread when they wake.
-
-    Where no core is free, gloo's socket thread would stop the thread that is posting a message, and then spin on that
-    thread's lock for the rest of a time slice. New threads inherit Linux's batch policy from their maker, whose own
-    policy is put back. A policy that the user has chosen, and the threads of other backends, are left alone.
-    """
-    with ExitStack() as stack:
-        if sys.platform == "linux" and set(_backends(None).values()) == {"gloo"}:
-            with suppress(OSError):  # Some sandboxes forbid these calls.
-                if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                    stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
-
-
-def _backends(handle: dist.ProcessGroup | None) -> dict[str, str]:
-    """For each type of device. None is the default group."""
-    return dict(entry.split(":") for entry in dist.get_backend_config(handle).split(","))
-
-
-def _naming(step: str, peers: list[int], call: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return call(*arguments)
-    except RuntimeError as error:
-        ranks = ", ".join(map(str, sorted(set(peers))))
-        raise RuntimeError(f"Step '{step}' on rank {dist.get_rank()} lost rank {ranks}: {error}") from error

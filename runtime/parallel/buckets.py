@@ -23,8 +23,12 @@ def broadcast(group: Group, tensors: Iterable[Tensor]) -> None:
 
 def average(group: Group, tensors: Iterable[Tensor], may_write: "Guard" = lambda: nullcontext(True)) -> None:
     """Replace each tensor by its mean over the group. The sum is taken in float32 at least."""
+
+    def mean(flat: Tensor) -> Tensor:
+        return group.all_reduce(flat.to(accum_dtype(flat.dtype)), "average gradients").div_(group.size)
+
     with traced("average gradients"):
-        in_buckets(tensors, lambda flat: group.all_reduce(flat.to(accum_dtype(flat.dtype))).div_(group.size), may_write)
+        in_buckets(tensors, mean, may_write)
 
 
 Guard = Callable[[], AbstractContextManager[bool]]
@@ -65,7 +69,8 @@ class BackgroundAverage:
     """
 
     def __init__(self, group: Group, device: torch.device) -> None:
-        self._group, self._device = group, device
+        self._counted, self._device = group, device
+        self._group = group.detached() if device.type == "cpu" else group
         self._tensors: list[Tensor] = []
         self._queue: SimpleQueue[list[Tensor] | None] = SimpleQueue()
         self._lock, self._cancelled = threading.Lock(), False
@@ -81,6 +86,7 @@ class BackgroundAverage:
         """Nothing may write to the tensors until `wait` or `cancel`."""
         self._tensors += tensors  # The allocator must not hand their memory to another stream meanwhile.
         if self._thread is not None:
+            self._counted.calls += 1
             self._queue.put(tensors)
         elif self._stream is not None:
             self._stream.wait_stream(torch.accelerator.current_stream(self._device))

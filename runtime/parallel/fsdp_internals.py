@@ -13,6 +13,8 @@ from runtime.base.patching import Forward
 from runtime.base.versions import require
 from runtime.comm.transport import Group
 
+_RESUME = "_seqplan_resume"
+
 
 def is_fully_sharded(module: object) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
@@ -89,6 +91,34 @@ def reduce_unused_parameters(module: Any) -> None:
     module.set_reduce_scatter_unused_params(True, recurse=False)
 
 
+def reset_after_failure(model: nn.Module, reopen: Callable[[], None], *, drop_gradients: bool) -> None:
+    """Leave the step that FSDP2 was in. Before the next forward, `reopen` the groups and hand FSDP2 the new ones."""
+    units: list[Any] = list(filter(is_fully_sharded, model.modules()))
+    if not units or not hasattr(units[0], "reset_iter_state"):
+        return
+    for unit in units:
+        if unit._get_fsdp_state()._is_root:
+            unit.reset_iter_state()
+    groups = [group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups]
+    for parameter in (parameter for group in groups for parameter in group.fsdp_params if drop_gradients):
+        # These are out of the reach of `zero_grad`.
+        parameter.unsharded_accumulated_grad = None
+        if hasattr(parameter, "_unsharded_param"):
+            parameter._unsharded_param.grad = None
+
+    def resume(*_: object) -> None:
+        reopen()
+        hook.remove()
+        del vars(model)[_RESUME]
+        for info in {id(x): x for g in groups for x in (g.mesh_info, g.post_forward_mesh_info) if x}.values():
+            info.shard_process_group = info.mesh.get_group(info.shard_mesh_dim)
+            if info.replicate_mesh_dim is not None:
+                info.replicate_process_group = info.mesh.get_group(info.replicate_mesh_dim)
+
+    if _RESUME not in vars(model):
+        vars(model)[_RESUME], hook = resume, model.register_forward_pre_hook(resume, prepend=True)
+
+
 def sharded_linear(head: Any) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of a head that is an FSDP2 unit. Each call of it is collective, so a loss makes none."""
     hooks = (*head._forward_pre_hooks.values(), *head._forward_hooks.values())
@@ -115,6 +145,8 @@ def _without_views(output: Any) -> Any:
 
 def within_root(root: Any, module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """A forward with the root's weights gathered, whichever module the caller enters by, and freed even if it fails."""
+    if _RESUME in vars(root):
+        vars(root)[_RESUME]()
     state = root._get_fsdp_state()
     opens, output = state._training_state.name == "IDLE", None
     if opens:

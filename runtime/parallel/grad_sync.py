@@ -4,6 +4,7 @@ torch's DDP cannot do this job: it is silently wrong for two forwards followed b
 backward, and for a parameter that is unfrozen later.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,10 +18,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from planner import Plan
 from planner.backend import Compiled, compiled_of
+from runtime.base.patching import overrides_in
 from runtime.base.torch_internals import after_backward, backward_id, in_backward
+from runtime.comm.bad_step import BackwardGuard, tell_of_failure
 from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
-from runtime.parallel.fsdp_internals import active_ddp, unaveraged
+from runtime.parallel.fsdp_internals import active_ddp, reset_after_failure, unaveraged
 from runtime.parallel.overlap import Reduction, Schedule
 from runtime.parallel.unused_params import Unused
 from runtime.parallel.weak_model import WeakModel
@@ -50,7 +53,10 @@ def average_gradients(plan: Plan, model: Model) -> Model:
     """
     if (weights := compiled_of(plan).spec.topology.weights) != "replicated":
         raise ValueError(f"topology.weights is {weights}, so another engine averages the gradients. Use replicated.")
+    is_new = isinstance(model, nn.Module) and Averager.plan_of(model) is None
     averager = Averager.of(compiled_of(plan), model)
+    if is_new and not overrides_in(model):
+        averager.watch_for_errors(model)
     averager.watch_parameters()
     averager.average()
     return model
@@ -71,6 +77,9 @@ class Averager:
         self._reduction: Reduction | None = None
         self._failed: Reduction | None = None
         self._queued_for = -1
+        # A model that `apply` has wrapped runs each backward on all ranks of a replica, even under `no_sync`.
+        self._guard, self._is_wrapped = BackwardGuard(), False
+        self._handled = id(None)
         # The engine drops a callback whose backward failed, and this reference then dies with it.
         self._queued: Callable[[], object] = lambda: None
 
@@ -87,6 +96,7 @@ class Averager:
                 for module in _callable_parts(model):
                     module.register_forward_hook(averager._after_forward)
         averager._compiled = compiled
+        averager._listen()
         return averager
 
     @staticmethod
@@ -118,11 +128,26 @@ class Averager:
                 parameter.register_hook(partial(self._on_gradient, id(parameter)))
                 parameter.register_post_accumulate_grad_hook(self._on_stored)
 
+    def watch_for_errors(self, model: nn.Module) -> None:
+        """For a model that calls `runtime.attention` itself: an error in its training forward reaches all ranks."""
+        for module in _callable_parts(model):
+            module.register_forward_pre_hook(self._before_own_forward)
+            module.register_forward_hook(self._after_own_forward, always_call=True)
+
+    def after_failure(self, *, in_backward: bool) -> None:
+        """A step has failed on all ranks, each at another point."""
+        self._abandon()
+        self._schedule = Schedule()
+        if (model := self._model.get()) is not None and self._compiled.spec.topology.weights != "replicated":
+            reset_after_failure(model, self._reopen, drop_gradients=in_backward)
+
     def watch_outputs(self, outputs: object, module: nn.Module | None = None) -> None:
         """Queue the averaging from the outermost backward, even on a rank whose parameters get no gradient.
 
         module: the one that made the outputs, if it may be only a part of the model.
         """
+        self._listen()
+        self._is_wrapped |= module is None
         if not torch.is_grad_enabled():
             return
         weights, hook, model = self._compiled.spec.topology.weights, self._on_output, self._model.get()
@@ -136,6 +161,8 @@ class Averager:
         tensors = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn is not None]
         if weights != "replicated" and model is not None:
             if (reason := unaveraged(model, data := parallel_dims_of(self._compiled).dp_cp, weights)) is None:
+                for tensor in tensors:
+                    tensor.register_hook(self._enter_backward)
                 self._unused.watch(model, data, tensors)
                 return
             if model.training:
@@ -162,6 +189,31 @@ class Averager:
 
     def _after_forward(self, module: nn.Module, arguments: object, outputs: object) -> None:
         self.watch_outputs(outputs, module)
+
+    def _listen(self) -> None:
+        if (stage := parallel_dims_of(self._compiled).stage) is not None:
+            stage.models.add(self)
+
+    def _reopen(self) -> None:
+        if (stage := parallel_dims_of(self._compiled).stage) is not None:
+            stage.reopen("begin forward", with_replicas=True)
+
+    def _before_own_forward(self, module: nn.Module, arguments: object) -> None:
+        # A forward may run inside the caller's `except`, whose error is not its own.
+        self._handled = id(sys.exc_info()[1])
+        if module.training and torch.is_grad_enabled():
+            self._reopen()
+
+    def _after_own_forward(self, module: nn.Module, arguments: object, outputs: object) -> None:
+        error, learns = sys.exc_info()[1], module.training and torch.is_grad_enabled()
+        # A checkpoint ends its recomputation by raising.
+        if error is not None and id(error) != self._handled and learns and not in_backward():
+            tell_of_failure(parallel_dims_of(self._compiled), error)
+
+    def _enter_backward(self, *_: object) -> None:
+        model = self._model.get()
+        with_replicas = not self._paused or (model is not None and model.training)
+        self._guard.enter(parallel_dims_of(self._compiled), with_replicas=with_replicas, meets=self._is_wrapped)
 
     def _on_output(self, gradient: Tensor) -> None:
         if self._queued() is None or self._queued_for != backward_id():
@@ -190,6 +242,7 @@ class Averager:
 
         if self._queued() is None:
             self._abandon()
+        self._enter_backward()
         self._unstored.clear()
         self._queued, self._queued_for = weakref.ref(finish, self._abandon), backward_id()
         if self._reduction is None and not self._paused:

@@ -98,7 +98,8 @@ class Reduction:
         rows = [(*self._marks(name), places.get(name, 0)) for name in parameters]
         sent = torch.zeros(len(self._buckets), dtype=torch.int64, device="cpu")
         sent[: self._sent] = 1
-        totals = group.all_reduce(torch.cat([torch.tensor(rows, dtype=torch.int64, device="cpu").flatten(), sent]))
+        marks = torch.cat([torch.tensor(rows, dtype=torch.int64, device="cpu").flatten(), sent])
+        totals = group.all_reduce(marks, "average gradients")
         table, senders = totals.split([len(totals) - len(sent), len(sent)])
         counts = dict(zip(parameters, map(_Counts._make, table.view(len(rows), -1).tolist()), strict=True))
         for name, count in counts.items():

@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping
 from typing import Any
+from unittest.mock import patch
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from planner.backend import Compiled
 from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import cut_like, joined
+from runtime.comm.mesh import parallel_dims_of
 
 
-def save_and_load_whole(model: nn.Module) -> None:
+def save_and_load_whole(compiled: Compiled, model: nn.Module) -> None:
     model.register_load_state_dict_pre_hook(_cut_on_load)
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = Override(getattr(module, "save_pretrained"), _Saver(module).save)  # noqa: B009
+            save = _Saver(compiled, module).save
+            vars(module)["save_pretrained"] = Override(getattr(module, "save_pretrained"), save)  # noqa: B009
 
 
 def whole_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
@@ -38,8 +41,8 @@ def _cut_on_load(model: nn.Module, state: dict[str, Any], prefix: str, *_: objec
 
 
 class _Saver:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, compiled: Compiled, model: nn.Module) -> None:
+        self._compiled, self._model = compiled, model
 
     def save(
         self, original: Forward, /, *args: Any, state_dict: Mapping[str, Any] | None = None, **kwargs: Any
@@ -48,14 +51,16 @@ class _Saver:
         if state_dict is not None:
             original(*args, state_dict=state_dict, **kwargs)
             return
-        first = dist.get_rank() == 0
+        world = parallel_dims_of(self._compiled).world
+        first = world.index == 0
         state, failure = whole_state(self._model, keep=first), None
         try:
             if first:
-                original(*args, state_dict=state, **kwargs)
+                # transformers writes only on the job's rank 0, which a part of a mesh may not hold.
+                with patch.object(self._model, "should_save_on_this_rank", bool, create=True):
+                    original(*args, state_dict=state, **kwargs)
         except Exception as error:  # Raised again below, once the other ranks know.
             failure = error
-        told = [None if failure is None else f"{type(failure).__name__}: {failure}"]
-        dist.broadcast_object_list(told, 0)
-        if told[0] is not None:
-            raise failure or RuntimeError(f"Rank 0 could not save the model. {told[0]}")
+        text = "" if failure is None else f"{type(failure).__name__}: {failure}"
+        if told := world.all_gather_text(text)[0]:
+            raise failure or RuntimeError(f"Rank {world.members[0]} could not save the model. {told}")

@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 import planner
 import runtime
+from runtime.base import process_groups
 from runtime.base.readback import read_back
-from runtime.comm import mesh
 from tests.support.device_reads import DeviceReads, meta_as_device
 from tests.support.models import restarting_positions, tiny, token_ids
 
@@ -63,4 +63,4 @@ def test_tensors_of_any_dtype_and_stride_come_back_in_one_read():
 )
 def test_groups_get_a_host_backend_where_the_job_has_none(job, groups):
     with patch.object(dist, "get_backend_config", lambda: job):
-        assert mesh._with_gloo() == groups
+        assert process_groups._with_gloo() == groups

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import planner
 import runtime
-from runtime.comm.transport import gloo_batch_scheduling
+from runtime.base.process_groups import gloo_batch_scheduling
 from tests.support.attention_cases import Case
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the batch policy is Linux's")

@@ -284,8 +284,8 @@ def on_a_given_mesh():
     assert list(runtime.sampler(plan, range(6), shuffle=False)) == [own, own + 2, own + 4]
     with pytest.raises(ValueError, match=r"topology\.cp is 4, but the mesh has 2"):
         runtime.with_mesh(plan_of(cp=4), mesh)
-    with pytest.raises(ValueError, match="has the axis pp"):
-        runtime.with_mesh(plan, init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "cp")))
+    with pytest.raises(ValueError, match="has the axis data"):
+        runtime.with_mesh(plan, init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "cp")))
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("tp", "cp"))
     model, reference = runtime.apply(runtime.with_mesh(plan_of(cp=2, tp=2, **SHARDED), mesh), tiny()), tiny()
     step(model, reference)
