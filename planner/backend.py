@@ -8,7 +8,7 @@ from planner.errors import SpecError, either, printable, suggest
 from planner.handles import owner_of
 from planner.ir.bands import ALL_ROWS
 from planner.ir.batch_shape import Row, Shape
-from planner.ir.ranges import Ints, expand, ints
+from planner.ir.ranges import Ints, RangeTable, expand, ints
 from planner.ir.steps import Attend, Merge, Messages, ShardSpec, Step, Transfer, Value
 from planner.plan import compiled_of
 from planner.schedule.actions import Action, actions
@@ -17,6 +17,7 @@ from planner.spec import values
 from planner.spec.files import write_whole
 from planner.spec.hardware import FORMAT, VERSION, Hardware
 from planner.spec.hf_config import describe
+from planner.spec.hf_families import FAMILIES, Family, Logits, Stack
 from planner.spec.hf_text import pair_of
 from planner.spec.lengths import documents_between
 from planner.spec.load import load
@@ -27,6 +28,7 @@ from planner.verify import verify_layer_type
 __all__ = [
     "ALL_ROWS",
     "DEFAULT_SEQUENCE",
+    "FAMILIES",
     "FORMAT",
     "ITEM_BYTES",
     "LARGE_BLOCK",
@@ -36,22 +38,26 @@ __all__ = [
     "Attend",
     "Attention",
     "Compiled",
+    "Family",
     "FeatureRouting",
     "Features",
     "Floats",
     "Hardware",
     "Heads",
     "Ints",
+    "Logits",
     "Loss",
     "Merge",
     "Messages",
     "Pass",
+    "RangeTable",
     "Row",
     "Sequence",
     "Shape",
     "ShardSpec",
     "Spec",
     "SpecError",
+    "Stack",
     "Step",
     "Topology",
     "Transfer",

@@ -115,7 +115,7 @@ class Compiled(BoundPlan):
     def with_config(self, config: Config) -> "Compiled":
         """The same spec, filled in from a model's config."""
         with located(self.origin):
-            return self.with_spec(fill_from_config(self.user_spec, config))
+            return self.with_spec(fill_from_config(self.user_spec, config, loaded=True))
 
     def with_spec(self, user_spec: Spec) -> "Compiled":
         """A variant of the user's spec. It is not bound, and runs on the same ranks."""
@@ -160,6 +160,10 @@ class Compiled(BoundPlan):
             return Compiled(self.source, self.spec, {}, shapes, self.masks, self.lengths, self.layouts())
 
         return self.source.cached((self, sequence, shape), make)
+
+    def with_layouts(self, layouts: Mapping[str, RangeTable]) -> "Compiled":
+        """The same batch on the layouts that its tensors have already. The caller caches the result."""
+        return Compiled(self.source, self.spec, {}, self.shapes, self.masks, self.lengths, layouts)
 
     def pinned_spec(self) -> Spec:
         """A spec that compiles to this plan."""

@@ -5,6 +5,7 @@ from runtime.adapters.apply import apply
 from runtime.adapters.megatron.attention import core_attention
 from runtime.adapters.megatron.balanced import shard_megatron_batch
 from runtime.adapters.model_log_probs import model_log_probs
+from runtime.adapters.remove import remove
 from runtime.adapters.without_cp import without_cp
 from runtime.attn.api import attention
 from runtime.attn.decode.kv_cache import KVCache
@@ -34,6 +35,7 @@ __all__ = [
     "mesh",
     "model_log_probs",
     "positions",
+    "remove",
     "sampler",
     "shard",
     "shard_batch",

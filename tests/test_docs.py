@@ -196,7 +196,7 @@ def test_python_in_the_manual_runs_on_real_ranks(ranks, tmp_path, index):
 
 @pytest.mark.parametrize("block", [block for block in blocks("python") if block.indented], ids=str)
 def test_an_excerpt_stands_in_the_source(block):
-    sources = [ROOT / "planner/spec/hf_text.py", ROOT / "runtime/adapters/hf/families.py"]
+    sources = [ROOT / "planner/spec/hf_families.py", ROOT / "runtime/adapters/hf/families.py"]
     assert "".join(block.text.split()) in "".join("".join(path.read_text().split()) for path in sources)
 
 

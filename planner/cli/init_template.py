@@ -15,6 +15,7 @@ def starter_spec(model: str, config: Config, *, cp: int, length: int | None) -> 
     length = length or config.get("max_target_positions") or _USUAL_LENGTH
     lines = [
         f"model: {_flow(model)}",
+        "hooks: whole  # your module hooks see what they see on one device",
         "dtype: bfloat16  # sizes the estimates; the real tensors decide at run time",
         "",
         "topology:",

@@ -2,17 +2,23 @@
 
 import json
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from planner.errors import Problem, ProblemsError, either, suggest
+from planner.errors import Problem, ProblemsError, suggest
 from planner.spec.files import read_text
-from planner.spec.hf_multimodal import MULTIMODAL, UnsplittableError
-from planner.spec.hf_text import FAMILIES, Config
+from planner.spec.hf_families import FAMILIES, read_sections
+from planner.spec.hf_generic import assumed_decoder
+from planner.spec.hf_text import Config
 from planner.spec.schema import Attention, Sequence, Spec
 from planner.spec.validate import validate
 
 _BY_HAND = "type the shapes in its place, like `attention: {decoder: {heads: 32, kv_heads: 8, head_dim: 128}}`"
+_WITHOUT_ATTENTION = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
+_TOWER_CONFIGS = ("vision_config", "audio_config")
+_WHOLE = re.compile(r"\s*[0-9]{1,18}(\.0*)?\s*")
 _MAX_LAYERS = 1 << 16
 _FACTS = ("sequence", "kv_sequence", "layers", "heads", "kv_heads", "head_dim", "value_dim", "window", "chunk")
 
@@ -27,7 +33,10 @@ def read_config(model: str, folder: Path) -> Config:
         _fail(f"is {model}, whose config.json is unreadable ({str(error).rstrip('.')}). Mend it, or {_BY_HAND}.")
     if not isinstance(config, dict):
         _fail(f"is {model}, whose config.json is not a mapping. Mend it, or {_BY_HAND}.")
-    return config
+    try:
+        return dict(with_whole_numbers(config))
+    except RecursionError:
+        _fail(f"is {model}, whose config.json is nested too deeply. Mend it, or {_BY_HAND}.")
 
 
 def _download(model: str) -> Path:
@@ -42,20 +51,46 @@ def _download(model: str) -> Path:
         )
 
 
-def describe(config: Config) -> Spec:
-    """The sequences, attention and tensors of a model, as a spec for one rank."""
-    family, readers = config.get("model_type"), FAMILIES | MULTIMODAL
-    if not isinstance(family, str) or family not in readers:
-        _fail(f"is of type {family}, and only {either(sorted(readers))} can be read. Remove it and {_BY_HAND}.")
+def describe(config: Config, *, all_towers: bool = False) -> Spec:
+    """The sequences, attention and tensors of a model, as a spec for one rank.
+
+    all_towers: also those of a config from which a text model can be loaded too.
+    """
+    config = with_whole_numbers(config)
+    if (name := config.get("model_type")) in _WITHOUT_ATTENTION:
+        _fail(f"is of type {name}, which has no attention to plan. Remove it and {_BY_HAND}.")
     _check_layers(config)
     try:
-        return validate(Spec, {"topology": {"cp": 1}, **readers[family](config)})
-    except UnsplittableError as error:
-        _fail(str(error))
+        return validate(Spec, {"topology": {"cp": 1}, **read_sections(config, all_towers=all_towers)})
     except KeyError as error:
         _fail(f"has a config.json without {error}. Mend it, or {_BY_HAND}.")
-    except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
         _fail(f"has a config.json with unusable sizes ({str(error).splitlines()[0]}). Mend it, or {_BY_HAND}.")
+
+
+def assumptions(config: Config) -> list[str]:
+    """What `describe` took for granted about a model that no family describes, as sentences."""
+    config = with_whole_numbers(config)
+    name, text = str(config.get("model_type")), config.get("text_config") or config
+    family = FAMILIES.get(name)
+    whole = [] if family and family.towers else [key for key in _TOWER_CONFIGS if config.get(key)]
+    notes = [f"Its {key.removesuffix('_config')} tower runs whole on each rank, and is not counted." for key in whole]
+    if (family is None or family.open) and (
+        own := str(text.get("model_type", family and family.decoder))
+    ) not in FAMILIES:
+        notes = [f"No family describes the type {own}.", *assumed_decoder(text)[1], *notes]
+    return notes
+
+
+def with_whole_numbers(value: Any, key: str = "") -> Any:
+    """A config in which a size that was saved as "4096" or 4096.0 is 4096."""
+    if isinstance(value, Mapping):
+        return {name: with_whole_numbers(item, str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [with_whole_numbers(item, key) for item in value]
+    if isinstance(value, str) and not key.endswith(("type", "name", "version")) and _WHOLE.fullmatch(value):
+        return int(value.partition(".")[0])
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _check_layers(config: Config) -> None:
@@ -66,9 +101,12 @@ def _check_layers(config: Config) -> None:
                 _fail(f"has a config.json with {value:,} for {key}. The limit is {_MAX_LAYERS:,} layers.")
 
 
-def fill_from_config(spec: Spec, config: Config) -> Spec:
-    """The spec with the model's entries. What was typed adds choices, and must agree on the facts."""
-    model = describe(config)
+def fill_from_config(spec: Spec, config: Config, *, loaded: bool = False) -> Spec:
+    """The spec with the model's entries. What was typed adds choices, and must agree on the facts.
+
+    loaded: it is the config of a model in memory, which so has all the towers that the config lists.
+    """
+    model = describe(config, all_towers=loaded or len(spec.sequences) > 1)
     problems = [
         Problem(("sequences", name), f"is not a sequence of the model. {suggest(name, model.sequences)}")
         for name in spec.sequences

@@ -1,6 +1,6 @@
-"""What a transformers config.json says about a model's sequences, attention and arguments.
+"""Readers of what a transformers config.json says about a model's sequences, attention and arguments.
 
-A family is one entry of FAMILIES: a function from the config to those sections of a spec.
+hf_families.py says which reader serves which model type.
 """
 
 from collections import ChainMap
@@ -11,11 +11,15 @@ from typing import Any
 Config = Mapping[str, Any]
 Entry = dict[str, Any]
 Sections = dict[str, dict[str, Entry]]
+Reader = Callable[[Config], Sections]
 
-FULL, WINDOW, MIXER = "full_attention", "sliding_attention", "linear_attention"
+FULL, WINDOW, CHUNK, MIXER = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
+MIXERS = (MIXER, "conv", "mamba", "recurrent")
+"""The layer types that mix tokens by a recurrence or a convolution."""
+_NO_MIXING = ("mlp", "moe")
 
 
-def _head_sizes(config: Config) -> Entry:
+def head_sizes(config: Config) -> Entry:
     heads = config["num_attention_heads"]
     return {
         "heads": heads,
@@ -30,70 +34,120 @@ def _by_token(sequence: str, *names: str) -> dict[str, Entry]:
 
 @dataclass(frozen=True)
 class Decoder:
-    """A decoder-only text model. Its layers are `decoder`, or `decoder` and `decoder_window` where both occur.
+    """A model with one stack of text layers. Its first layer type is `name`, and others add `_window` or `_chunk`.
 
-    mixers: the modules that mix tokens in the layers that have no attention.
+    modules: its attention modules. mixers: those that mix tokens in the layers that have no attention.
     defaults: what transformers assumes for keys that a config.json leaves out.
     names: the family's own spelling of a key.
-    layer_type: FULL, WINDOW or MIXER for a layer, where the config has no `layer_types`.
-    adjusted: keys that transformers derives from the others.
+    layer_type: the type of a layer, where the config has no `layer_types`.
+    adjusted: keys that transformers derives from the others. of_full_layers: keys that differ in full attention.
     """
 
-    modules: str = "model.layers.*.self_attn"
+    modules: str | None = "model.layers.*.self_attn"
     mixers: str | None = None
     defaults: Config = field(default_factory=dict)
     names: Mapping[str, str] = field(default_factory=dict)
     layer_type: Callable[[Config, int], str] = lambda config, layer: FULL
-    sizes: Callable[[Config], Entry] = _head_sizes
+    sizes: Callable[[Config], Entry] = head_sizes
     adjusted: Callable[[Config], Entry] = lambda config: {}
+    of_full_layers: Callable[[Config], Entry] = lambda config: {}
+    name: str = "decoder"
 
     def __call__(self, given: Config) -> Sections:
         renamed = {key: given[own] for key, own in self.names.items() if own in given}
         config = ChainMap(dict(given), renamed, dict(self.defaults))
         config = config.new_child(self.adjusted(config))
-        causal = config.get("is_causal") in (True, None)
-        shapes = self.sizes(config) | {"sequence": "text", "mask": "causal" if causal else "full"}
+        sizes = self.sizes(config)
+        full_sizes = self.sizes(config.new_child(self.of_full_layers(config)))
         count, listed = config["num_hidden_layers"], config.get("layer_types")
         types = [listed[layer] if listed else self.layer_type(config, layer) for layer in range(count)]
-        size = config.get("sliding_window")
+        causal = config.get("is_causal") in (True, None)
+        window = config.get("sliding_window")
         # A two-sided window of transformers leaves the query's own key out of its count.
-        size = size + 1 if size and not causal else size
-        windows = {
-            str(layer): size if own == WINDOW else None
-            for layer, own in enumerate(types)
-            if own in (FULL, WINDOW) or not self.mixers
-        }
-        kinds = sorted(set(windows.values()), key=lambda window: window or 0)
-        attention = {}
-        for name, window in zip(("decoder", "decoder_window"), kinds, strict=False):
-            layers = [layer for layer, own in windows.items() if own == window]
-            modules = [self.modules.replace("*", layer) for layer in layers] if kinds[1:] else self.modules
-            attention[name] = shapes | {"modules": modules, "layers": len(layers), "window": window}
-        text = {"gather": self.mixers if len(windows) < count else None}
+        limits = {WINDOW: ("window", window + 1 if window and not causal else window)}
+        limits[CHUNK] = ("chunk", config.get("attention_chunk_size"))
+        groups: dict[tuple[str, int], list[int]] = {}
+        for layer, own in enumerate(types):
+            if own not in (*MIXERS, *_NO_MIXING):
+                key, size = limits.get(own, ("", None))
+                groups.setdefault((key, size) if size else ("", 0), []).append(layer)
+        attention: dict[str, Entry] = {}
+        for (key, size), layers in sorted(groups.items()):
+            alone = len(groups) == 1 and self.modules != self.mixers
+            entry = (sizes if key else full_sizes) | {"sequence": "text", "mask": "causal" if causal else "full"}
+            entry |= {"modules": self.modules if alone else _in_layers(self.modules, layers), "layers": len(layers)}
+            attention[f"{self.name}_{key}" if attention else self.name] = entry | ({key: size} if key else {})
+        mixing = [layer for layer, own in enumerate(types) if own in MIXERS]
+        gather = _in_layers(self.mixers, mixing) if self.modules == self.mixers else self.mixers
         tensors = _by_token("text", "input_ids", "labels")
-        return {"sequences": {"text": text}, "attention": attention, "tensors": tensors}
+        return {
+            "sequences": {"text": {"gather": gather if mixing else None}},
+            "attention": attention,
+            "tensors": tensors,
+        }
 
 
-def _qwen_layer(config: Config, layer: int) -> str:
+def _in_layers(pattern: str | None, layers: list[int]) -> list[str] | None:
+    return None if pattern is None else [pattern.replace("*", str(layer)) for layer in layers]
+
+
+def qwen_layer(config: Config, layer: int) -> str:
     return WINDOW if config.get("use_sliding_window") and layer >= config["max_window_layers"] else FULL
 
 
-def _full_every(period: int, other: str, key: str = "") -> Callable[[Config, int], str]:
+def full_every(period: int, other: str, key: str = "") -> Callable[[Config, int], str]:
     """The last layer of each period has full attention. key: where a config may give another period."""
     return lambda config, layer: other if (layer + 1) % (config.get(key) or period) else FULL
 
 
-def _lfm2_layer(config: Config, layer: int) -> str:
+def lfm2_layer(config: Config, layer: int) -> str:
     return FULL if config.get("full_attn_idxs") is None or layer in config["full_attn_idxs"] else MIXER
 
 
-def _gemma3_two_sided(config: Config) -> Entry:
+def gemma3_two_sided(config: Config) -> Entry:
     if not config.get("use_bidirectional_attention"):
         return {}
     return {"is_causal": False, "sliding_window": config["sliding_window"] // 2}
 
 
-def _latent_sizes(config: Config) -> Entry:
+def gemma4_two_sided(config: Config) -> Entry:
+    if config.get("use_bidirectional_attention") != "all":
+        return {}
+    return {"is_causal": False, "sliding_window": config["sliding_window"] // 2}
+
+
+def gemma4_full_layers(config: Config) -> Entry:
+    """A saved config lists them by layer, and a released one under keys of their own."""
+    if listed := config.get("per_layer_config"):
+        return dict(next(iter(listed.values())))
+    kv_heads = config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
+    return {"head_dim": config.get("global_head_dim", 512)} | ({"num_key_value_heads": kv_heads} if kv_heads else {})
+
+
+def llama4_layer(config: Config, layer: int) -> str:
+    listed = config.get("no_rope_layers")
+    has_rope = listed[layer] if listed else (layer + 1) % config.get("no_rope_layer_interval", 4)
+    return CHUNK if has_rope else FULL
+
+
+def smollm3_layer(config: Config, layer: int) -> str:
+    return WINDOW if config.get("use_sliding_window") and llama4_layer(config, layer) == FULL else FULL
+
+
+def nemotron_layers(config: Config) -> Entry:
+    letters = {"M": MIXER, "E": "moe", "*": FULL, "-": "mlp"}
+    types = config.get("layers_block_type") or [letters[letter] for letter in config["hybrid_override_pattern"]]
+    return {"layer_types": types, "num_hidden_layers": len(types)}
+
+
+def modernbert_layers(config: Config) -> Entry:
+    period = config.get("global_attn_every_n_layers", 3)
+    types = [WINDOW if layer % period else FULL for layer in range(config["num_hidden_layers"])]
+    window = config.get("local_attention", 128) // 2
+    return {"is_causal": False, "sliding_window": window, "layer_types": config.get("layer_types") or types}
+
+
+def latent_sizes(config: Config) -> Entry:
     """Keys and values reach attention expanded to all heads."""
     heads, head_dim = config["num_attention_heads"], config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
     return {"heads": heads, "kv_heads": heads, "head_dim": head_dim, "value_dim": config["v_head_dim"]}
@@ -105,11 +159,11 @@ def encoder_layers(modules: str, sequence: str, count: int, heads: int, head_dim
 
 
 def _encoder_sizes(config: Config) -> tuple[int, int, int]:
-    sizes = _head_sizes(config)
+    sizes = head_sizes(config)
     return config["num_hidden_layers"], sizes["heads"], sizes["head_dim"]
 
 
-def _bert(config: Config) -> Sections:
+def read_bert(config: Config) -> Sections:
     name, mask = ("decoder", "causal") if config.get("is_decoder") else ("encoder", "full")
     layers = encoder_layers("bert.encoder.layer.*.attention.self", "text", *_encoder_sizes(config), mask=mask)
     return {"sequences": {"text": {}}, "attention": {name: layers}, "tensors": _by_token("text", "input_ids", "labels")}
@@ -120,7 +174,7 @@ def pair_of(size: Any) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def _vit(config: Config) -> Sections:
+def read_vit(config: Config) -> Sections:
     image, patch = pair_of(config.get("image_size", 224)), pair_of(config.get("patch_size", 16))
     return {
         "sequences": {"vision": {"length": (image[0] // patch[0]) * (image[1] // patch[1]) + 1}},
@@ -128,7 +182,7 @@ def _vit(config: Config) -> Sections:
     }
 
 
-def _t5(config: Config) -> Sections:
+def read_t5(config: Config) -> Sections:
     sizes = config["num_heads"], config["d_kv"]
     encoder = encoder_layers("encoder.block.*.layer.0.SelfAttention", "encoder", config["num_layers"], *sizes)
     tensors = _by_token("encoder", "input_ids")
@@ -146,7 +200,7 @@ def _t5(config: Config) -> Sections:
     }
 
 
-def _whisper(config: Config) -> Sections:
+def read_whisper(config: Config) -> Sections:
     def sizes(part: str) -> tuple[int, int, int]:
         heads = config[f"{part}_attention_heads"]
         return config[f"{part}_layers"], heads, config["d_model"] // heads
@@ -162,50 +216,3 @@ def _whisper(config: Config) -> Sections:
         },
         "tensors": _by_token("text", "decoder_input_ids", "labels"),
     }
-
-
-def _gated_delta(kv_heads: int) -> Decoder:
-    return Decoder(
-        mixers="model.layers.*.linear_attn",
-        defaults={"num_key_value_heads": kv_heads, "head_dim": 256},
-        layer_type=_full_every(4, MIXER, "full_attention_interval"),
-    )
-
-
-_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
-_GEMMA = {"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 4096}
-_GLM = Decoder(defaults={"num_key_value_heads": 2, "head_dim": 128})
-
-FAMILIES: dict[str, Callable[[Config], Sections]] = {
-    "llama": Decoder(),
-    "mistral": Decoder(defaults={"num_key_value_heads": 8, "sliding_window": 4096}, layer_type=lambda *_: WINDOW),
-    "mixtral": Decoder(defaults={"num_key_value_heads": 8}, layer_type=lambda *_: WINDOW),
-    "qwen2": Decoder(defaults=_QWEN, layer_type=_qwen_layer),
-    "qwen3": Decoder(defaults=_QWEN | {"head_dim": 128}, layer_type=_qwen_layer),
-    "glm": _GLM,
-    "glm4": _GLM,
-    "gpt2": Decoder(
-        "transformer.h.*.attn",
-        names={"num_attention_heads": "n_head", "hidden_size": "n_embd", "num_hidden_layers": "n_layer"},
-    ),
-    "gemma2": Decoder(defaults=_GEMMA, layer_type=_full_every(2, WINDOW)),
-    "gemma3_text": Decoder(
-        defaults=_GEMMA, layer_type=_full_every(6, WINDOW, "sliding_window_pattern"), adjusted=_gemma3_two_sided
-    ),
-    "gpt_oss": Decoder(
-        defaults={"num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128}, layer_type=_full_every(2, WINDOW)
-    ),
-    "deepseek_v3": Decoder(
-        defaults={"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}, sizes=_latent_sizes
-    ),
-    "qwen3_next": _gated_delta(kv_heads=2),
-    "qwen3_5_text": _gated_delta(kv_heads=4),
-    "qwen3_5_moe_text": _gated_delta(kv_heads=2),
-    "qwen3_5": lambda config: FAMILIES["qwen3_5_text"](config["text_config"]),
-    "qwen3_5_moe": lambda config: FAMILIES["qwen3_5_moe_text"](config["text_config"]),
-    "lfm2": Decoder(mixers="model.layers.*.conv", defaults={"num_key_value_heads": 8}, layer_type=_lfm2_layer),
-    "bert": _bert,
-    "vit": _vit,
-    "t5": _t5,
-    "whisper": _whisper,
-}

@@ -30,6 +30,7 @@ _Dtype = Literal["bfloat16", "float16", "float32", "float64"]
 _Kernel = Literal["auto", "cpu", "cuda", "cuda-flash", "npu", "blockwise"]
 _Weights = Literal["replicated", "sharded", "external"]
 _Reduction = Literal["token_mean", "sample_mean", "sum"]
+_Hooks = Literal["whole", "local"]
 _Padding = Literal["left", "right"]
 
 Strategy = Annotated[
@@ -140,6 +141,8 @@ class Sequence(Lengths):
     """The modules that see only a shard of it. Code before and after them sees the whole sequence."""
     gather: Patterns | None = None
     """Modules that mix tokens outside attention. The sequence is gathered around each, a document at a time."""
+    local: Patterns | None = None
+    """Modules that treat each token alone, on the caller's word. They get plain tensors of the rank's tokens."""
 
 
 class Attention(Section):
@@ -200,6 +203,8 @@ class Spec(Section):
     """Sizes the estimates. The real tensors decide at run time."""
     batch: Size | None = None
     """Rows in a batch, for the estimates. Default: 1, or the rows that the documents list."""
+    hooks: Annotated[_Hooks, _choice(_Hooks)] | None = None
+    """What a caller's module hooks are shown: whole tensors, or the rank's tokens. Default: those, with a warning."""
     topology: Topology
     sequences: dict[str, Sequence] = Field(default_factory=dict)
     attention: dict[str, Attention] = Field(default_factory=dict)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from planner.backend import Compiled
-from runtime.adapters.module.tensor_parallel import UnwrapShardHook, projections
+from runtime.adapters.module.match_spec import check_tensor_parallel
 from runtime.comm.dtensor import axes_within, holds_dtensors, is_dtensor
 from runtime.comm.mesh import started
 from runtime.parallel import fsdp, meta_init, tensor_parallel
@@ -19,11 +19,11 @@ def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[
     pretrained: the transformers model in it, or None.
     """
     topology, parallel_dims = compiled.spec.topology, started(compiled)
-    sharded, styles, passages = topology.weights == "sharded", {}, []
+    sharded, styles = topology.weights == "sharded", {}
     if sharded:
         fsdp.check_shardable(model)
     if topology.tp > 1 and pretrained is None:
-        passages = projections(model)
+        check_tensor_parallel(model)
     elif topology.tp > 1 and not any(is_dtensor(p) and axes_within(p, parallel_dims.tp) for p in model.parameters()):
         if holds_dtensors(model):
             raise ValueError("The model is sharded already, so its TP plan comes too late. Call runtime.apply first.")
@@ -36,8 +36,6 @@ def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[
         head = None if pretrained is None else pretrained.get_output_embeddings()
         if head is not None and holds_dtensors(head):
             tensor_parallel.PadEmptyInput(head)
-        for module in passages:
-            UnwrapShardHook(module)
         if sharded:
             fsdp.shard(parallel_dims, model, pretrained)
             if model is pretrained and all(parameter.is_meta for parameter in model.parameters()):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
@@ -24,18 +23,20 @@ def without_cp(model: nn.Module) -> Iterator[None]:
             f"This {type(model).__name__} was not wrapped by runtime.apply, so there is nothing to turn off. "
             "A model that calls runtime.attention itself takes a plan with cp: 1."
         )
-    modules: list[Any] = [module for module in model.modules() if OWN_ATTENTION in vars(module)]
-    modules = [module for module in modules if hasattr(module.config, "_attn_implementation")]
-    switched = [module.config._attn_implementation for module in modules]
+    switched = [
+        (module.config, vars(module)[OWN_ATTENTION]) for module in model.modules() if OWN_ATTENTION in vars(module)
+    ]
+    if switched:
+        from runtime.adapters.hf.internals import implementation_of, set_implementation  # transformers is optional.
+    before = [(config, implementation_of(config)) for config, _ in switched]
     for override in overrides:
         override.off += 1
     try:
-        # A config passes its choice on to its parts, so parents come first.
-        for module in modules:
-            module.config._attn_implementation = vars(module)[OWN_ATTENTION]
+        for config, implementation in switched:
+            set_implementation(config, implementation)
         yield
     finally:
-        for module, implementation in zip(modules, switched, strict=True):
-            module.config._attn_implementation = implementation
+        for config, implementation in before:
+            set_implementation(config, implementation)
         for override in overrides:
             override.off -= 1

@@ -4,7 +4,8 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 from torch import nn
 
@@ -25,8 +26,18 @@ class Override:
     While `off` is above 0, it calls the original.
     """
 
-    def __init__(self, original: Forward, run: Forward) -> None:
-        self.__wrapped__, self.run, self.off = original, run, 0
+    def __init__(self, original: Forward, run: Forward, method: str = "forward") -> None:
+        self._original, self.run, self.method, self.off = original, run, method, 0
+        owner = getattr(original, "__self__", None)
+        self.of_class = owner is not None and getattr(original, "__func__", None) is getattr(type(owner), method, None)
+
+    @property
+    def __wrapped__(self) -> Forward:
+        """The class's method is looked up at each call, since a library may patch the class later."""
+        if not self.of_class:
+            return self._original
+        owner = cast(MethodType, self._original).__self__
+        return MethodType(getattr(type(owner), self.method), owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs) if self.off else self.run(self.__wrapped__, *args, **kwargs)
@@ -34,9 +45,20 @@ class Override:
 
 def override_forward(module: nn.Module, run: Forward, method: str = "forward") -> None:
     """The module lists its overrides, since other libraries may wrap the method again."""
-    override = Override(getattr(module, method), run)
+    override = Override(getattr(module, method), run, method)
     setattr(module, method, override)
     vars(module).setdefault(_OVERRIDES, []).append(override)
+
+
+def remove_overrides(module: nn.Module) -> None:
+    """One that another library has wrapped since cannot be taken out, and is turned off for good."""
+    overrides: list[Override] = vars(module).pop(_OVERRIDES, [])
+    for override in reversed(overrides):
+        override.off += 1
+        if vars(module).get(override.method) is override:
+            del vars(module)[override.method]
+            if not override.of_class:
+                vars(module)[override.method] = override.__wrapped__
 
 
 def overrides_in(model: nn.Module) -> list[Override]:
@@ -44,7 +66,7 @@ def overrides_in(model: nn.Module) -> list[Override]:
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("forward"), Override)
+    return _OVERRIDES in vars(module) or isinstance(vars(module).get("forward"), Override)
 
 
 def by_keyword(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,13 @@ def peek_seed() -> int:
     return seed
 
 
+def generators_of(device: torch.device) -> list[torch.Generator]:
+    """The host's default generator, and the device's where it has one."""
+    if device.type in ("cpu", "meta"):
+        return [torch.default_generator]
+    return [torch.default_generator, torch.get_device_module(device).default_generators[device.index or 0]]
+
+
 @contextmanager
 def stream(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from the stream of `seed` inside.
@@ -34,10 +41,7 @@ def stream(seed: int, device: torch.device) -> Iterator[None]:
     The caller's own stream moves on by one draw if any number was used, so that the next `peek_seed`
     differs. Otherwise it is untouched, and a program without dropout draws what it draws on one device.
     """
-    generators = [torch.default_generator]
-    if device.type not in ("cpu", "meta"):
-        module = torch.get_device_module(device)
-        generators.append(module.default_generators[device.index or 0])
+    generators = generators_of(device)
     outer = [generator.get_state() for generator in generators]
     fresh = [generator.manual_seed(seed).get_state() for generator in generators]
     try:

@@ -1,12 +1,18 @@
-"""The private calls into torch's autograd engine, all in one place."""
+"""The private names of torch that seqplan uses. tests/runtime/base/test_torch_internals.py tries each of them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar, cast
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
+import torch.distributed as dist
+from torch import Tensor, nn
 
-F = TypeVar("F", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 
 def backward_id() -> int:
@@ -33,35 +39,172 @@ def running_node_number() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
-def saved_tensor_hooks() -> list[Callable[..., Any]]:
-    """The pack hooks in force, outermost first. Only the top one can be read, so they are taken off and put back."""
-    engine: Any = torch._C._autograd
-    pairs = []
-    while (pair := engine._top_saved_tensors_default_hooks(True)) is not None:
-        pairs.append(pair)
-        engine._pop_saved_tensors_default_hooks()
-    for pair in reversed(pairs):
-        engine._push_saved_tensors_default_hooks(*pair)
-    return [pack for pack, _ in reversed(pairs)]
+def accumulating_leaf() -> Tensor | None:
+    """The leaf whose `.grad` autograd is writing at this moment, if any."""
+    node: Any = torch._C._current_autograd_node()
+    return cast(Tensor, node.variable) if type(node).__name__ == "AccumulateGrad" else None
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pack and unpack hooks in force."""
+    return cast(Any, torch._C._autograd)._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
 
 
 def subclasses_off() -> AbstractContextManager[None]:
-    """Inside, a tensor subclass acts as a plain tensor."""
+    """Inside, no `__torch_function__` of a tensor subclass is called."""
     context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
     return context
 
 
-def version_witness(x: torch.Tensor) -> torch.Tensor:
-    """A tensor whose `_version` counts the writes to `x`, without keeping its memory."""
-    witness = x.detach()
-    witness.data = x.new_empty(0)
-    return witness
+def wrapper_tensor(
+    cls: type[Subclass],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Subclass:
+    """A tensor of a subclass that has no memory. Native code that asks for its pointer gets an error, and not null."""
+    tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
-def under_compile() -> bool:
-    """Inside a call that torch.compile has wrapped, traced or not."""
+def no_torch_function() -> Any:
+    """The `__torch_function__` of a subclass that only has a `__torch_dispatch__`."""
+    return torch._C._disabled_torch_function_impl
+
+
+def write_count(x: Tensor) -> int:
+    """How often the tensor has been changed in place. Inference tensors keep no count."""
+    return 0 if x.is_inference() else x._version
+
+
+class OpSchema(NamedTuple):
+    """What the dispatcher knows of an ATen op.
+
+    name: without the namespace and overload. arguments: their names. written: those that it changes in place.
+    composite: it is defined in terms of other ops, and reaches `__torch_dispatch__` only in inference mode.
+    """
+
+    namespace: str
+    name: str
+    overload: str
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    composite: bool
+
+
+@cache
+def op_schema(op: Any) -> OpSchema:
+    arguments = op._schema.arguments
+    return OpSchema(
+        op.namespace,
+        op._opname,
+        op._overloadname,
+        tuple(argument.name for argument in arguments),
+        tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write),
+        op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
+    )
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The module's own tables of pre-hooks and of hooks."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._backward_pre_hooks, module._backward_hooks
+
+
+def gradient_hooks(x: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """A tensor's own tables for `register_hook` and `register_post_accumulate_grad_hook`."""
+    return x._backward_hooks or {}, x._post_accumulate_grad_hooks or {}
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """As `named_children`, at a tenth of the cost. A value may be None."""
+    return module._modules
+
+
+CALL_OVERRIDE = "_compiled_call_impl"
+"""The attribute that `Module.__call__` calls in place of `call_with_hooks`, if it is set. `Module.compile` sets it."""
+
+
+def call_with_hooks(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Whether the module is what `torch.compile` returns for one."""
+    return "_orig_mod" in module._modules
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile` returns, or any other as it is."""
+    return module._modules.get("_orig_mod") or module
+
+
+def default_store() -> Any:
+    """The key-value store through which the job's ranks found each other."""
+    return dist.distributed_c10d._get_default_store()
+
+
+_SUSPENDED: ContextVar[Any] = ContextVar("suspended_compiler", default=None)
+
+
+def not_traced(function: Function) -> Function:
+    """As `torch.compiler.disable`, but `call_traced` can go back, and the compiler is not imported for nothing."""
     frames: Any = torch._C._dynamo.eval_frame
-    return frames.get_eval_frame_callback() is not None
+
+    def switching_off(*args: Any, **kwargs: Any) -> Any:
+        # A Python function that is called before this line would be traced.
+        callback = frames.set_eval_frame(None)
+        token = _SUSPENDED.set(callback or _SUSPENDED.get())
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _SUSPENDED.reset(token)
+            frames.set_eval_frame(callback)
+
+    skipped = torch._disable_dynamo(switching_off, recursive=False)  # type: ignore[attr-defined]
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (skipped if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+def call_traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Inside `not_traced`, call a function under the `torch.compile` that was in force outside it, if any."""
+    if (callback := _SUSPENDED.get()) is None:
+        return function(*args, **kwargs)
+    frames: Any = torch._C._dynamo.eval_frame
+    before = frames.set_eval_frame(callback)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        frames.set_eval_frame(before)
+
+
+@contextmanager
+def compiler_stance(stance: Any = "force_eager") -> Iterator[Any]:
+    """Inside, compiled functions run eagerly. Yields the stance from before, which can be passed to go back to it."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    if frames is None or stance is None:
+        yield None
+        return
+    before = frames._set_stance(frames.DynamoStance(stance) if isinstance(stance, str) else stance)
+    try:
+        yield before
+    finally:
+        frames._set_stance(before)
+
+
+def is_flex_attention(function: object) -> bool:
+    """Whether a function that reaches `__torch_function__` is the op behind `flex_attention`."""
+    return type(function).__name__ == "FlexAttentionHOP"
 
 
 def without_dispatch_modes() -> AbstractContextManager[object]:
@@ -70,9 +213,9 @@ def without_dispatch_modes() -> AbstractContextManager[object]:
     return context
 
 
-def outside_the_graph(function: F) -> F:
+def outside_the_graph(function: Function) -> Function:
     """As `torch.compiler.disable`, without importing the compiler before the first call."""
-    return cast(F, torch._compile._disable_dynamo(function))
+    return cast(Function, torch._compile._disable_dynamo(function))
 
 
 def traced(name: str) -> AbstractContextManager[object]:

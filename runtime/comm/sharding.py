@@ -32,15 +32,32 @@ class LayoutCheck:
     check: Callable[[Compiled, str], None] | None = None
 
 
+@dataclass
+class RunningForward:
+    """The binding of the wrapped model whose forward, or its backward, is running under a plan."""
+
+    compiled: Compiled | None = None
+
+
+def _in_force(plan: Plan, sequence: str | None) -> Compiled:
+    """Inside a wrapped model, as in a hook, the tensors follow the layout that `apply` chose for this batch."""
+    compiled = compiled_of(plan)
+    running = compiled.plan_state.get(RunningForward).compiled
+    if running is None or (name := sequence or next(iter(running.spec.sequences))) not in running.shapes:
+        return compiled
+    other_length = name in compiled.shapes and compiled.shape(name).length != running.shape(name).length
+    return compiled if other_length else running
+
+
 def positions(plan: Plan, *, sequence: str | None = None) -> Tensor:
     """The global index of each of this rank's tokens, ascending, as int64 on the CPU."""
-    compiled = compiled_of(plan)
+    compiled = _in_force(plan, sequence)
     return local_positions(compiled, compiled.sequence_name(sequence), torch.device("cpu")).clone()
 
 
 def shard(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Tensor:
     """This rank's tokens of a tensor that holds the whole sequence along `dim`."""
-    compiled = compiled_of(plan)
+    compiled = _in_force(plan, sequence)
     sequence = compiled.sequence_name(sequence)
     dim, length = _dim(x, dim), compiled.shape(sequence).length
     if x.shape[dim] != length:
@@ -54,7 +71,7 @@ def shard(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Te
 
 def gather(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Tensor:
     """The whole sequence along `dim`, in its own order, from each rank's tokens."""
-    compiled = compiled_of(plan)
+    compiled = _in_force(plan, sequence)
     sequence, dim, group = compiled.sequence_name(sequence), _dim(x, dim), parallel_dims_of(compiled).cp
     check_local_tokens(compiled, sequence, "x", x.shape[dim])
     routes, key = compiled.binding_state.get(_ShardingCache).gathers, (sequence, group.index)

@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.base.patching import overrides_in
-from runtime.base.torch_internals import after_backward, backward_id, in_backward
+from runtime.base.torch_internals import after_backward, backward_id, forward_hooks, gradient_hooks, in_backward
 from runtime.comm.bad_step import BackwardGuard, tell_of_failure
 from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
@@ -103,6 +103,18 @@ class Averager:
     def plan_of(model: nn.Module) -> Compiled | None:
         averager: Averager | None = vars(model).get(_ATTRIBUTE)
         return None if averager is None else averager._compiled
+
+    def remove(self) -> None:
+        """Take out every hook, so that gradients stay as backward leaves them."""
+        model = self._model.get()
+        assert model is not None, "the caller holds the model"
+        tables = [table for module in model.modules() for table in forward_hooks(module)]
+        for table in (*tables, *(table for parameter in model.parameters() for table in gradient_hooks(parameter))):
+            for key in [key for key, hook in table.items() if _owner_of(hook) is self]:
+                del table[key]
+        del vars(model)[_ATTRIBUTE]
+        if _owner_of(vars(model).get("no_sync")) is self:
+            del vars(model)["no_sync"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied model has new parameters, which its own averager hooks at the next forward."""
@@ -274,6 +286,10 @@ def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _callable_parts(child)
+
+
+def _owner_of(hook: object) -> object:
+    return getattr(getattr(hook, "func", hook), "__self__", None)
 
 
 def _refuse(reason: str, gradient: Tensor) -> None:

@@ -71,6 +71,9 @@ class TextInputs:
         general = _general_mask(mask) if isinstance(mask, Tensor) and mask.ndim == 4 else None
         real = _real(mask if general is None else None, size)
         starts = _listed_starts(arguments, size)
+        if general is None and mask is not None and mask.dtype != torch.bool:
+            # Some collators number the documents in the mask, from 1.
+            starts |= _changes(mask.cpu().long().numpy(), real)
         if position_ids is None:
             index = np.broadcast_to(np.arange(size[1]), size)
             position_ids = torch.from_numpy(index - np.maximum.accumulate(index * starts, axis=1))
@@ -135,8 +138,8 @@ def _real(mask: Any, size: tuple[int, int]) -> Flags:
     if mask is None:
         return np.ones(size, dtype=bool)
     check_shape("attention_mask", mask, size)
-    if not ((mask == 0) | (mask == 1)).all():
-        raise ValueError("attention_mask holds values other than 0 and 1. Mark packed documents with position_ids.")
+    if ((mask < 0) | (mask != mask.long())).any():
+        raise ValueError("attention_mask holds values other than 0 and 1, which are no numbers of documents either.")
     real: Flags = mask.bool().cpu().numpy()
     return real
 
@@ -158,6 +161,11 @@ def _restarts(positions: NDArray[Any], real: Flags) -> Flags:
         tokens = np.flatnonzero(real[row])
         starts[row, tokens[1:][np.diff(positions[row, tokens]) <= 0]] = True
     return starts
+
+
+def _changes(numbers: NDArray[Any], real: Flags) -> Flags:
+    """A document begins at a real token whose number is not that of the real token before it."""
+    return _restarts(-numbers, real) ^ _restarts(numbers, real) if numbers.max() > 1 else np.zeros_like(real)
 
 
 def _listed_starts(arguments: dict[str, Any], size: tuple[int, int]) -> Flags:

@@ -1,74 +1,114 @@
 """Run a module that mixes tokens outside attention: on the gathered sequence, a document at a time."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from planner.backend import Row
 from runtime.adapters.common.forward_context import Batch
-from runtime.base.rng import peek_seed, stream
-from runtime.comm.mesh import parallel_dims_of
-
-TOKEN_MIXERS = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
-"""torch's own modules that would be wrong on a shard."""
-
-Mixer = Callable[[list[Tensor], Tensor | None], object]
-"""From one document of each input, and its [rows, tokens] mask (False at padding) or None, to its result."""
+from runtime.adapters.common.regions import Args, Kwargs
+from runtime.adapters.sharded.boundary import as_input, distribute, to_whole
+from runtime.adapters.sharded.tensor import split_dim
+from runtime.base.patching import Forward
+from runtime.base.readback import to_device
+from runtime.base.trees import map_tensors, tensors_in
 
 
-def run_gathered(
-    batch: Batch,
-    sequence: str,
-    label: str,
-    mixer: Mixer,
-    inputs: Sequence[Tensor],
-    *,
-    dim: int = 1,
-    batch_dim: int | None = 0,
-    training: bool = True,
-) -> Tensor:
-    """This rank's shard of the result, from its shards of the inputs. Every rank of the group must call it.
+class GatheredModule:
+    """Every rank runs the module on plain whole tensors, which any kernel takes, and keeps its part of the result."""
 
-    label: the module's name, for errors. dim, batch_dim: where the inputs and the result count tokens and rows.
-    """
-    whole = [batch.gather(x, dim, sequence) for x in inputs]
-    rows, group = batch.compiled.shape(sequence).rows, parallel_dims_of(batch.compiled).cp
-    # This is replicated code, so all ranks need the same dropout. A recomputation peeks the same seed again.
-    with stream(group.all_gather([peek_seed()])[0][0], whole[0].device) if training else nullcontext():
-        if len({row.documents for row in rows}) == 1:
-            result = _each_document(label, mixer, whole, rows, dim, batch_dim)
-        elif batch_dim is None:
-            raise ValueError(f"{label} takes no batch dim, but the rows of {sequence} hold different documents.")
-        else:
-            each_row = zip(rows, *(x.split(1, batch_dim) for x in whole), strict=True)
-            parts = [_each_document(label, mixer, own, [row], dim, batch_dim) for row, *own in each_row]
-            result = torch.cat(parts, batch_dim)
-    return batch.shard(result, dim, sequence)
+    def __init__(self, sequence: str) -> None:
+        self.sequence = sequence
 
-
-def _each_document(
-    label: str, mixer: Mixer, whole: list[Tensor], rows: Sequence[Row], dim: int, batch_dim: int | None
-) -> Tensor:
-    """The rows have the same documents."""
-    documents = list(rows[0].documents)
-    masks: Sequence[Tensor | None] = [None] * len(documents)
-    if any(row.padding for row in rows):
-        real = torch.ones(len(rows), sum(documents), dtype=torch.bool)
-        for index, row in enumerate(rows):
-            for start, stop in row.padding:
-                real[index, start:stop] = False
-        count = 1 if batch_dim is None else whole[0].shape[batch_dim]
-        masks = real.to(whole[0].device).expand(count, -1).split(documents, 1)
-    results = []
-    for size, mask, *pieces in zip(documents, masks, *(x.split(documents, dim) for x in whole), strict=True):
-        result = mixer(pieces, mask)
-        if not isinstance(result, Tensor) or result.ndim != pieces[0].ndim or result.shape[dim] != size:
-            found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+    def __call__(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        shards: list[Any] = [x for x in tensors_in((args, kwargs)) if split_dim(x) is not None]
+        label, packed = batch.monitor.where(), batch.is_packed(self.sequence)
+        if packed and not (shards and all(x.placement.size == batch.placement(self.sequence).size for x in shards)):
             raise ValueError(
-                f"{label} returned {found} for an input of shape {list(pieces[0].shape)}. A gathered module must "
-                "return one tensor with as many tokens as it took. Gather around a module that contains it."
+                f"{label} must run on each packed document, but is not given shards of {self.sequence} with the tokens "
+                "in a dim of their own. Gather around a module that contains it, and begin the split before that."
             )
-        results.append(result)
-    return torch.cat(results, dim) if results[1:] else results[0]
+        for x in shards:
+            batch.monitor.traffic[batch.monitor.event("gather")] += x.nbytes
+        copies = {id(x): to_whole(x) for x in tensors_in((args, kwargs))}
+        args, kwargs = map_tensors(lambda x: copies[id(x)], (args, kwargs))
+        with batch.forward.on_plain_tensors():
+            if packed:
+                dims = {id(copies[id(x)]): x.axis for x in shards}
+                result = self._by_document(batch, call, args, kwargs, dims, shards[0])
+            else:
+                result = call(*args, **kwargs)
+
+        def split_again(y: Tensor) -> Tensor:
+            y = as_input(y)  # Its backward may call raw kernels too.
+            alike = shards and y.ndim == shards[0].ndim and y.shape[shards[0].axis] == shards[0].placement.size
+            return distribute(batch, y, shards[0].axis, shards[0].placement) if alike else y
+
+        return map_tensors(split_again, result)
+
+    def _by_document(
+        self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs, dims: dict[int, int], lead: Any
+    ) -> Any:
+        label, rows, dim = batch.monitor.where(), batch.compiled.shape(self.sequence).rows, lead.axis
+        row_dim = None if lead.ndim < 3 else int(dim == 0)
+        if row_dim is None and len({row.documents for row in rows}) > 1:
+            raise ValueError(f"{label} takes no batch dim, but the rows of {self.sequence} hold different documents.")
+
+        def run(row: slice, tokens: slice) -> Any:
+            def piece(x: Tensor) -> Tensor:
+                if id(x) not in dims:
+                    return x
+                x = x.narrow(dims[id(x)], tokens.start, tokens.stop - tokens.start)
+                return x if row_dim is None or x.shape[row_dim] == 1 else x[(slice(None),) * row_dim + (row,)]
+
+            given = map_tensors(piece, kwargs)
+            if "attention_mask" in given:
+                given = given | {"attention_mask": _padding_mask(rows, row, tokens, lead)}
+            result = call(*map_tensors(piece, args), **given)
+            for y in tensors_in(result):
+                if y.ndim != lead.ndim or y.shape[dim] != tokens.stop - tokens.start:
+                    raise ValueError(
+                        f"{label} returned shape {list(y.shape)} for {tokens.stop - tokens.start} tokens in dim {dim}. "
+                        "A gathered module must return as many tokens as it took. Gather around a module that "
+                        "contains it."
+                    )
+            return result
+
+        return by_document(rows, run, dim, row_dim or 0)
+
+
+def by_document(rows: Sequence[Row], run: Callable[[slice, slice], Any], dim: int, row_dim: int) -> Any:
+    """Call `run(rows, tokens)` for each document, and join the results. Rows with the same documents go together."""
+    alike = len({row.documents for row in rows}) == 1
+    results = [
+        _joined([run(slice(None) if alike else slice(index, index + 1), tokens) for tokens in _spans(row)], dim)
+        for index, row in enumerate(rows[:1] if alike else rows)
+    ]
+    return _joined(results, row_dim)
+
+
+def _spans(row: Row) -> Iterator[slice]:
+    start = 0
+    for length in row.documents:
+        yield slice(start, start + length)
+        start += length
+
+
+def _joined(results: list[Any], dim: int) -> Any:
+    if len(results) == 1:
+        return results[0]
+    columns = zip(*map(tensors_in, results), strict=True)
+    return map_tensors(lambda _: torch.cat(next(columns), dim), results[0])
+
+
+def _padding_mask(rows: Sequence[Row], chosen: slice, tokens: slice, like: Tensor) -> Tensor | None:
+    """[rows, tokens], False at the padding, or None where there is none."""
+    if not any(row.padding or row.unseen for row in rows):
+        return None
+    real = torch.ones(len(rows), sum(rows[0].documents), dtype=torch.bool, device="cpu")
+    for index, row in enumerate(rows):
+        for start, stop in (*row.padding, *row.unseen):
+            real[index, start:stop] = False
+    return to_device(real.expand(len(like), -1)[chosen, tokens], like.device)

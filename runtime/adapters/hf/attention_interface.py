@@ -1,95 +1,242 @@
-"""The attention and mask functions through which a transformers model reaches its plan."""
+"""The attention function through which a transformers model reaches its plan."""
 
-import copy
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from planner.backend import Attention, Compiled, Row, Shape
+from runtime.adapters.common.batch_metadata import PACKING_KWARGS
+from runtime.adapters.common.forward_context import CURRENT
+from runtime.adapters.common.found_attention import MaskRule, Tokens, heads_of, plan_call
+from runtime.adapters.common.sdpa import AttentionCall, DenseMask, plan_dense
 from runtime.adapters.hf.context import RUN_KEYWORD, Run
+from runtime.adapters.hf.masks import LazyMask, MaskNote, lazy_mask, note_of
+from runtime.adapters.sharded.boundary import as_input, to_whole
+from runtime.adapters.sharded.placement import Placement
+from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded
 from runtime.base.patching import OWN_ATTENTION
+from runtime.base.readback import to_device
+from runtime.base.torch_internals import not_traced, subclasses_off
 
 # transformers reads meaning into substrings of this name, such as "flash" and "sdpa".
 IMPLEMENTATION = "seqplan"
 
-# Keywords that pass through attention on their way to other parts of a model.
+QUERY_SCALE = "seqplan_query_scale"
+"""A keyword for attention: a function from the queries' positions in their documents to a factor for each."""
+
+# Keywords that pass through attention on their way elsewhere, or that repeat for flash kernels what the mask says.
 _PASSING = frozenset(
-    {"position_ids", "use_cache", "output_hidden_states", "output_router_logits", "return_dict", "token_type_ids"}
+    {
+        *("position_ids", "position_embeddings", "cache_position", "token_type_ids", "use_cache", "return_dict"),
+        *("output_hidden_states", "output_router_logits", "tie_last_hidden_states"),
+        *("logits_to_keep", "num_items_in_batch", "shift_labels"),
+        *("sliding_window", "deterministic", "cu_seqlens", *PACKING_KWARGS),
+    }
 )
 
 
-class MaskNote(NamedTuple):
-    """What the model asked of its mask, to be checked against the plan. overlaid: it added a rule of its own."""
-
-    window: int | None
-    overlaid: bool
-
-
-def switch_attention(model: PreTrainedModel) -> None:
-    """Route the model's attention here. It gets its own config, as other models may share the one it has."""
+def register() -> None:
     AttentionInterface.register(IMPLEMENTATION, _attention)
-    AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        if "config" in vars(module):
-            module.config = copy.deepcopy(module.config, copies)
-            own = getattr(module.config, "_attn_implementation", IMPLEMENTATION)
-            vars(module)[OWN_ATTENTION] = "eager" if own == IMPLEMENTATION else own
-    model.set_attn_implementation(IMPLEMENTATION)
+    AttentionMaskInterface.register(IMPLEMENTATION, lazy_mask)
 
 
-def _mask(*, local_size: int | None = None, use_vmap: bool = False, **sizes: Any) -> MaskNote:
-    return MaskNote(local_size, use_vmap)
-
-
-# The compiler would trace into the planner's numpy, and fail there.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@not_traced
 def _attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: object,
+    attention_mask: object = None,
     *,
     scaling: float | None = None,
     dropout: float = 0.0,
-    sliding_window: int | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    label, run = type(module).__name__, others.pop(RUN_KEYWORD, None)
-    if isinstance(attention_mask, Run):
-        run, attention_mask = attention_mask, None
-    if not isinstance(run, Run):
+    with subclasses_off():
+        run, is_local = _batch_of(module, (query, key, value), attention_mask, others.pop(RUN_KEYWORD, None))
+        mask = None if isinstance(attention_mask, Run) else attention_mask
+        options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
+        options |= {"bias": run.biases.get(module, position_bias), QUERY_SCALE: others.pop(QUERY_SCALE, None)}
+        given = [name for name, option in others.items() if option is not None and option is not False]
+        if unknown := [name for name in given if name not in _PASSING and name not in run.passing]:
+            reason = f"{type(module).__name__} passes {', '.join(unknown)} to attention"
+            if not run.is_lenient or run.monitor.finished:
+                raise ValueError(f"{reason}, which seqplan cannot honour.")
+            # The stack will run again, on the model's own attention code.
+            run.unserved = reason
+            return query.new_zeros(*query.shape[:3], value.shape[3]).transpose(1, 2).contiguous(), None
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        # Without a mask, eager attention hides nothing, whatever the module says of itself.
+        causal = bool(causal) and mask is None and vars(module).get(OWN_ATTENTION) != "eager"
+        call = AttentionCall(query, key, value, causal, DenseMask(), options)
+        out = (_on_local_tensors if is_local else _on_shards)(run, module, call, mask)
+        return out.transpose(1, 2).contiguous(), None
+
+
+def _batch_of(module: nn.Module, operands: tuple[Tensor, ...], mask: object, given: object) -> tuple[Run, bool]:
+    """The batch, and whether the operands are plain tensors of this rank's tokens. Other plain tensors are whole."""
+    shard = next(filter(is_sharded, operands), None)
+    run: object = shard.context if shard is not None else given or (mask if isinstance(mask, Run) else CURRENT.get())
+    if run is None and (note := note_of(mask)) is not None:
+        run = note.batch
+    if not isinstance(run, Run) or module not in run.forward.labels:
+        label = type(module).__name__
         raise ValueError(f"{label} belongs to a context-parallel model, and ran outside it. Call the model itself.")
-    if module not in run.kinds:
-        raise ValueError(f"{label} is not among the attention modules of the plan. Change the model before apply.")
-    if module in run.biases:
-        del others["position_bias"]
-    given = [name for name, option in others.items() if option is not None and option is not False]
-    if unknown := [name for name in given if name not in _PASSING]:
-        raise ValueError(f"{label} passes {', '.join(unknown)} to attention, which seqplan cannot honour.")
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    name = run.kinds[module]
-    layer = run.compiled.spec.attention[name]
-    note = MaskNote(None, False) if attention_mask is None and not causal else attention_mask
-    if not isinstance(note, MaskNote) or note.overlaid:
-        raise ValueError(f"{label} is given a mask of the model's own making, which the plan does not describe.")
-    if name not in run.compiled.masks:
-        # A two-sided window of transformers leaves the query's own key out of its count.
-        window = note.window and note.window + (not causal)
-        fits = window == layer.window and sliding_window in (None, note.window, window)
-        if causal != (layer.mask == "causal") or not fits:
-            raise ValueError(
-                f"{label} asks for is_causal={causal} and a window of {note.window or sliding_window}, but "
-                f"attention.{name} is {layer.mask} with a window of {layer.window}. Change the config before apply."
-            )
-    real = run.key_masks.get(str(layer.kv_sequence))
-    scores = {"bias": run.biases.get(module), "mask": None if real is None else real[:, None, None]}
-    out = run.attention(
-        module, query, key, value, scale=scaling, dropout=dropout, softcap=softcap, sinks=s_aux, **scores
-    )
-    return out.transpose(1, 2), None
+    is_local = shard is None and (given is not None or isinstance(mask, Run) or run.forward.local_depth > 0)
+    return run.latest or run, is_local
+
+
+def _on_local_tensors(run: Run, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
+    """On a rank without tokens the tensors hold a filler, which attention must not see."""
+    q, k, v = call.q, call.k, call.v
+    if run.replicated:
+        return run.attend(module, run.compiled, "", _scaled(run, q, call.options), k, v, **call.options)
+    sequences = run.compiled.sequences_of(run.layer_types[module]) if module in run.layer_types else (run.last,) * 2
+    queries, keys = map(run.placement, sequences)
+    compiled, name, options = _plan(run, module, call, mask, queries, keys)
+    q, k, v = (x if own.count else x[:, :, :0] for x, own in ((q, queries), (k, keys), (v, keys)))
+    out = run.attend(module, compiled, name, _scaled(run, q, options), k, v, **options)
+    return out if queries.count else F.pad(out, (0, 0, 0, call.q.shape[2]))
+
+
+def _on_shards(run: Run, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
+    sequences = run.compiled.sequences_of(run.layer_types[module]) if module in run.layer_types else (run.last,) * 2
+    queries, keys = (_placement(run, x, sequence) for x, sequence in zip((call.q, call.k), sequences, strict=True))
+    if sequences[0] == sequences[1] and queries.size == keys.size:
+        keys = queries
+    compiled, name, options = _plan(run, module, call, mask, queries, keys)
+    q, k, v = call.q, call.k, call.v
+    if (factors := options.pop(QUERY_SCALE)) is not None:
+        positions = run.document_positions() if _is_planned(run, queries) else torch.arange(q.shape[2])[None]
+        q = (q * factors(to_device(positions, q.device))[:, None, :, None]).to(q.dtype)
+    whole = not any(map(is_sharded, (q, k, v)))
+    operands = (as_input(q), as_input(k), as_input(v)) if whole else (q, k, v)
+    out = run.attend_on_shards(module, compiled, name, operands, (queries, keys), options)
+    return to_whole(out) if whole else out
+
+
+def _scaled(run: Run, q: Tensor, options: dict[str, Any]) -> Tensor:
+    factors: Callable[[Tensor], Tensor] | None = options.pop(QUERY_SCALE)
+    if factors is None:
+        return q
+    positions = run.document_positions() if run.replicated else run.held(run.document_positions())
+    return (q * factors(to_device(positions, q.device))[:, None, :, None]).to(q.dtype)
+
+
+def _placement(run: Run, x: Tensor, sequence: str) -> Placement:
+    """The plan's, if the tokens may be those of the sequence, and else the one that the tensor has."""
+    if sequence in run.compiled.shapes and x.shape[2] == run.compiled.shape(sequence).length:
+        return run.placement(sequence)
+    if isinstance(x, ShardedTensor) and x.axis == 2:
+        return x.placement
+    return run.placements(sequence).even(x.shape[2])
+
+
+def _plan(
+    run: Run, module: nn.Module, call: AttentionCall, mask: object, queries: Placement, keys: Placement
+) -> tuple[Compiled, str, dict[str, Any]]:
+    """A layer type of the batch's plan where one says what the model asks for, and else a plan for this call."""
+    note, compiled, options = note_of(mask), run.compiled, dict(call.options)
+    sequence = keys.table.sequence
+    run.warn_of_gathering(queries.table.sequence)
+    sides = [Tokens(each, _planned_shape(run, each)) for each in (queries, keys)]
+    rule = MaskRule(call.causal) if mask is None else note.rule if note else None
+    is_planned = all(_is_planned(run, each) for each in (queries, keys))
+    if module in run.layer_types and is_planned:
+        own = run.layer_types[module]
+        if compiled.spec.sequences[sequence].feeds or (own in compiled.masks and mask is run.masks.get(sequence)):
+            return compiled, own, options
+    if rule is not None:
+        told_by_plan = note is not None and note.is_plain and note.padding is run.masks.get(sequence) and is_planned
+        told_by_plan &= rule.chunk is None or run.skips_padding
+        shape = sides[1].shape if told_by_plan else _keys(run, note, rule, sides[1].shape)
+        is_self = queries is keys
+        if shape is not None and (is_self or rule == MaskRule(False)):
+            if (
+                is_planned
+                and shape.rows == sides[1].shape.rows
+                and (name := _layer_type(run, module, call, rule, sides))
+            ):
+                return compiled, name, options
+            if is_self or not (shape.packed or sides[0].shape.packed):
+                sides[1] = Tokens(keys, shape)
+                heads = heads_of(call.q, call.k, call.v)
+                return *plan_call(compiled, rule, heads, sides[is_self], None if is_self else sides[1]), options
+    return _plan_dense(run, call, note.visible if note else mask, sides)
+
+
+def _plan_dense(
+    run: Run, call: AttentionCall, mask: object, sides: list[Tokens]
+) -> tuple[Compiled, str, dict[str, Any]]:
+    queries, keys = sides
+    if mask is None:
+        size = (1, 1, queries.placement.size, keys.placement.size)
+        mask = torch.ones(size, dtype=torch.bool, device=call.q.device)
+        mask = mask.tril() if call.causal else mask
+    if not isinstance(mask, Tensor) or mask.ndim not in (2, 3, 4):
+        raise ValueError(f"{run.monitor.where()} gives attention a {type(mask).__name__} as its mask. Use a tensor.")
+    mask = mask.built() if isinstance(mask, LazyMask) else mask
+    dense = DenseMask.read(mask[(None,) * (4 - mask.ndim)][..., : keys.placement.size])
+    bias = call.options["bias"]
+    if isinstance(bias, nn.Module) and dense.bias is not None:
+        raise ValueError(f"{run.monitor.where()} has a position bias, and cannot add a mask of other values to it.")
+    bias = dense.bias if bias is None else bias if dense.bias is None else bias + dense.bias
+    # The mask says it all, but for the documents of self-attention, of which the model may know nothing.
+    is_self = queries.placement is keys.placement
+    if not is_self and (queries.shape.packed or keys.shape.packed):
+        run.monitor.mixes("attention")
+    shapes = [_documents_only(side.shape) if is_self else _one_document(side.placement) for side in sides]
+    call = AttentionCall(call.q, call.k, call.v, False, DenseMask(dense.visible, bias), call.options)
+    sides = [Tokens(side.placement, shape) for side, shape in zip(sides, shapes, strict=True)]
+    return plan_dense(run.compiled, MaskRule(False), call, *sides)
+
+
+def _keys(run: Run, note: MaskNote | None, rule: MaskRule, planned: Shape) -> Shape | None:
+    if note is None:
+        return _documents_only(planned)
+    # Chunks begin at the first real token, which a plan knows only of padding that it skips.
+    return note.keys(planned, skips_padding=run.skips_padding or rule.chunk is not None)
+
+
+def _documents_only(shape: Shape) -> Shape:
+    rows = [Row(row.documents) for row in shape.rows]
+    return Shape((rows[0],), shape.batch) if len(set(rows)) == 1 else Shape.of_rows(rows)
+
+
+def _one_document(placement: Placement) -> Shape:
+    return Shape((Row((placement.size,)),))
+
+
+def _is_planned(run: Run, placement: Placement) -> bool:
+    sequence = placement.table.sequence
+    return sequence in run.compiled.shapes and placement is run.placement(sequence)
+
+
+def _planned_shape(run: Run, placement: Placement) -> Shape:
+    if _is_planned(run, placement):
+        return run.compiled.shape(placement.table.sequence)
+    run.monitor.mixes("attention over other tokens")
+    return _one_document(placement)
+
+
+def _layer_type(run: Run, module: nn.Module, call: AttentionCall, rule: MaskRule, sides: list[Tokens]) -> str | None:
+    compiled, heads = run.compiled, heads_of(call.q, call.k, call.v)
+    sequences, tp = tuple(side.placement.table.sequence for side in sides), compiled.spec.topology.tp
+
+    def fits(name: str, layer: Attention) -> bool:
+        sizes = (layer.heads, layer.kv_heads or layer.heads, layer.head_dim, layer.value_dim or layer.head_dim)
+        same_sizes = sizes == (heads.heads * tp, heads.kv_heads * tp, heads.head_dim, heads.value_dim)
+        return same_sizes and MaskRule.of(layer) == rule and compiled.sequences_of(name) == sequences
+
+    if compiled.masks or compiled.batch_size not in (None, len(call.q)):
+        return None
+    names = (run.layer_types[module],) if module in run.layer_types else compiled.spec.attention
+    return next((name for name in names if fits(name, compiled.spec.attention[name])), None)

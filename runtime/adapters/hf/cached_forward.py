@@ -16,10 +16,12 @@ from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import Arguments
 from runtime.attn.decode.kv_cache import KVCache
 from runtime.base.patching import Forward, by_keyword
+from runtime.base.torch_internals import not_traced
 from runtime.comm.mesh import parallel_dims_of
 
 _WHOLE_OUTPUTS = ("output_hidden_states", "output_router_logits")
 _NOT_KEPT = "No cache is kept with labels, or while the model learns. Call model.eval(), and leave out the labels."
+_PATCHED = "No cache is kept by a model with a forward or a loss of its own. Call it inside runtime.without_cp(model)."
 
 
 @dataclass(eq=False)
@@ -31,14 +33,17 @@ class CachedForward:
     @property
     def refusal(self) -> str | None:
         """Why this model can keep no cache, whatever the prompt."""
-        for name, module in self.entry.stacks[-1].gathered.modules.items():
+        for module, name in self.entry.stacks[-1].gathered.items():
             return (
                 f"{name} ({type(module).__name__}) is recurrent, or mixes tokens outside attention, and a sharded KV "
                 "cache cannot keep its state. Pass use_cache=False, or generate inside runtime.without_cp(model)."
             )
         return None
 
+    @not_traced
     def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.entry.is_stock:
+            return without_cache(_PATCHED, original, *args, **kwargs)
         model, arguments = self.entry.module, by_keyword(original, args, kwargs)
         if "past_key_values" in arguments and "cache" not in arguments:
             arguments["cache"] = arguments.pop("past_key_values")

@@ -1,60 +1,72 @@
-"""One forward of a transformers model. It goes down as a keyword, which a recomputation is given again."""
+"""The batch of a transformers model."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from planner.backend import Compiled
 from runtime.adapters.common.batch_metadata import TextInputs
-from runtime.adapters.common.forward_context import Batch
-from runtime.adapters.common.rng_streams import Streams
+from runtime.adapters.common.forward_context import ForwardPass
+from runtime.adapters.common.sdpa import SdpaBatch
+from runtime.adapters.hf.internals import collected_outputs
+from runtime.comm.sharding import local_positions
 
 RUN_KEYWORD = "seqplan_batch"
+"""Under this keyword a layer that is a region gets its batch, since transformers recomputes it past every hook."""
 
-HeadInput = Literal["all", "local", "none"]
 
+class Run(SdpaBatch):
+    """inputs: each sequence's documents and padding. last: the sequence whose result the head reads.
 
-@dataclass(eq=False, kw_only=True)
-class Run(Batch):
-    """last: the sequence whose result the head reads. head_sees: which tokens of it the model's own head gets.
-
-    key_masks: [rows, tokens], for a sequence whose padded positions must be computed too, as the head reads them.
+    masks: each sequence's `attention_mask` as the model is given it. The plan has all that these say.
+    ahead: the base model and the stacks that this batch was read for, until each has been called.
+    skips_padding: no result is read at the padding. replicated: nothing is split, as in a step of generation.
+    wants_whole: the code that calls a stack is to get plain whole tensors. latest: the last stack's own batch.
+    chunked: the head's projection is to make no logits, and to leave its local input in `head_input`.
     biases: the position bias, or None, of each attention module that would build a dense one.
-    handed: the last stack's local results, until the head takes them.
     fuse: for a multimodal model, from the base model's arguments to those with the towers' features put in.
-    extras: arguments for the last stack that are shards already.
-    scope: what lasts from the last stack to the end of the model's forward.
+    extras: further arguments for the last stack. passing: the keywords that came from the caller.
+    unserved: a keyword of an attention call that only the model's own attention code knows.
     """
 
-    inputs: dict[str, TextInputs]
-    last: str
-    head_sees: HeadInput
-    streams: Streams
-    key_masks: dict[str, Tensor] = field(default_factory=dict)
-    biases: dict[nn.Module, nn.Module | None] = field(default_factory=dict)
-    handed: dict[str, tuple[Tensor, ...]] = field(default_factory=dict)
-    fuse: Callable[["Run", dict[str, Any]], dict[str, Any]] | None = None
-    extras: dict[str, Any] = field(default_factory=dict)
-    scope: ExitStack = field(default_factory=ExitStack)
+    replicated = False
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def local(self, x: Tensor, sequence: str) -> Tensor:
-        """The shard of a [rows, tokens, ...] tensor that may be one already. A shard of full length is the whole."""
-        return self.shard(x, 1, sequence) if x.shape[1] == self.compiled.shape(sequence).length else x
+    def __init__(
+        self,
+        forward: ForwardPass,
+        compiled: Compiled,
+        layer_types: Mapping[nn.Module, str],
+        inputs: Mapping[str, TextInputs],
+        last: str,
+    ) -> None:
+        super().__init__(forward, compiled, layer_types)
+        self.inputs, self.last = inputs, last
+        self.masks: dict[str, Tensor] = {}
+        self.ahead: set[nn.Module] = set()
+        self.skips_padding, self.wants_whole, self.chunked, self.is_lenient = True, False, False, False
+        self.latest: Run | None = None
+        self.head_input: Tensor | None = None
+        self.biases: dict[nn.Module, nn.Module | None] = {}
+        self.fuse: Callable[[Run, dict[str, Any]], dict[str, Any]] | None = None
+        self.extras: dict[str, Any] = {}
+        self.passing: set[str] = set()
+        self.unserved: str | None = None
 
-    def check_attended(self, modules: Iterable[nn.Module]) -> None:
-        for module in modules:
-            if module not in self.attended:
-                raise ValueError(
-                    f"{type(module).__name__} did not call the attention of its plan, so it saw only a shard."
-                )
+    def recorded_outputs(self) -> list[list[Any]]:
+        return collected_outputs()
 
-    def whole(self, x: Tensor, sequence: str) -> Tensor:
-        return self.gather(self.local(x, sequence), 1, sequence)
+    def held(self, x: Tensor) -> Tensor:
+        """This rank's tokens of a [rows, tokens] tensor of the last sequence, which has no gradient."""
+        return x.index_select(1, local_positions(self.compiled, self.last, x.device))
 
-    def held(self, x: Tensor, sequence: str) -> Tensor:
-        """The shard without the filler."""
-        return self.without_filler(self.local(x, sequence), 1, sequence)
+    def document_positions(self) -> Tensor:
+        """[rows, tokens], on the host: how far each token of the last sequence is from the start of its document."""
+        starts = torch.from_numpy(self.inputs[self.last].starts)
+        index = torch.arange(starts.shape[1], device="cpu")
+        return index - (index * starts).cummax(1).values
+
+    def result(self, hidden: Tensor) -> Tensor:
+        """What the head gets of the last stack's result."""
+        return hidden

@@ -1,16 +1,17 @@
 """The two kinds of forward in generation: a prompt, split by the plan, and new tokens, which every rank computes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from planner import Plan
+from planner.backend import Compiled
 from runtime.adapters.hf.context import Run
+from runtime.adapters.sharded.boundary import to_whole
 from runtime.attn.decode.kv_cache import KVCache, cache_refusal
-from runtime.comm.mesh import parallel_dims_of
-from runtime.comm.sharding import local_positions
+
+_UNPLANNED = "The model's attention is not that of its plan, so no cache was kept. Use runtime.without_cp(model)."
 
 
 class Filling:
@@ -23,67 +24,56 @@ class Filling:
         self.refusal, self.shards = refusal, list[KVCache]()
 
 
-@dataclass(eq=False, kw_only=True)
 class Prefill(Run):
     """filling: None where no cache is wanted. tail: how many last tokens the head reads, where it reads no others."""
 
-    filling: Filling | None
-    tail: int | None
+    def __init__(self, *args: Any, filling: Filling | None, tail: int | None) -> None:
+        super().__init__(*args)
+        self.filling, self.tail = filling, tail
+        if filling is not None:
+            refusals = (cache_refusal(self.compiled, name) for name in self.layer_types.values())
+            filling.refusal = filling.refusal or next(filter(None, refusals), None)
 
-    def __post_init__(self) -> None:
-        if self.filling is not None:
-            refusals = (cache_refusal(self.compiled, name) for name in self.kinds.values())
-            self.filling.refusal = self.filling.refusal or next(filter(None, refusals), None)
-
-    def attention(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend(
+        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
         # A recomputation must not fill the cache again.
-        if self.filling is not None and self.filling.refusal is None and module not in self.attended:
-            own = (self.without_filler(x, 2, self.last) for x in (k, v))
-            self.filling.shards.append(KVCache(Plan(self.compiled), *own, name=self.kinds[module]))
-        return super().attention(module, q, k, v, **options)
+        if self.filling is not None and self.filling.refusal is None and module not in self.forward.attended:
+            if compiled is self.compiled:
+                self.filling.shards.append(KVCache(Plan(compiled), k, v, name=name))
+            else:
+                self.filling.refusal = _UNPLANNED
+        return super().attend(module, compiled, name, q, k, v, **options)
 
-    def gather(self, x: Tensor, dim: int, sequence: str) -> Tensor:
+    def result(self, hidden: Tensor) -> Tensor:
         """Only the tail, so that no rank ever holds the hidden states of the whole prompt."""
-        length = self.compiled.shape(sequence).length
-        if self.tail is None or self.tail >= length or sequence != self.last:
-            return super().gather(x, dim, sequence)
-        places = local_positions(self.compiled, sequence, torch.device("cpu")) - (length - self.tail)
-        own = (places >= 0).nonzero()[:, 0]
-        tail = x.new_zeros(*x.shape[:dim], self.tail, *x.shape[dim + 1 :])
-        tail.index_copy_(dim, places[own].to(x.device), x.index_select(dim, own.to(x.device)))
-        return parallel_dims_of(self.compiled).cp.all_reduce(tail)
+        return hidden if self.tail is None else to_whole(hidden[:, -self.tail :])
 
 
-@dataclass(eq=False, kw_only=True)
 class Step(Run):
     """shards: the cache of each attention module, in the order in which they run. seen: [rows, all tokens so far]."""
 
-    shards: list[KVCache]
-    seen: Tensor | None
+    replicated = True
 
-    def __post_init__(self) -> None:
+    def __init__(self, *args: Any, shards: list[KVCache], seen: Tensor | None) -> None:
+        super().__init__(*args)
+        self.shards, self.seen, self._past, self._calls = shards, seen, shards[0].length, 0
         if self.compiled.shape(self.last).packed:
             raise ValueError("The position_ids of the new tokens fall or repeat. They must go on from the cache's.")
-        if len(self.shards) != len(self.kinds):
+        if len(shards) != len(self.layer_types):
             raise ValueError(
-                f"The cache has {len(self.shards)} layers and the model {len(self.kinds)}. Make a new one."
+                f"The cache has {len(shards)} layers and the model {len(self.layer_types)}. Make a new one."
             )
-        self.streams = self.streams.replicated()
 
-    def shard(self, x: Tensor, dim: int, sequence: str) -> Tensor:
-        return x
+    def document_positions(self) -> Tensor:
+        return self._past + torch.arange(self.compiled.shape(self.last).length, device="cpu")[None]
 
-    def without_filler(self, x: Tensor, dim: int, sequence: str) -> Tensor:
-        return x
-
-    def gather(self, x: Tensor, dim: int, sequence: str) -> Tensor:
-        return x
-
-    def attention(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend(
+        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
         if options.pop("dropout"):
             raise ValueError(f"{type(module).__name__} has dropout, which a sharded KV cache lacks. Call model.eval().")
-        shard = self.shards[len(self.attended)]
-        self.attended.add(module)
+        shard, self._calls = self.shards[self._calls], self._calls + 1
         options["mask"] = None if self.seen is None else self.seen[:, None, None]
         # The entry has compared the ranks' tokens already.
         return shard._attend(q, k, v, compare=False, **options)

@@ -1,127 +1,45 @@
-"""How each transformers family is split. planner/spec/hf_text.py reads the attention from its config."""
+"""The code behind the names that the table of families, planner/spec/hf_families.py, gives to heads."""
 
 from dataclasses import replace
-from typing import Any
 
-from torch import Tensor
+from planner.backend import Family
+from runtime.adapters.hf.heads import Head, RowHead, SpanHead, TokenHead, TwoHeads
 
-from runtime.adapters.common.batch_metadata import PACKING_KWARGS
-from runtime.adapters.hf.family_schema import Backbone, Family
-from runtime.adapters.hf.heads import Head, RowHead, SpanHead, TokenHead, TwoHeads, capped_projection, projection
-from runtime.adapters.hf.input_shapes import tokens_of_audio, tokens_of_image
-from runtime.adapters.hf.t5_bias import BucketBias
-
-
-def _bert_transform(model: Any, hidden: Tensor) -> Tensor:
-    transformed: Tensor = model.cls.predictions.transform(hidden)
-    return transformed
-
-
-def _t5_scale(model: Any, hidden: Tensor) -> Tensor:
-    scale: float = model.model_dim**-0.5
-    return hidden * scale if model.config.scale_decoder_outputs else hidden
-
-
-_NEXT_TOKEN = TokenHead(shifts=True, vocabulary=projection)
+_NEXT_TOKEN = TokenHead(shifts=True, is_language=True)
+_SAME_TOKEN = TokenHead(is_language=True)
 _TAGGERS: dict[str, Head] = {"ForTokenClassification": TokenHead(), "ForQuestionAnswering": SpanHead()}
 
-
-def _decoder_heads(language: TokenHead = _NEXT_TOKEN) -> dict[str, Head]:
-    classifier = RowHead("last", any_problem=True)
-    return _TAGGERS | {"ForCausalLM": language, "LMHeadModel": language, "ForSequenceClassification": classifier}
-
-
-_DECODER = Family(_decoder_heads())
-_GEMMA = Family(_decoder_heads(replace(_NEXT_TOKEN, vocabulary=capped_projection)))
-_EXPERTS = Family(_decoder_heads(replace(_NEXT_TOKEN, balanced=True)))
-
-_GPT2 = Backbone(
-    layers="h.*",
-    splits=("inputs",),
-    limits={"input_ids": "vocab_size", "token_type_ids": "vocab_size", "position_ids": "n_positions"},
-)
-
-_BERT = Backbone(
-    layers="encoder.layer.*",
-    before=("embeddings",),
-    limits={"input_ids": "vocab_size", "token_type_ids": "type_vocab_size", "position_ids": "max_position_embeddings"},
-    pooler="pooler",
-)
-_MASKED_TOKEN = TokenHead(vocabulary=projection, prepare=_bert_transform)
-_BERT_HEADS: dict[str, Head] = {
-    "ForMaskedLM": _MASKED_TOKEN,
-    "LMHeadModel": replace(_MASKED_TOKEN, shifts=True),
-    "ForSequenceClassification": RowHead("first", any_problem=True),
-    "ForNextSentencePrediction": RowHead("first", classes=2),
-    "ForMultipleChoice": RowHead("first", choices=True),
-    "ForPreTraining": TwoHeads(
-        replace(_MASKED_TOKEN, field="prediction_logits"),
-        RowHead("first", classes=2, labels=("next_sentence_label",), field="seq_relationship_logits"),
-    ),
+# For each set of heads, its heads by the end of the class name.
+_HEADS: dict[str, dict[str, Head]] = {
+    "decoder": _TAGGERS
+    | dict.fromkeys(("ForCausalLM", "LMHeadModel"), _NEXT_TOKEN)
+    | {"ForSequenceClassification": RowHead("last", any_problem=True)},
+    "bert": _TAGGERS
+    | {
+        "ForMaskedLM": _SAME_TOKEN,
+        "LMHeadModel": _NEXT_TOKEN,
+        "ForSequenceClassification": RowHead("first", any_problem=True),
+        "ForNextSentencePrediction": RowHead("first", classes=2),
+        "ForMultipleChoice": RowHead("first", choices=True),
+        "ForPreTraining": TwoHeads(
+            replace(_SAME_TOKEN, field="prediction_logits"),
+            RowHead("first", classes=2, labels=("next_sentence_label",), field="seq_relationship_logits"),
+        ),
+    },
+    "modernbert": _TAGGERS
+    | {"ForMaskedLM": _SAME_TOKEN, "ForSequenceClassification": RowHead("any", any_problem=True)},
+    "vit": {"ForImageClassification": RowHead("first", any_problem=True)},
+    "t5": _TAGGERS
+    | {"ForConditionalGeneration": _SAME_TOKEN, "ForSequenceClassification": RowHead("any", any_problem=True)},
+    "whisper": {"ForConditionalGeneration": _SAME_TOKEN, "ForAudioClassification": RowHead("any")},
+    "multimodal": {"ForConditionalGeneration": _NEXT_TOKEN},
+    "qwen2_audio": {"ForConditionalGeneration": replace(_NEXT_TOKEN, skips_padding=True)},
 }
 
-_VIT = Backbone(
-    "vision",
-    splits=("layers",),
-    before=("embeddings",),
-    arguments=("pixel_values", "attention_mask"),
-    unread=("bool_masked_pos", "interpolate_pos_encoding"),
-    tokens=tokens_of_image,
-    pooler="pooler",
-)
 
-_T5_ENCODER = Backbone(
-    "encoder",
-    "encoder",
-    "block.*",
-    splits=("inputs",),
-    arguments=("input_ids", "inputs_embeds", *PACKING_KWARGS),
-    bias=BucketBias,
-)
-_T5_DECODER = replace(
-    _T5_ENCODER,
-    sequence="text",
-    module="decoder",
-    arguments=("input_ids", "inputs_embeds", "attention_mask", "encoder_attention_mask"),
-    memory="encoder",
-)
-_T5_HEADS: dict[str, Head] = {
-    "ForConditionalGeneration": TokenHead(vocabulary=projection, prepare=_t5_scale),
-    "ForSequenceClassification": RowHead("any", any_problem=True),
-}
-
-# Both begin at their layers, since all ranks must drop the same ones.
-_WHISPER_ENCODER = Backbone(
-    "audio",
-    "encoder",
-    splits=("layers",),
-    before=("conv1", "conv2", "embed_positions"),
-    arguments=("input_features",),
-    unread=("attention_mask",),
-    tokens=tokens_of_audio,
-)
-_WHISPER_DECODER = Backbone(
-    "text",
-    "decoder",
-    splits=("layers",),
-    before=("embed_tokens", "embed_positions"),
-    arguments=("input_ids", "inputs_embeds", "attention_mask", "position_ids"),
-    limits={"input_ids": "vocab_size", "position_ids": "max_target_positions"},
-    memory="audio",
-)
-
-FAMILIES: dict[str, Family] = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "glm", "glm4"), _DECODER),
-    **dict.fromkeys(("deepseek_v3", "qwen3_5_text", "lfm2"), _DECODER),
-    **dict.fromkeys(("gemma2", "gemma3_text"), _GEMMA),
-    **dict.fromkeys(("mixtral", "gpt_oss", "qwen3_next", "qwen3_5_moe_text"), _EXPERTS),
-    "gpt2": Family(_decoder_heads(), (_GPT2,), "transformer"),
-    "bert": Family(_TAGGERS | _BERT_HEADS, (_BERT,), "bert"),
-    "vit": Family({"ForImageClassification": RowHead("first", any_problem=True)}, (_VIT,), "vit"),
-    "t5": Family(_TAGGERS | _T5_HEADS, (_T5_ENCODER, _T5_DECODER), ""),
-    "whisper": Family(
-        {"ForConditionalGeneration": TokenHead(vocabulary=projection), "ForAudioClassification": RowHead("any")},
-        (_WHISPER_ENCODER, _WHISPER_DECODER),
-        numpy_draws="apply_spec_augment",
-    ),
-}
+def head_of(family: Family, class_name: str) -> Head | None:
+    """The head of one of the family's own classes, with what the family does to its logits and its loss."""
+    head = next((head for ending, head in _HEADS[family.heads].items() if class_name.endswith(ending)), None)
+    if isinstance(head, TokenHead) and head.is_language:
+        return replace(head, logits=family.logits, balanced=family.balanced)
+    return head

@@ -2,204 +2,300 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from planner.backend import Attention, Compiled, Row, Shape
+from planner.backend import Compiled
 from runtime.adapters.common.batch_metadata import TextInputs, batch_device, device_batch, host_batch
-from runtime.adapters.common.rng_streams import Streams
+from runtime.adapters.common.forward_context import ForwardPass, warn_once
+from runtime.adapters.common.gathered import by_document
+from runtime.adapters.common.stock import has_caller_hooks, has_transformers_forward
+from runtime.adapters.common.wrapper import facts_of
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.context import RUN_KEYWORD, Run
-from runtime.adapters.hf.family_schema import Family
-from runtime.adapters.hf.heads import Head, RowHead, Task, TokenHead
-from runtime.adapters.hf.inputs import Arguments, argument_names, flat_choices, read_sequences, with_decoder_ids
-from runtime.adapters.hf.mixing_probe import refuse_unseen_mixers
+from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.heads import Head, RowHead, Task, TokenHead, leaves_loss_to_model
+from runtime.adapters.hf.inputs import (
+    Arguments,
+    argument_names,
+    flat_choices,
+    read_sequences,
+    read_unknown,
+    with_decoder_ids,
+)
+from runtime.adapters.hf.internals import OWN_LOSS, implementation_of
 from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
-from runtime.adapters.hf.multimodal.towers import SplitTower
-from runtime.base.patching import Forward, by_keyword
+from runtime.adapters.hf.own_loss import OwnLoss, loss_in
+from runtime.adapters.hf.wrapper import PretrainedModel
+from runtime.adapters.sharded.boundary import as_input, to_whole
+from runtime.adapters.sharded.monitor import Event
+from runtime.base.patching import OWN_ATTENTION, Forward, by_keyword
 from runtime.base.readback import to_device
-from runtime.base.rng import draw_seed, stream
-from runtime.comm.collectives import shared_input
+from runtime.base.rng import draw_seed
+from runtime.base.torch_internals import not_traced
+from runtime.base.trees import map_tensors, tensors_in
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
 from runtime.loss.cross_entropy import check_count
-from runtime.parallel.grad_sync import Averager
-from runtime.parallel.weight_sync import Weights
 
-_OPTIONS = (
+_OPTIONS = [
     "use_cache",
     "return_dict",
     "output_hidden_states",
     "output_attentions",
     "output_router_logits",
     "is_causal",
-)
+]
 _COUNT = "num_items_in_batch"
 VARIANT_KEYWORD = "seqplan_variant"
-"""Takes the `forward` of an `CPForward` that serves one call in place of the module's own, with another head or run.
+"""Takes the `forward` of a `CPForward` that serves one call in place of the module's own, with another head or run.
 
 It is not the entry itself, since FSDP2's mixed precision copies each dataclass among a module's arguments.
 """
 
 
 @dataclass(eq=False)
-class Wrapped:
-    """What all the entries of one model share. own_head: its head is unknown, and so may read any position."""
-
-    compiled: Compiled
-    family: Family
-    weights: Weights
-    averager: Averager
-    own_head: bool
-    _general: dict[str, Compiled] = field(default_factory=dict)
-    _probed: set[SplitStack] = field(default_factory=set)
-    _probing: bool = False
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return self.compiled.spec.model_dump_json(exclude={"model"})
-
-    def bind(self, inputs: dict[str, TextInputs], *, unpadded: str | None, towers: dict[str, Shape]) -> Compiled:
-        """unpadded: the sequence, if any, whose padding is left to a mask."""
-        shapes = {name: each.shape() for name, each in inputs.items()} | towers
-        if self._probing:
-            shapes = {name: Shape((Row((1,) * shape.length),)) for name, shape in shapes.items()}
-        if unpadded is not None:
-            shapes[unpadded] = Shape((Row((shapes[unpadded].length,)),), shapes[unpadded].batch)
-        kinds = {name: layer for name, layer in self.compiled.spec.attention.items() if layer.sequence in inputs}
-        for sequence, each in inputs.items():
-            if each.general_mask is not None:
-                return self._with_general_mask(sequence).bind_shapes(shapes, dict.fromkeys(kinds, each.general_mask))
-        if self._probing:
-            return self.compiled.bind_shapes(shapes, {name: np.ones((1, 1), dtype=bool) for name in _general(kinds)})
-        if general := _general(kinds):
-            raise ValueError(f"attention.{general[0]} has `mask: general`, so each batch needs a 4-D attention_mask.")
-        return self.compiled.bind_shapes(shapes)
-
-    def probe(self, stacks: list[SplitStack], arguments: Arguments) -> None:
-        """Try each stack at its first use, and again for as long as it fails."""
-        group = parallel_dims_of(self.compiled).cp
-        for found in stacks:
-            # A stack that does not take token ids can be tried only on the input that it is given.
-            if (
-                found not in self._probed
-                and not self._probing
-                and found.stack.arguments[0] in (*arguments, "input_ids")
-            ):
-                self._probing = True
-                try:
-                    prefix = ".".join(filter(None, (self.family.prefix, found.stack.module)))
-                    refuse_unseen_mixers(found, prefix, arguments, group)
-                finally:
-                    self._probing = False
-                self._probed.add(found)
-
-    def _with_general_mask(self, sequence: str) -> Compiled:
-        """The plan for batches that bring a 4-D mask, which replaces the model's own."""
-        if sequence not in self._general:
-            user_spec, update = self.compiled.user_spec, {"mask": "general", "window": None, "chunk": None}
-            attention = {
-                name: layer.model_copy(update=update if layer.sequence == sequence else {})
-                for name, layer in user_spec.attention.items()
-            }
-            self._general[sequence] = self.compiled.with_spec(user_spec.model_copy(update={"attention": attention}))
-        return self._general[sequence]
-
-
-@dataclass(eq=False)
 class CPForward:
     """A module that a caller may call: the model, its base model or one of its stacks.
 
-    stacks: those that it runs. head: None where it has none. fusion: where it runs towers before them.
+    stacks: those that it runs. head: its family's, if it has one. fusion: where it runs split towers before them.
+    known: a family describes its class, so the whole batch can be read before it runs. Any other module runs as it
+    is, and each stack that it calls reads its own arguments.
     """
 
-    wrapped: Wrapped
+    wrapped: PretrainedModel
     module: Any
     stacks: list[SplitStack]
+    known: bool
     head: Head | None = None
     make_run: Callable[..., Run] = Run
     fusion: Fusion | None = None
 
+    @not_traced
     def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if VARIANT_KEYWORD in kwargs:
             return kwargs.pop(VARIANT_KEYWORD)(original, *args, **kwargs)
-        arguments = by_keyword(original, args, kwargs)
-        if RUN_KEYWORD in arguments:
-            return self._inside(arguments[RUN_KEYWORD], original, arguments)
-        model, head, parallel_dims = self.module, self.head, parallel_dims_of(self.wrapped.compiled)
-        labels = () if head is None else head.labels
+        outer = self.wrapped.running()
+        assert outer is None or isinstance(outer, Run)
+        if outer is not None and self.module in outer.ahead:
+            outer.ahead.remove(self.module)
+            return self._inside(outer, original, by_keyword(original, args, kwargs))
+        if self._is_stack or self.is_stock:
+            arguments = by_keyword(original, args, kwargs)
+            if self.head is None or not leaves_loss_to_model(arguments):
+                return self._read_ahead(outer, original, arguments)
+        return original(*args, **kwargs) if outer is not None else self._as_it_is(original, args, kwargs)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether the code from here to the stacks, and the loss, are still those that the family describes."""
+        parts = (self.module, self.module.base_model)
+        return self.known and OWN_LOSS not in vars(self.module) and all(map(has_transformers_forward, parts))
+
+    @property
+    def _is_stack(self) -> bool:
+        return self.module is self.stacks[0].module
+
+    def _read_ahead(self, outer: Run | None, original: Forward, arguments: Arguments) -> Any:
+        wrapped, model, head = self.wrapped, self.module, self.head
+        parallel_dims, labels = parallel_dims_of(wrapped.compiled), () if head is None else head.labels
         training = model.training and torch.is_grad_enabled()
-        with agreement(parallel_dims, with_replicas=training or any(name in arguments for name in labels)) as agreed:
-            self._check(arguments)
+        with_replicas = training or any(name in arguments for name in labels)
+        if outer is not None:
+            arguments = map_tensors(lambda x: x if x.is_floating_point() else to_whole(x), arguments)
+        with agreement(parallel_dims, with_replicas=with_replicas and outer is None) as agreed:
+            self._check(arguments, is_outermost=outer is None)
             device, host = batch_device(model, arguments), host_batch(arguments)
-            agreed.facts |= _facts(self.wrapped, model, host)
+            agreed.facts |= self._facts(host)
             fused = self.fusion.read(device_batch(arguments, device)) if self.fusion else None
             host, inputs, task = self._read(host, fused)
             agreed.facts["the images and clips"] = towers = fused.shapes if fused else {}
-            last = self.stacks[-1].stack.sequence
-            bind = partial(self.wrapped.bind, inputs, unpadded=last if task.reads_padding else None)
+            skips_padding = not (task.reads_padding or wrapped.state.survey.foreign)
+            bind = partial(wrapped.bind, inputs, skips_padding=skips_padding)
             compiled = bind(towers=towers)
         if self.fusion and fused and self.fusion.needs_blanks(compiled, training=training):
             fused = self.fusion.with_blanks(fused, parallel_dims.dp_cp)
             compiled = bind(towers=fused.shapes)
-        if training:
-            self.wrapped.weights.share()
-        arguments = device_batch({n: x for n, x in (host | arguments).items() if n not in (*labels, _COUNT)}, device)
-        inputs = {name: replace(x, position_ids=to_device(x.position_ids, device)) for name, x in inputs.items()}
-        self.wrapped.probe(self.stacks, arguments)
-        run = self.make_run(
-            compiled,
-            {module: kind for part in self._parts for module, kind in part.kinds.items()},
-            inputs=inputs,
-            last=last,
-            head_sees=task.sees,
-            fuse=partial(self.fusion.embedded, fused) if self.fusion and fused else None,
-            streams=Streams(agreed.seed, parallel_dims.dp_cp.index, device),
-            key_masks={last: to_device(torch.from_numpy(inputs[last].real), device)} if task.reads_padding else {},
-        )
-        given = {name: self._shared(name, x) for name, x in arguments.items()}
-        with run.streams.shared(), _numpy_stream(self.wrapped.family, model):
-            with run.scope:
-                output = self._inside(run, original, given | {"return_dict": True, RUN_KEYWORD: run})
-            if head is not None:
-                output = type(output)(**dict(output) | head.finish(model, run, output, task, host.get(_COUNT)))
-        run.handed.clear()
-        run.extras.clear()
-        self.wrapped.averager.watch_outputs(output)
-        return output if arguments.get("return_dict", model.config.return_dict) else output.to_tuple()
+        given = device_batch({n: x for n, x in (host | arguments).items() if n not in (*labels, _COUNT)}, device)
+        with self._forward_pass(outer, agreed.seed, arguments, device, with_replicas) as forward:
+            run = self._run(forward, compiled, inputs, given, device)
+            run.skips_padding, run.chunked = skips_padding, task.chunked
+            run.fuse = partial(self.fusion.embedded, fused) if self.fusion and fused else None
+            given = map_tensors(as_input, given) if outer is None else given
+            with wrapped.using(run):
+                output = self._inside(run, original, self._for_model(run, given, task))
+                fields = {} if head is None else head.finish(model, run, output, task, host.get(_COUNT))
+                if outer is None:
+                    output = self._whole(run, output, fields)
+                else:
+                    outer.latest = run.latest or run
+                    output = type(output)(**dict(output) | fields) if fields else output
+                    output = map_tensors(to_whole, output) if outer.wants_whole else output
+            run.head_input, run.fuse, run.extras = None, None, {}
+        as_dict = arguments.get("return_dict", model.config.return_dict)
+        return output.to_tuple() if hasattr(output, "to_tuple") and not as_dict else output
 
-    @property
-    def _parts(self) -> list[SplitStack | SplitTower]:
-        return [*self.stacks, *(self.fusion.towers if self.fusion else ())]
+    def _as_it_is(self, original: Forward, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        wrapped, model = self.wrapped, self.module
+        training = model.training and torch.is_grad_enabled()
+        with agreement(parallel_dims_of(wrapped.compiled), with_replicas=training) as agreed:
+            arguments = by_keyword(original, args, kwargs)
+            self._check(arguments, is_outermost=True)
+            agreed.facts |= self._facts(arguments)
+        device = batch_device(model, arguments)
+        args, kwargs = map_tensors(as_input, (args, kwargs))
+        with self._forward_pass(None, agreed.seed, arguments, device, training) as forward:
+            run = Run(forward, wrapped.compiled, wrapped.kinds, {}, self.stacks[-1].stack.sequence)
+            # A subclass's own head may call any kernel.
+            run.wants_whole = not wrapped.is_transformers_class
+            loss = OwnLoss(run, model)
+            with wrapped.using(run), loss.in_force():
+                output = original(*args, **kwargs)
+                loss.check(loss_in(output, had_labels="labels" in arguments), is_stock=wrapped.has_stock_loss())
+                return wrapped.whole_outputs(run, output)
+
+    @contextmanager
+    def _forward_pass(
+        self, outer: Run | None, seed: int, arguments: Arguments, device: torch.device, with_replicas: bool
+    ) -> Iterator[ForwardPass]:
+        if outer is not None:
+            yield outer.forward
+            return
+        training = self.module.training and torch.is_grad_enabled()
+        floats = {name: x for name, x in arguments.items() if not name.endswith(("attention_mask", _COUNT))}
+        with (
+            self.wrapped.forward_pass(seed, floats, device, with_replicas=with_replicas, training=training) as forward,
+            _numpy_stream(self.module),
+        ):
+            yield forward
+
+    def _run(
+        self, forward: ForwardPass, compiled: Compiled, inputs: dict[str, TextInputs], given: Arguments, device: Any
+    ) -> Run:
+        inputs = {name: replace(x, position_ids=to_device(x.position_ids, device)) for name, x in inputs.items()}
+        run = self.make_run(forward, compiled, self.wrapped.kinds, inputs, self.stacks[-1].stack.sequence)
+        run.ahead = {self.module.base_model, *(found.module for found in self.stacks)} - {self.module}
+        run.passing, run.is_lenient = set(given), not self.stacks[-1].known
+        for name, each in inputs.items():
+            if each.general_mask is not None:
+                run.masks[name] = given["attention_mask"]
+            elif each.real.all():
+                run.masks[name] = torch.ones(1, 1, dtype=torch.bool, device=device).expand(each.real.shape)
+            else:
+                run.masks[name] = to_device(torch.from_numpy(each.real), device)
+        return run
+
+    def _for_model(self, run: Run, given: Arguments, task: Task) -> Arguments:
+        if self._is_stack:
+            return given
+        given = {name: x for name, x in given.items() if name not in task.withheld} | {"return_dict": True}
+        takes_mask = len(self.stacks) == 1 and "attention_mask" in self.stacks[0].stack.arguments
+        if takes_mask and getattr(given.get("attention_mask"), "ndim", 2) == 2 and not isinstance(self.head, RowHead):
+            given["attention_mask"] = run.masks[run.last]
+        if isinstance(self.head, TokenHead) and self.head.balanced and run.masks[run.last].ndim == 4:
+            # The model would weigh its own balance loss, which is replaced, by this mask.
+            run.extras["attention_mask"] = given.pop("attention_mask")
+        return given
 
     def _inside(self, run: Run, original: Forward, arguments: Arguments) -> Any:
-        if self.module is self.stacks[0].module:
-            return self.stacks[0].forward(run, original, arguments)
+        if self._is_stack:
+            return self._stack(run, original, arguments)
         if run.fuse and self.fusion and self.module is self.fusion.base:
             arguments = run.fuse(run, arguments)
-        if isinstance(self.head, TokenHead) and self.head.balanced:
-            # The model would weigh its own balance loss, which is replaced, by a mask that may be 4-D.
-            arguments = {name: x for name, x in arguments.items() if name != "attention_mask"}
+        if run.replicated:
+            with run.forward.on_plain_tensors():
+                return original(**arguments)
         return original(**arguments)
 
-    def _check(self, arguments: Arguments) -> None:
+    def _stack(self, run: Run, original: Forward, arguments: Arguments) -> Any:
+        found, wrapped = self.stacks[0], self.wrapped
+        event = wrapped.crossing.get(found) if run.is_packed(found.stack.sequence) else None
+        if event is None:
+            output, event = found.crossing_documents(run, partial(found.forward, run, original, arguments))
+        if run.unserved is not None:
+            warn_once(run.compiled, "attention", f"{run.unserved}, so it runs its own attention on gathered keys.")
+            wrapped.configs.switch_back(wrapped.pretrained)
+            run.unserved = None
+            return self._stack(run, original, arguments)
+        if event is not None:
+            return self._by_document(run, original, arguments, event)
+        if found.known and found.stack.sequence == run.last:
+            output["last_hidden_state"] = run.result(output["last_hidden_state"])
+        return output
+
+    def _by_document(self, run: Run, original: Forward, arguments: Arguments, event: Event) -> Any:
+        """Unknown code that looks across tokens is given one packed document at a time."""
+        found, compiled = self.stacks[0], run.compiled
+        sequence, size = found.stack.sequence, run.inputs[found.stack.sequence].real.shape
+        arguments = found.arguments(run, arguments)
+
+        def piece(name: str, x: Any, rows: slice, tokens: slice) -> Any:
+            if name == "position_ids":
+                return x[..., rows if x.shape[-2] > 1 else slice(None), tokens]
+            return x[rows, tokens].contiguous() if isinstance(x, Tensor) else x
+
+        def of_document(rows: slice, tokens: slice) -> Any:
+            output = self._read_ahead(run, original, {n: piece(n, x, rows, tokens) for n, x in arguments.items()})
+            if any(x.ndim < 3 or x.shape[1] != tokens.stop - tokens.start for x in tensors_in(output)):
+                raise ValueError(f"{refusal}, and returns more than a value for each token. {mend}")
+            return output
+
+        refusal = f"{event.module} mixes tokens outside attention, in {event.op}"
+        mend = "Give each document a row of its own."
+        others = [x for name, x in arguments.items() if name != "position_ids"]
+        by_token = all(
+            isinstance(x, Tensor) and x.shape[:2] == size for x in others if any(True for _ in tensors_in(x))
+        )
+        parallel_dims = parallel_dims_of(compiled)
+        if self.wrapped.family is not None and not self.wrapped.family.mixing:
+            raise ValueError(
+                f"{refusal}, and so across packed documents. Name it in sequences.{sequence}.gather, to run it on "
+                "each alone."
+            )
+        if not by_token or (compiled.spec.topology.weights != "replicated" and parallel_dims.dp > 1):
+            raise ValueError(f"{refusal}, and so across packed documents. {mend}")
+        self.wrapped.crossing[found] = event
+        message = f"{event} may look across packed documents, so the model runs on one document at a time."
+        warn_once(compiled, "documents", message)
+        output = by_document(compiled.shape(sequence).rows, of_document, 1, 0)
+        run.latest = None
+        return output
+
+    def _whole(self, run: Run, output: Any, fields: Arguments) -> Any:
+        """The head's losses are whole already."""
+        if not fields:
+            return self.wrapped.whole_outputs(run, output)
+        losses = {name: fields[name] for name in ("loss", "aux_loss") if name in fields}
+        others = {name: x for name, x in (dict(output) | fields).items() if name not in losses}
+        others = self.wrapped.whole_outputs(run, others)
+        self.wrapped.keep_for_backward(run, list(tensors_in(losses)))
+        return type(output)(**others, **losses)
+
+    def _facts(self, arguments: Arguments) -> dict[str, object]:
+        tensors = {name: x for name, x in sorted(arguments.items()) if isinstance(x, Tensor)}
+        shapes = {name: x.shape for name, x in tensors.items()}
+        return {"the plan": self.wrapped.fingerprint, **facts_of(self.module, arguments), "the shape": shapes}
+
+    def _check(self, arguments: Arguments, *, is_outermost: bool) -> None:
         """Refuse what cannot be honoured."""
         model, label = self.module, f"A context-parallel {type(self.module).__name__}"
-        for config in (model.config, *(stack.module.config for stack in self.stacks)):
-            if (current := config._attn_implementation) != IMPLEMENTATION:
+        if is_outermost:
+            self.wrapped.refresh()
+        for module in (model, *(found.module for found in self.stacks)):
+            if OWN_ATTENTION in vars(module) and (current := implementation_of(module.config)) != IMPLEMENTATION:
                 raise ValueError(f"{label} had its attention switched to {current}, which would see only a shard.")
-        if cache := {"cache", "past_key_values"} & arguments.keys():
-            raise ValueError(f"{label} cannot take {cache.pop()}. Call it inside runtime.without_cp(model).")
+        if cache := [name for name in arguments if name in ("cache", "past_key_values", "cache_params", "mems")]:
+            raise ValueError(f"{label} cannot take {cache[0]}. Call it inside runtime.without_cp(model).")
         if arguments.get("output_attentions", model.config.output_attentions):
             raise ValueError(f"{label} never builds the attention weights. Leave out output_attentions.")
-        known = [*_OPTIONS, *argument_names([each.stack for each in self.stacks])]
-        known += self.fusion.media.arguments if self.fusion else ()
+        if not (is_outermost and self.is_stock):
+            return
+        known = [*_OPTIONS, *argument_names([found.stack for found in self.stacks]), *self.wrapped.media_arguments]
         if self.head is not None:
             known += [*self.head.labels, *self.head.options, _COUNT]
         if unknown := [name for name in arguments if name not in known]:
@@ -208,6 +304,8 @@ class CPForward:
 
     def _read(self, arguments: Arguments, fused: Fused | None) -> tuple[Arguments, dict[str, TextInputs], Task]:
         head, config, stacks = self.head, self.module.config, [each.stack for each in self.stacks]
+        if self._is_stack and not self.stacks[0].known:
+            return arguments, {stacks[0].sequence: read_unknown(arguments)}, Task(reads_padding=True)
         ignore_index = self.wrapped.compiled.spec.loss.ignore_index
         if head is not None and stacks[1:] and stacks[-1].memory:
             source = "labels" if isinstance(head, TokenHead) else "input_ids"
@@ -215,71 +313,18 @@ class CPForward:
         choices = isinstance(head, RowHead) and head.choices
         flat = flat_choices(arguments, stacks[0].arguments) if choices else arguments
         inputs = {stacks[0].sequence: fused.text} if fused else read_sequences(config, stacks, flat)
-        last = inputs[stacks[-1].sequence]
-        if head is not None:
-            return arguments, inputs, head.read(self.module, arguments, last, ignore_index)
-        return (
-            arguments,
-            inputs,
-            Task(reads_padding=self.wrapped.own_head and not (last.real.all() or last.starts.any())),
-        )
-
-    def _shared(self, name: str, value: Any) -> Any:
-        if name == "encoder_outputs":
-            return (self._shared("", value[0]), *value[1:])
-        return shared_input(parallel_dims_of(self.wrapped.compiled).cp, value) if isinstance(value, Tensor) else value
-
-
-@dataclass(eq=False)
-class OwnHead:
-    """A model whose head no family describes. It is replicated code, and each stack that it calls is an entry."""
-
-    wrapped: Wrapped
-    module: nn.Module
-
-    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        model, parallel_dims = self.module, parallel_dims_of(self.wrapped.compiled)
-        training = model.training and torch.is_grad_enabled()
-        with agreement(parallel_dims, with_replicas=training) as agreed:
-            arguments = by_keyword(original, args, kwargs)
-            agreed.facts |= _facts(self.wrapped, model, {n: x for n, x in arguments.items() if isinstance(x, Tensor)})
-            if "labels" in arguments:
-                self._refuse_own_loss()
-        if training:
-            self.wrapped.weights.share()
-        with stream(agreed.seed, next(model.parameters()).device), _numpy_stream(self.wrapped.family, model):
-            output = original(*args, **kwargs)
-        if isinstance(output, dict) and output.get("loss") is not None:
-            self._refuse_own_loss()
-        self.wrapped.averager.watch_outputs(output)
-        return output
-
-    def _refuse_own_loss(self) -> None:
-        compiled, label = self.wrapped.compiled, f"{type(self.module).__name__} computes a loss of its own"
-        if parallel_dims_of(compiled).dp_cp.size > parallel_dims_of(compiled).cp.size:
-            raise ValueError(
-                f"{label}, which cannot be joined over replicas. Compute it from the outputs, or use dp 1."
-            )
-        if compiled.spec.loss != type(compiled.spec.loss)():
-            raise ValueError(f"{label}, which the spec's `loss` cannot change. Remove that section.")
-
-
-def _general(kinds: dict[str, Attention]) -> list[str]:
-    return [name for name, layer in kinds.items() if layer.mask == "general"]
-
-
-def _facts(wrapped: Wrapped, model: nn.Module, arguments: Arguments) -> dict[str, object]:
-    facts = {"the plan": wrapped.fingerprint, **arguments}
-    if "encoder_outputs" in arguments:
-        facts["encoder_outputs"] = arguments["encoder_outputs"][0]
-    facts["the shape"] = {name: x.shape for name, x in sorted(facts.items()) if isinstance(x, Tensor)}
-    return facts | {"training mode": model.training, "grad mode": torch.is_grad_enabled()}
+        if head is None:
+            return arguments, inputs, Task(reads_padding=self.wrapped.running() is not None)
+        task = head.read(self.module, arguments, inputs[stacks[-1].sequence], ignore_index)
+        if task.drops_logits and (self.wrapped.keeps_logits or has_caller_hooks(self.module)):
+            task = replace(task, chunked=False, drops_logits=False)
+        return arguments, inputs, task
 
 
 @contextmanager
-def _numpy_stream(family: Family, model: Any) -> Iterator[None]:
+def _numpy_stream(model: Any) -> Iterator[None]:
     """Seed numpy's generator from torch's, which the ranks share here."""
-    if not (family.numpy_draws and model.training and getattr(model.config, family.numpy_draws, False)):
+    if not (model.training and getattr(model.config, "apply_spec_augment", False)):
         yield
         return
     state = np.random.get_state()

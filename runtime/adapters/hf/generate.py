@@ -11,8 +11,9 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList
 
 from runtime.adapters.hf.cached_forward import CachedForward, without_cache
-from runtime.adapters.hf.forward import CPForward, OwnHead
+from runtime.adapters.hf.forward import CPForward
 from runtime.adapters.hf.heads import TokenHead
+from runtime.adapters.hf.internals import STOPPING_CRITERIA
 from runtime.base.patching import Forward, by_keyword, override_forward
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
@@ -24,32 +25,34 @@ _MEND = "Generate inside runtime.without_cp(model)."
 _ASSISTED = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
 
-def install_generation(entry: CPForward | OwnHead) -> None:
+def install_generation(entry: CPForward) -> None:
     """entry: that of the outermost transformers model, whose forward has been overridden."""
     model: Any = entry.module
     if not isinstance(model, GenerationMixin):
         return
     generation = Generation(entry)
     override_forward(entry.module, generation.generate, "generate")
-    if isinstance(entry, CPForward) and generation.refusal is None:
+    if generation.refusal is None:
         override_forward(entry.module, CachedForward(entry).forward)
-        override_forward(entry.module, generation.stopping_criteria, "_get_stopping_criteria")
+        override_forward(entry.module, generation.stopping_criteria, STOPPING_CRITERIA)
     else:
         override_forward(entry.module, partial(without_cache, f"No cache was kept: the model {generation.refusal}."))
 
 
 @dataclass(eq=False)
 class Generation:
-    entry: CPForward | OwnHead
+    entry: CPForward
 
     @property
     def refusal(self) -> str | None:
         entry, model = self.entry, self.entry.module
         if getattr(model.config, "is_encoder_decoder", False):
             return "is an encoder-decoder, whose cross-attention has no sharded KV cache"
-        if len(entry.wrapped.compiled.spec.sequences) > 1:
+        if len(entry.wrapped.compiled.spec.sequences) > 1 or entry.wrapped.media_arguments:
             return "reads other sequences beside its text, which generation does not split"
-        if not (isinstance(entry, CPForward) and isinstance(entry.head, TokenHead) and entry.head.shifts):
+        if entry.wrapped.family is None or entry.wrapped.family.mixing:
+            return "is of a type whose cache seqplan cannot split"
+        if not (isinstance(entry.head, TokenHead) and entry.head.shifts):
             return "has a head of its own, to which a sharded KV cache cannot be handed"
         return None
 

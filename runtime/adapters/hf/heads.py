@@ -1,21 +1,25 @@
 """The heads of transformers models. The model makes the logits, and the loss is computed here for all ranks.
 
-Its own loss could not serve: it shifts a shard's labels, and takes the mean over one replica.
+Its own loss knows nothing of packed documents, takes the mean over one replica, and needs all the logits at once.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.modeling_utils import slice_logits_to_keep
 
+from planner.backend import Logits
 from runtime.adapters.common.batch_metadata import TextInputs, check_range, check_shape
-from runtime.adapters.hf.context import HeadInput, Run
+from runtime.adapters.common.stock import has_caller_hooks, is_tokenwise
+from runtime.adapters.hf.context import Run
+from runtime.adapters.sharded.boundary import to_local, to_whole
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
+from runtime.base.torch_internals import forward_hooks
 from runtime.comm.mesh import parallel_dims_of
 from runtime.loss import linear_cross_entropy
 from runtime.loss.auxiliary import balance_loss, joined_mean
@@ -28,11 +32,17 @@ Arguments = dict[str, Any]
 
 @dataclass(frozen=True)
 class Task:
-    """What a batch asks of a head. reads_padding: the result depends on the outputs at padded positions."""
+    """What a batch asks of a head. reads_padding: the result depends on the outputs at padded positions.
+
+    chunked: the loss makes the logits a chunk at a time. drops_logits: the output is to have none.
+    withheld: the arguments that the head serves in the model's place.
+    """
 
     targets: tuple[Tensor, ...] = ()
-    sees: HeadInput = "all"
     reads_padding: bool = False
+    chunked: bool = False
+    drops_logits: bool = False
+    withheld: dict[str, Any] = field(default_factory=dict)
 
 
 class Head(Protocol):
@@ -51,26 +61,35 @@ class Head(Protocol):
         """The fields that replace those of the model's output."""
 
 
-def projection(model: Any) -> linear_cross_entropy.Head:
+def leaves_loss_to_model(arguments: Arguments) -> bool:
+    """Labels for the kept logits alone have no place among the tokens, so the model's own loss takes them."""
+    labels, tokens = arguments.get("labels"), arguments.get("input_ids", arguments.get("inputs_embeds"))
+    has_both = isinstance(labels, Tensor) and isinstance(tokens, Tensor)
+    return has_both and _keeps_some(arguments) and labels.shape[1:2] != tokens.shape[1:2]  # type: ignore[union-attr]
+
+
+def _keeps_some(arguments: Arguments) -> bool:
+    kept = arguments.get("logits_to_keep", 0)
+    return isinstance(kept, Tensor) or bool(kept)
+
+
+def can_chunk(model: Any) -> bool:
+    """Whether the projection to the vocabulary may be called on any number of tokens, any number of times."""
+    return all(is_tokenwise(m) and not has_caller_hooks(m) for m in model.get_output_embeddings().modules())
+
+
+def _projection(model: Any) -> linear_cross_entropy.Head:
     head = model.get_output_embeddings()
     if any(map(is_fully_sharded, head.modules())):
         return Projection(*sharded_linear(head))
-    hooked = head._forward_hooks or head._forward_pre_hooks or "forward" in vars(head)
-    return Projection(head.weight, head.bias) if type(head) is nn.Linear and not hooked else head
+    is_plain = type(head) is nn.Linear and not any(forward_hooks(head)) and "forward" not in vars(head)
+    return Projection(head.weight, head.bias) if is_plain else head
 
 
-def capped_projection(model: Any) -> linear_cross_entropy.Head:
-    cap = model.config.final_logit_softcapping
-    return projection(model) if cap is None else partial(_capped, projection(model), cap)
-
-
-def _capped(head: Any, cap: float, hidden: Tensor) -> Tensor:
+def _rescaled(head: Any, factor: float, cap: float | None, hidden: Tensor) -> Tensor:
     logits = F.linear(hidden, head.weight, head.bias) if isinstance(head, Projection) else head(hidden)
-    return torch.tanh(logits / cap) * cap
-
-
-def _unchanged(model: Any, hidden: Tensor) -> Tensor:
-    return hidden
+    logits = logits if factor == 1 else logits * factor
+    return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 @dataclass(frozen=True)
@@ -78,14 +97,13 @@ class TokenHead:
     """A class for each token, made on the shards.
 
     shifts: a token predicts the label of the next. balanced: it adds the balance loss of its experts.
-    vocabulary: from the model to what makes the logits, so that the loss can do without all of them at once.
-    prepare: what the model does to the stack's result before that.
-    skips_padding: a padded token is no target, whatever its label.
+    is_language: its classes are the vocabulary, so its loss does without all the logits at once.
+    logits: what the model does to them after its projection. skips_padding: a padded token is no target.
     """
 
     shifts: bool = False
-    vocabulary: Callable[[Any], linear_cross_entropy.Head] | None = None
-    prepare: Callable[[Any, Tensor], Tensor] = _unchanged
+    is_language: bool = False
+    logits: Logits = field(default_factory=Logits)
     balanced: bool = False
     skips_padding: bool = False
     field: str = "logits"
@@ -104,40 +122,52 @@ class TokenHead:
             padding = torch.from_numpy(~inputs.real).to(labels.device)
             arguments = arguments | {"labels": labels.masked_fill(padding, ignore_index)}
         targets = inputs.targets(arguments, shift=self.shifts, ignore_index=ignore_index, classes=self._classes(model))
-        kept = arguments.get("logits_to_keep", 0)
-        chunked = targets is not None and model.training and self.vocabulary is not None
-        sees: HeadInput = "all" if isinstance(kept, Tensor) or kept else "none" if chunked else "local"
-        return Task(() if targets is None else (targets,), sees)
+        if targets is None:
+            return Task()
+        if _keeps_some(arguments):
+            return Task((targets,), withheld={"logits_to_keep": arguments["logits_to_keep"]})
+        drops_logits = model.training and self.is_language
+        return Task((targets,), chunked=drops_logits and can_chunk(model), drops_logits=drops_logits)
 
     def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
-        logits, (hidden,), loss = output[self.field], run.handed["last_hidden_state"], None
+        logits, loss = output[self.field], None
         if task.targets:
-            with run.streams.own():
-                x, head = logits, None
-                if self.vocabulary is not None and task.sees != "local":
-                    x, head = self.prepare(model, hidden), self.vocabulary(model)
-                x, targets = run.held(x, run.last), run.held(task.targets[0], run.last)
-                classes = self._classes(model)
+            x, head = self.local_input(model, run, logits)
+            with run.on_own_tokens():
+                targets, classes = run.held(task.targets[0]), self._classes(model)
                 loss = global_loss(run.compiled, x, targets, head=head, classes=classes, count=count, sequence=run.last)
-        if task.sees != "all":
-            logits = run.gather(logits, 1, run.last) if task.sees == "local" else None
-        fields = {"loss": loss, self.field: logits}
-        if self.balanced and "router_logits" in run.handed:
-            fields["aux_loss"] = balance = self._balance(model, run, joined=loss is not None)
-            fields["loss"] = None if loss is None else loss + model.router_aux_loss_coef * balance
+        if task.withheld:
+            logits = slice_logits_to_keep(logits, task.withheld["logits_to_keep"])
+        fields = {"loss": loss, self.field: None if task.drops_logits else logits}
+        if self.balanced and output.get("router_logits") and not run.replicated:
+            fields["aux_loss"] = balance = self._balance(model, run, output["router_logits"], joined=loss is not None)
+            weight = getattr(model, "router_aux_loss_coef", None)
+            weight = model.config.get_text_config().router_aux_loss_coef if weight is None else weight
+            fields["loss"] = None if loss is None else loss + weight * balance
         return fields
 
+    def local_input(self, model: Any, run: Run, logits: Tensor) -> tuple[Tensor, linear_cross_entropy.Head]:
+        """This rank's hidden states and what makes logits of them, or else its logits and None."""
+        if run.head_input is None:
+            return run.local(logits, 1, run.last), None
+        config = model.config.get_text_config()
+        multiply, divide, cap = (getattr(config, key) if key else None for key in astuple(self.logits))
+        factor = (1 if multiply is None else multiply) / (divide or 1)
+        head = _projection(model)
+        return run.head_input, head if factor == 1 and cap is None else partial(_rescaled, head, factor, cap)
+
     def _classes(self, model: Any) -> int:
-        text = getattr(model.config, "text_config", model.config)
-        classes: int = model.config.num_labels if self.vocabulary is None else text.vocab_size
+        classes: int = model.config.get_text_config().vocab_size if self.is_language else model.config.num_labels
         return classes
 
-    def _balance(self, model: Any, run: Run, *, joined: bool) -> Tensor:
-        parallel_dims, routers = parallel_dims_of(run.compiled), run.handed["router_logits"]
-        real = run.held(torch.from_numpy(run.inputs[run.last].real), run.last)
+    def _balance(self, model: Any, run: Run, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
+        parallel_dims, real = parallel_dims_of(run.compiled), run.held(torch.from_numpy(run.inputs[run.last].real))
         joined |= model.training and torch.is_grad_enabled()
-        logits = [select_rows(run.held(layer, run.last), real) for layer in routers]
-        return balance_loss(parallel_dims.dp_cp if joined else parallel_dims.cp, logits, model.num_experts_per_tok)
+        flat = run.placement(run.last).tiled(len(real))
+        routers = to_local(run, [x.flatten(0, -2) for x in routers], [(0, flat)] * len(routers))
+        top_k = getattr(model, "num_experts_per_tok", None) or model.config.get_text_config().num_experts_per_tok
+        logits = [select_rows(layer, real.flatten()) for layer in routers]
+        return balance_loss(parallel_dims.dp_cp if joined else parallel_dims.cp, logits, top_k)
 
 
 @dataclass(frozen=True)
@@ -171,7 +201,7 @@ class RowHead:
     def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
         if not task.targets:
             return {}
-        logits, problem = output[self.field], self._problem(model)
+        logits, problem = to_whole(output[self.field]), self._problem(model)
         logits, targets = logits.to(accum_dtype(logits.dtype)), task.targets[0]
         if problem == "single_label_classification":
             losses = _class_losses(logits, targets, run.compiled.spec.loss.ignore_index)
@@ -222,7 +252,7 @@ class SpanHead:
             return {}
         length = output.start_logits.shape[1]
         start, end = (
-            joined_mean(run.compiled, _class_losses(logits, targets.clamp(0, length), length), count)
+            joined_mean(run.compiled, _class_losses(to_whole(logits), targets.clamp(0, length), length), count)
             for logits, targets in zip((output.start_logits, output.end_logits), task.targets, strict=True)
         )
         return {"loss": (start + end) / 2}
@@ -245,10 +275,10 @@ class TwoHeads:
         if "num_items_in_batch" in arguments:
             raise ValueError(f"{type(model).__name__} has two losses, which num_items_in_batch cannot both count.")
         tokens, rows = (head.read(model, arguments, inputs, ignore_index) for head in (self.tokens, self.rows))
-        return Task(tokens.targets + rows.targets, tokens.sees, rows.reads_padding)
+        return replace(tokens, targets=tokens.targets + rows.targets, reads_padding=rows.reads_padding)
 
     def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
-        fields = self.tokens.finish(model, run, output, Task(task.targets[:1], task.sees), count)
+        fields = self.tokens.finish(model, run, output, replace(task, targets=task.targets[:1]), count)
         if task.targets:
             fields["loss"] = (
                 fields["loss"] + self.rows.finish(model, run, output, Task(task.targets[1:]), count)["loss"]

@@ -5,10 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from planner.backend import pair_of
-from runtime.adapters.common.batch_metadata import PACKING_KWARGS
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
-TOKEN_ARGUMENTS = (*PER_TOKEN, "position_ids", *PACKING_KWARGS)
 
 
 def checked(name: str, tensor: object, dims: int) -> Tensor:
@@ -28,8 +26,8 @@ def tokens_of_text(config: Any, arguments: dict[str, Any]) -> Tensor:
 
 def tokens_of_image(config: Any, arguments: dict[str, Any]) -> Tensor:
     """One for each patch, after the class token."""
-    pixels, (high, accum_dtype) = checked("pixel_values", arguments.get("pixel_values"), 4), pair_of(config.patch_size)
-    return pixels.new_empty(len(pixels), (pixels.shape[2] // high) * (pixels.shape[3] // accum_dtype) + 1, 0)
+    pixels, (high, wide) = checked("pixel_values", arguments.get("pixel_values"), 4), pair_of(config.patch_size)
+    return pixels.new_empty(len(pixels), (pixels.shape[2] // high) * (pixels.shape[3] // wide) + 1, 0)
 
 
 def tokens_of_audio(config: Any, arguments: dict[str, Any]) -> Tensor:
@@ -38,3 +36,7 @@ def tokens_of_audio(config: Any, arguments: dict[str, Any]) -> Tensor:
     if features.shape[2] != 2 * length:
         raise ValueError(f"input_features has {features.shape[2]} frames. Pad or cut it to {2 * length}.")
     return features.new_empty(len(features), length, 0)
+
+
+TOKENS_OF = {"text": tokens_of_text, "image": tokens_of_image, "audio": tokens_of_audio}
+"""For what a stack `takes`: from its config and arguments to a tensor that begins with the dims [rows, tokens]."""

@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.adapters.common.batch_metadata import TextInputs, check_range, check_shape
-from runtime.adapters.hf.family_schema import Backbone
-from runtime.adapters.hf.input_shapes import checked
+from planner.backend import Stack
+from runtime.adapters.common.batch_metadata import PACKING_KWARGS, TextInputs, check_range, check_shape
+from runtime.adapters.hf.input_shapes import TOKENS_OF, checked
+from runtime.adapters.hf.masks import LazyMask
+from runtime.base.trees import tensors_in
 
 Arguments = dict[str, Any]
 
 _TABLES = {"input_ids": "the vocabulary", "position_ids": "the model's position table"}
 
 
-def argument_names(stacks: Sequence[Backbone]) -> list[str]:
+def argument_names(stacks: Sequence[Stack]) -> list[str]:
     """What a module that runs these stacks takes for them."""
     names = [_prefix(stack, stacks) + name for stack in stacks for name in (*stack.arguments, *stack.unread)]
     if stacks[-1].memory:
@@ -36,16 +39,17 @@ def with_decoder_ids(config: Any, arguments: Arguments, source: str, ignore_inde
     return arguments | {"decoder_input_ids": ids.masked_fill(ids == ignore_index, config.pad_token_id)}
 
 
-def read_sequences(config: Any, stacks: Sequence[Backbone], arguments: Arguments) -> dict[str, TextInputs]:
+def read_sequences(config: Any, stacks: Sequence[Stack], arguments: Arguments) -> dict[str, TextInputs]:
     inputs = {}
     for stack in stacks:
         prefix = _prefix(stack, stacks)
         own = {name: arguments[prefix + name] for name in stack.arguments if prefix + name in arguments}
+        own = _as_text_arguments(own)
         if stack is not stacks[-1] and "encoder_outputs" in arguments:
             tokens = checked("encoder_outputs[0]", arguments["encoder_outputs"][0], 3)
             inputs[stack.sequence] = TextInputs.read(own, tokens)
             continue
-        tokens = stack.tokens(config, own)
+        tokens = TOKENS_OF[stack.takes](config, own)
         # Positions that are made here go where this tensor is, and are checked on the host.
         inputs[stack.sequence] = read = TextInputs.read(own, tokens.new_empty(*tokens.shape[:2], 0, device="cpu"))
         if "token_type_ids" in own:
@@ -53,7 +57,8 @@ def read_sequences(config: Any, stacks: Sequence[Backbone], arguments: Arguments
         for name, key in stack.limits.items():
             indices = read.position_ids if name == "position_ids" else own.get(name)
             if indices is not None:
-                check_range(prefix + name, indices, getattr(config, key), _TABLES.get(name, "its table"))
+                size = getattr(config, key, None) or getattr(config.get_text_config(), key)
+                check_range(prefix + name, indices, size, _TABLES.get(name, "its table"))
     if (memory := stacks[-1].memory) and "encoder_hidden_states" in arguments:
         states = checked("encoder_hidden_states", arguments["encoder_hidden_states"], 3)
         inputs[memory] = TextInputs.read({"attention_mask": arguments.get("encoder_attention_mask")}, states)
@@ -65,6 +70,31 @@ def read_sequences(config: Any, stacks: Sequence[Backbone], arguments: Arguments
     return inputs
 
 
+def read_unknown(arguments: Arguments) -> TextInputs:
+    """For a stack that no family describes. An argument that does not have its usual shape is the model's business."""
+    name = "inputs_embeds" if "inputs_embeds" in arguments else "input_ids"
+    tokens = checked(name, arguments.get(name), max(getattr(arguments.get(name), "ndim", 2), 2))
+    own = _as_text_arguments({name: arguments[name] for name in (*PACKING_KWARGS, "position_ids") if name in arguments})
+    rows, length = size = tokens.shape[:2]
+    for name, sizes in (("attention_mask", [size]), ("position_ids", [size, (1, length)])):
+        if name in own and getattr(own[name], "shape", None) not in sizes:
+            del own[name]
+    return TextInputs.read(own, torch.empty(rows, length, 0, device="cpu"))
+
+
+def _as_text_arguments(own: Arguments) -> Arguments:
+    """A multimodal model hands its decoder masks that it has made, and positions along several axes."""
+    own = dict(own)
+    mask, positions = own.get("attention_mask"), own.get("position_ids")
+    if isinstance(mask, dict | LazyMask):
+        notes = [each.note for each in tensors_in(mask) if isinstance(each, LazyMask)]
+        own["attention_mask"] = notes[0].padding if notes else None
+    if isinstance(positions, Tensor) and positions.ndim == 3:
+        # Only a leading fourth axis counts tokens, and so can mark documents.
+        own["position_ids"] = positions[0] if len(positions) == 4 else None
+    return {name: x for name, x in own.items() if x is not None}
+
+
 def flat_choices(arguments: Arguments, names: Sequence[str]) -> Arguments:
     """A multiple-choice model runs [rows, choices, tokens] as rows x choices sequences."""
     name, dims = ("inputs_embeds", 4) if "inputs_embeds" in arguments else ("input_ids", 3)
@@ -74,5 +104,5 @@ def flat_choices(arguments: Arguments, names: Sequence[str]) -> Arguments:
     }
 
 
-def _prefix(stack: Backbone, stacks: Sequence[Backbone]) -> str:
+def _prefix(stack: Stack, stacks: Sequence[Stack]) -> str:
     return "decoder_" if stack.memory and stacks[1:] else ""

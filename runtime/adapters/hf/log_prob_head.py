@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from runtime.adapters.common.batch_metadata import TextInputs
 from runtime.adapters.hf.context import Run
 from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
-from runtime.adapters.hf.heads import Arguments, Task, TokenHead
+from runtime.adapters.hf.heads import Arguments, Task, TokenHead, can_chunk
+from runtime.adapters.sharded.boundary import from_local
 from runtime.base.patching import overrides_in
 from runtime.loss.cross_entropy import Count
 from runtime.loss.log_probs import local_log_probs
@@ -26,28 +27,24 @@ class LogProbHead(TokenHead):
         task = super().read(model, arguments, inputs, ignore_index)
         if not task.targets:
             raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
-        return replace(task, sees="none")
+        return Task(task.targets, chunked=can_chunk(model))
 
     def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
-        assert self.vocabulary is not None, "only a language head is turned into this one"
-        (hidden,) = run.handed["last_hidden_state"]
-        with run.streams.own():
+        x, head = self.local_input(model, run, output[self.field])
+        ignore_index = run.compiled.spec.loss.ignore_index
+        with run.on_own_tokens():
+            targets = run.held(task.targets[0])
             own = local_log_probs(
-                run.held(self.prepare(model, hidden), run.last),
-                self.vocabulary(model),
-                run.held(task.targets[0], run.last),
-                ignore_index=run.compiled.spec.loss.ignore_index,
-                temperature=self.temperature,
-                entropy=self.entropy,
+                x, head, targets, ignore_index=ignore_index, temperature=self.temperature, entropy=self.entropy
             )
-        return {self.field: run.gather(own, 1, run.last)}
+        return {self.field: from_local(run, own, 1, run.placement(run.last))}
 
 
 def run_log_probs(model: nn.Module, batch: Arguments, *, temperature: float, entropy: bool) -> Tensor:
     """[rows, tokens, 1 or 2]. The outermost module is called, so that its wrappers and hooks do their work."""
     owners = [getattr(override.run, "__self__", None) for override in overrides_in(model)]
     entry = next((owner for owner in owners if isinstance(owner, CPForward) and owner.head is not None), None)
-    if entry is None or not isinstance(entry.head, TokenHead) or entry.head.vocabulary is None:
+    if entry is None or not isinstance(entry.head, TokenHead) or not (entry.head.is_language and entry.is_stock):
         raise ValueError(
             f"{type(model).__name__} has no language head of transformers' own, so its logits cannot be made in "
             "chunks. Load it as a ...ForCausalLM, or use runtime.log_probs."

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from torch import nn
 
 from planner.backend import Compiled, suggest
-from runtime.adapters.common.gathered import TOKEN_MIXERS
 from runtime.adapters.module.inputs import token_dims
 from runtime.base.patching import matching
+from runtime.comm.dtensor import is_dtensor
 
 
 @dataclass(frozen=True)
 class Structure:
-    """For each module that the spec names: its layer type, or the sequence that it splits or gathers."""
+    """For each module that the spec names: its layer type, or the sequence that it splits, gathers or holds locally."""
 
     kinds: dict[nn.Module, str]
     sharded: dict[nn.Module, str]
     gathered: dict[nn.Module, str]
+    local: dict[nn.Module, str]
 
     @classmethod
     def of(cls, compiled: Compiled, model: nn.Module) -> "Structure":
@@ -27,24 +28,15 @@ class Structure:
             _named(model, "attention.{}.modules", {name: kind.modules for name, kind in spec.attention.items()}),
             _named(model, "sequences.{}.modules", {name: own.modules for name, own in spec.sequences.items()}),
             _named(model, "sequences.{}.gather", {name: own.gather for name, own in spec.sequences.items()}),
+            _named(model, "sequences.{}.local", {name: own.local for name, own in spec.sequences.items()}),
         )
-        structure._check_mixers(compiled, model)
+        structure._check_overlaps(model)
         return structure
 
-    def _check_mixers(self, compiled: Compiled, model: nn.Module) -> None:
+    def _check_overlaps(self, model: nn.Module) -> None:
         gathered = {inner for outer in self.gathered for inner in outer.modules()}
-        everywhere = [name for name, sequence in compiled.spec.sequences.items() if not sequence.modules]
-        inside = dict.fromkeys(model.modules(), everywhere[0]) if everywhere else {}
-        inside |= {inner: sequence for outer, sequence in self.sharded.items() for inner in outer.modules()}
         for name, module in model.named_modules():
-            harmless = isinstance(module, nn.MultiheadAttention) or getattr(module, "kernel_size", None) == (1,)
-            if isinstance(module, TOKEN_MIXERS) and not harmless and module in inside and module not in gathered:
-                raise ValueError(
-                    f"{name} ({type(module).__name__}) mixes tokens outside attention. Name it in "
-                    f"sequences.{inside[module]}.gather, or begin the split after it with "
-                    f"sequences.{inside[module]}.modules."
-                )
-            if module in gathered and (module in self.kinds or module in self.sharded):
+            if module in gathered and (module in self.kinds or module in self.sharded or module in self.local):
                 raise ValueError(f"The spec both splits {name} and gathers around it. Narrow one of the patterns.")
 
 
@@ -94,3 +86,22 @@ def _check_entries(compiled: Compiled, model: nn.Module) -> None:
                 f"`{next(iter(parameters), 'x')}: {{dims: [batch, {name}]}}`, "
                 "or give the sequence `modules` and a `length`."
             )
+
+
+def check_tensor_parallel(model: nn.Module) -> None:
+    """The caller cuts a plain model's weights over `tp`. DTensor takes no shard, so those modules must be regions."""
+    found = False
+    for name, module in model.named_modules():
+        meshes = [p.device_mesh for p in module.parameters(recurse=False) if is_dtensor(p)]
+        if any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes):
+            if type(module).forward not in (nn.Linear.forward, nn.Embedding.forward):
+                raise ValueError(
+                    f"{name} ({type(module).__name__}) is tensor-parallel, which runtime.apply allows only for "
+                    "nn.Linear and nn.Embedding. Leave it whole, or call runtime.attention in the model."
+                )
+            found = True
+    if not found:
+        raise ValueError(
+            f"topology.tp is above 1, but no weight of {type(model).__name__} is cut over it. "
+            'Call parallelize_module(model, runtime.mesh(plan)["tp"], ...) before runtime.apply.'
+        )

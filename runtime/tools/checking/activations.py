@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from runtime.adapters.module.sharded_tensor import local
+from runtime.adapters.sharded.tensor import ShardedTensor, whole
 from runtime.base.torch_internals import subclasses_off
 from runtime.comm.transport import Group
 from runtime.tools.checking.report import on_each_rank
@@ -30,7 +30,8 @@ def recording(model: nn.Module, real: Tensor | None = None) -> Iterator[Activati
         # A shard must show what this rank holds, and not gather the sequence.
         with subclasses_off():
             if (tensor := next((t for t in tensors if t.is_floating_point() and t.ndim > 1), None)) is not None:
-                tensor = local(tensor).detach().clone().to("cpu", torch.float64)
+                own = tensor.local if isinstance(tensor, ShardedTensor) and tensor.axis is not None else whole(tensor)
+                tensor = own.detach().clone().to("cpu", torch.float64)
                 padded = real is not None and tensor.ndim > 2 and tensor.shape[:2] == real.shape
                 found[name].append((tensor[real] if padded else tensor).flatten(end_dim=-2))
 

@@ -21,8 +21,7 @@ def reads_of_a_step(on_device, reduction):
     batch |= {"attention_mask": torch.arange(37) < torch.tensor([[37], [30]]), "num_items_in_batch": torch.tensor(63)}
     counter = DeviceReads()
     batch = {name: counter.on_device(x) if on_device else x for name, x in batch.items()}
-    # The probe compares values, once in a model's life.
-    with meta_as_device(), counter, patch("runtime.adapters.hf.forward.Wrapped.probe"):
+    with meta_as_device(), counter:
         model(**batch).loss.backward()
     assert all(parameter.grad.is_meta for parameter in model.parameters())
     return len(counter.reads)

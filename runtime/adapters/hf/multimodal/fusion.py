@@ -10,12 +10,17 @@ from torch import Tensor
 
 from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.common.batch_metadata import TextInputs, check_shape, runs_of
+from runtime.adapters.common.forward_context import CURRENT
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import read_sequences
+from runtime.adapters.hf.internals import ADD_DEEPSTACK
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, Media, Packed, Tower
 from runtime.adapters.hf.multimodal.towers import SplitTower
-from runtime.comm.sharding import local_positions
+from runtime.adapters.sharded.boundary import from_local
+from runtime.base.patching import Forward, override_forward
+from runtime.comm.collectives import shared_input
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
 
@@ -53,10 +58,14 @@ class Fusion:
     decoder: SplitStack
     towers: list[SplitTower]
 
+    def install(self) -> None:
+        if hasattr(self.decoder.module, ADD_DEEPSTACK):
+            override_forward(self.decoder.module, _add_local_features, ADD_DEEPSTACK)
+
     def read(self, arguments: Arguments) -> Fused:
         """Nothing is sent here, so one rank may raise alone."""
         stack, config, own = self.decoder.stack, self.decoder.module.config, dict(arguments)
-        tokens = stack.tokens(config, own)
+        tokens = tokens_of_text(config, own)
         keys = [key for tower in self.media.towers for key in tower.placeholders]
         for token in (getattr(self.base.config, key) for key in keys if "input_ids" in own):
             if token >= config.vocab_size:
@@ -100,18 +109,21 @@ class Fusion:
         given |= {"position_ids": fused.positions, "use_cache": False}
         if fused.ids is None and not fused.feeds:
             return given
-        with run.streams.own():
-            if fused.ids is None:
-                x = run.shard(given["inputs_embeds"], 1, run.last)
-            else:
-                x = self.decoder.module.get_input_embeddings()(run.shard(fused.ids, 1, run.last))
+        if fused.ids is None:
+            x = given["inputs_embeds"]
+        else:
+            x = self.decoder.module.get_input_embeddings()(run.distribute(fused.ids, 1, run.last))
+        if not fused.feeds:
+            return given | {"inputs_embeds": x}
+        x = run.local(x, 1, run.last)
+        media = {name: shared_input(run.group, y) if isinstance(y, Tensor) else y for name, y in arguments.items()}
         for feed in fused.feeds:
-            rows = feed.split.features(run, feed.packed, feed.placed, feed.blank or arguments, x.device).to(x.dtype)
+            rows = feed.split.features(run, feed.packed, feed.placed, feed.blank or media, x.device).to(x.dtype)
             where = _placeholders(run, fused.text, feed.placed, x)
             x = x.masked_scatter(where[..., None], rows[:, 0])
             if rows.shape[1] > 1:
                 run.extras |= {"visual_pos_masks": where, "deepstack_visual_embeds": list(rows[:, 1:].unbind(1))}
-        return given | {"inputs_embeds": x}
+        return given | {"inputs_embeds": from_local(run, x, 1, run.placement(run.last))}
 
     def _feed(self, split: SplitTower, arguments: Arguments) -> Feed | None:
         tower = split.tower
@@ -155,10 +167,16 @@ def _refuse_general_mask(arguments: Arguments) -> None:
         raise ValueError("Multimodal rotary positions cannot be read from a 4-D attention_mask. Pass position_ids too.")
 
 
+def _add_local_features(original: Forward, hidden: Tensor, where: Tensor, features: Tensor) -> Tensor:
+    """DeepStack's features, and the mask of their placeholders, are this rank's own."""
+    run = CURRENT.get()
+    if not isinstance(run, Run) or where is not run.extras.get("visual_pos_masks"):
+        return original(hidden, where, features)  # type: ignore[no-any-return]
+    return from_local(run, original(run.local(hidden, 1, run.last), where, features), 1, run.placement(run.last))
+
+
 def _placeholders(run: Run, text: TextInputs, placed: Features, embeddings: Tensor) -> Tensor:
-    """[rows, this rank's tokens]. The filler is no placeholder."""
-    held = local_positions(run.compiled, run.last, torch.device("cpu")).numpy()
-    whole, own = np.zeros(text.real.shape, dtype=bool), np.zeros(embeddings.shape[:2], dtype=bool)
+    """[rows, this rank's tokens]."""
+    whole = np.zeros(text.real.shape, dtype=bool)
     whole.flat[placed.placeholder_idx] = True
-    own[:, : len(held)] = whole[:, held]
-    return torch.from_numpy(own).to(embeddings.device)
+    return run.held(torch.from_numpy(whole)).to(embeddings.device)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Ints, Row
-from runtime.adapters.hf.context import RUN_KEYWORD, Run
+from runtime.adapters.hf.context import Run
+from runtime.adapters.sharded.boundary import from_local
+from runtime.base.trees import map_tensors
 
 Arguments = dict[str, Any]
 LayerCall = Callable[[nn.Module, Tensor, Run], Tensor]
-"""Run one layer on [tokens, width]."""
+"""Run one layer on a shard of [tokens, width]."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +84,10 @@ def call_with_mask(layer: nn.Module, x: Tensor, run: Run) -> Tensor:
     return output[0]
 
 
-def call_packed(layer: nn.Module, x: Tensor, run: Run, **tables: Any) -> Tensor:
-    """For layers that take packed tokens. Told of one document, they call attention once."""
+def call_packed(layer: nn.Module, x: Any, run: Run, **tables: Any) -> Tensor:
+    """For layers that take packed tokens. Told of one document, they call attention once. tables: local ones."""
     ends = torch.tensor([0, len(x)], dtype=torch.int32, device="cpu")
-    output: Tensor | tuple[Tensor] = layer(x, cu_seqlens=ends, **tables, **{RUN_KEYWORD: run})
+    placement = run.placement(x.placement.table.sequence)
+    tables = map_tensors(lambda table: from_local(run, table, 0, placement), tables)
+    output: Tensor | tuple[Tensor] = layer(x, cu_seqlens=ends, **tables)
     return output if isinstance(output, Tensor) else output[0]

@@ -1,12 +1,12 @@
 """`apply` keeps the model's face, refuses what it cannot split, and keeps its ranks in step."""
 
 import inspect
+import sys
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 
 import planner
 import runtime
@@ -31,14 +31,6 @@ def test_the_model_keeps_its_identity_keys_and_signature(tmp_path):
     assert "seqplan" not in (tmp_path / "config.json").read_text()
 
 
-def test_a_model_without_the_attention_interface_is_refused_and_left_as_it_was():
-    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=61, hidden_size=16, n_layer=1, n_head=2))
-    before = model.eval()(IDS).logits
-    with pytest.raises(ValueError, match=r"BloomForCausalLM.*bloom"):
-        alone(model)
-    assert torch.equal(model(IDS).logits, before)
-
-
 def test_a_second_apply_is_refused():
     with pytest.raises(ValueError, match="context-parallel already"):
         alone(alone(tiny()))
@@ -56,13 +48,6 @@ def test_attention_switched_away_after_apply_is_refused():
         model(IDS)
 
 
-def test_a_layer_that_bypasses_the_plan_is_refused():
-    model = alone(tiny())
-    model.model.layers[1].self_attn.forward = lambda hidden_states, **others: (hidden_states.cumsum(1), None)
-    with pytest.raises(ValueError, match="did not call the attention of its plan"):
-        model(IDS)
-
-
 def test_an_unknown_attention_argument_is_refused():
     model = alone(tiny())
     hook = lambda _, args, kwargs: (args, kwargs | {"temperature": 2.0})  # noqa: E731
@@ -76,10 +61,9 @@ def test_an_unknown_attention_argument_is_refused():
     [
         ({"output_attentions": True}, "output_attentions"),
         ({"loss_mask": IDS}, "loss_mask"),
-        ({"is_causal": False}, "is_causal"),
         ({"labels": IDS[:, :8]}, r"labels has shape \[1, 8\]"),
         ({"labels": IDS + 100}, "the vocabulary runs from 0 to 60"),
-        ({"attention_mask": torch.tensor([[1] * 8 + [2] * 8])}, "values other than 0 and 1"),
+        ({"attention_mask": torch.tensor([[1] * 8 + [-1] * 8])}, "values other than 0 and 1"),
         ({"cu_seq_lens_q": torch.tensor([0, 5, 12])}, "cu_seq_lens_q ends at 12"),
         ({"labels": IDS, "num_items_in_batch": -1}, "num_items_in_batch is -1"),
     ],
@@ -159,7 +143,7 @@ def test_a_model_without_dropout_leaves_the_callers_random_stream_alone():
 def test_a_transformers_that_is_too_old_is_named():
     model, plan = tiny(), planner.compile({"topology": {"cp": 1}})
     with (
-        patch("runtime.adapters.hf.wrap.transformers.__version__", "5.17.0.dev0"),
-        pytest.warns(UserWarning, match=r"transformers 5\.17\.0\.dev0\. Upgrade to 5\.27"),
+        patch.object(sys.modules["transformers"], "__version__", "5.17.0.dev0"),
+        pytest.raises(ValueError, match=r"needs transformers 5\.27 or later, but 5\.17\.0\.dev0"),
     ):
         runtime.apply(plan, model)

@@ -103,8 +103,6 @@ def test_modules_says_where_the_split_begins(ranks, family, modules, embedded):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ({}, r"model.layers.0.mlp.conv \(Conv1d\) mixes tokens outside attention.*sequences.text.gather"),
-        ({"sequences": {"text": {"gather": "model.layers.0.mlp"}}}, r"model.layers.1.mlp.conv \(Conv1d\) mixes"),
         ({"sequences": {"text": {"gather": "model.layer.*.mlp"}}}, r"has model.layer.\*.mlp, which matches no module"),
         ({"sequences": {"text": {"gather": "model.layers.*"}}}, "names model.layers.0, which holds attention"),
         ({"sequences": {"text": {"modules": "model.layers.0"}}}, r"cannot be split. Use model or model.layers.\*"),
@@ -121,8 +119,8 @@ def test_what_cannot_be_made_right_is_refused_and_the_model_is_left_as_it_was(sp
 
 def test_a_gathered_module_that_changes_the_length_is_refused_by_name():
     model = runtime.apply(gathering("model.layers.*.mlp.conv", cp=1), with_convolutions())
-    with pytest.raises(ValueError, match=r"model.layers.0.mlp.conv \(Conv1d\) returned shape \[2, 32, 3\] for an"):
-        model(**batch_of("llama"))
+    with pytest.raises(ValueError, match=r"model.layers.0.mlp.conv \(Conv1d\) returned shape \[2, 32, 11\] for 9"):
+        model(**batch_of("llama"), position_ids=restarting_positions([[9, 7]]))
 
 
 def adapted_t5():

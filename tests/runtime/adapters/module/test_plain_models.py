@@ -188,7 +188,48 @@ def assigned(block, x):
     return x
 
 
+def zeroed(block, x):
+    x = x.clone()
+    x[:, :3].zero_()
+    return x
+
+
+def stale_view(block, x):
+    y = x.clone()
+    first = y[:, :1]
+    y.mul_(2)
+    return y + first
+
+
+class RunningSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.cumsum(1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.flip(1).cumsum(1).flip(1)
+
+
+class NormalisedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+def written_through_unbind(block, x):
+    x = x.clone()
+    x.detach().unbind(1)[3].zero_()
+    return x
+
+
 ON_EACH_TOKEN = {
+    "a write to some tokens": zeroed,
+    "a backward that reads all tokens": lambda b, x: NormalisedGradient.apply(x),
     "rms": lambda b, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1) + F.rms_norm(x, (WIDTH,)),
     "einsum": lambda b, x: (
         torch.einsum("...i,oi->...o", x, b.mlp[0].weight) + torch.einsum("btc,bt->btc", x, x[..., 0])
@@ -212,6 +253,9 @@ ACROSS_TOKENS = {
     "linear attention": lambda b, x: x @ (x.mT @ x) / 999,
     "experts": experts,
     "assignment": assigned,
+    "a view that a later write changes": stale_view,
+    "a write to a gathered view": written_through_unbind,
+    "autograd function over tokens": lambda b, x: RunningSum.apply(x),
 }
 
 
@@ -290,6 +334,32 @@ def checkpointed_steps(reentrant, inside, text, keep):
 def test_each_recomputation_finds_its_own_batch(ranks, reentrant, inside, keep, text):
     recomputed = ranks(3).run(checkpointed_steps, reentrant, inside, text, keep)
     assert sum(recomputed) == (0 if keep else 2 * HEADS * (13 * 14 + 21 * 11))
+
+
+def offloaded_step(reentrant, nested):
+    def attend(module, *operands):
+        return checkpoint(causal, None, *operands, use_reentrant=False) if nested else causal(module, *operands)
+
+    ids = token_ids(2, 13)
+    with torch.autograd.graph.save_on_cpu():
+        return compare(*pair(Decoder(attend, reentrant=reentrant)), ids, ids)
+
+
+@pytest.mark.parametrize(("reentrant", "nested"), [(None, False), (False, False), (True, False), (False, True)])
+def test_offloaded_and_nested_checkpoints_stay_split(ranks, reentrant, nested):
+    pairs, gathers = zip(*ranks(2).run(offloaded_step, reentrant, nested), strict=True)
+    assert sum(pairs) == 2 * 2 * HEADS * 13 * 7 > max(pairs)
+    assert not any(gathers)
+
+
+def unnamed_convolution_step():
+    ids = token_ids(2, 13)
+    return compare(*pair(Decoder(mixer=CausalConvolution)), ids, ids)[1]
+
+
+def test_a_convolution_that_the_spec_does_not_name_is_gathered_with_a_warning(ranks):
+    for [warning] in ranks(2).run(unnamed_convolution_step):
+        assert "convolution in blocks.0.mixer.convolution (Conv1d)" in warning
 
 
 def packed_step(rows, marker, mixer):

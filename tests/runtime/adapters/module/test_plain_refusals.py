@@ -5,7 +5,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import runtime
 from runtime.base.patching import is_wrapped
@@ -15,7 +14,6 @@ from tests.support.plain_models import (
     WIDTH,
     CausalConvolution,
     Decoder,
-    causal,
     compare,
     pair,
     plan_for,
@@ -26,7 +24,6 @@ IDS = token_ids(2, 12)
 PACKED = torch.tensor([[*range(5), *range(7)]])
 
 AT_APPLY = {
-    r"blocks.0.mixer.convolution \(Conv1d\) mixes tokens.*sequences.text.gather": ({"mixer": CausalConvolution}, {}),
     "attention cannot be found": ({}, {"attention": {}}),
     "No entry of `tensors` has the sequence text": ({}, {"tensors": {}}),
     "tensors.idz is not an argument.*Did you mean ids": ({}, {"tensors": {"idz": TEXT}}),
@@ -62,18 +59,6 @@ def full(module, q, k, v):
     return F.scaled_dot_product_attention(q, k, v)
 
 
-def zeroed(block, x):
-    x = x.clone()
-    x[:, :3].zero_()
-    return x
-
-
-class RunningSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.cumsum(1)
-
-
 class Weighing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -87,15 +72,6 @@ def hook_that_mixes_shapes():
     model = pair(Decoder())[0]
     model.blocks[0].register_forward_hook(lambda _, args, x: x - (x / x.shape[1]).sum(1, keepdim=True))
     model(IDS)
-
-
-def offloaded(reentrant):
-    with torch.autograd.graph.save_on_cpu():
-        run(options={"reentrant": reentrant})
-
-
-def nested(module, *operands):
-    return checkpoint(causal, None, *operands, use_reentrant=False)
 
 
 def on_rank_1(value, otherwise):
@@ -126,17 +102,9 @@ AT_FORWARD = {
     "convolution .* returned shape.*a module that contains it": lambda: run(
         options={"mixer": CausalConvolution}, spec={"text": {"gather": "*.*.*.convolution"}}, position_ids=PACKED
     ),
-    "blocks.0 .* changes them in place": lambda: run(options={"between": zeroed}),
-    "later changes them in place": lambda: run(
-        options={"between": lambda b, x: x + x.detach().unbind(1)[3].zero_()[0]}
-    ),
-    "autograd function RunningSum": lambda: run(options={"between": lambda b, x: RunningSum.apply(x)}),
     "calls data_ptr on a shard": lambda: run(options={"between": lambda b, x: x.data_ptr()}),
     "need_weights=False": lambda: run(options={"mixer": Weighing, "attend": full}, spec={"layer": {"mask": "full"}}),
     "reads the shape of a shard": hook_that_mixes_shapes,
-    "under saved-tensor hooks": lambda: offloaded(True),
-    "save_on_cpu": lambda: offloaded(False),
-    "inside another checkpoint": lambda: run(options={"attend": nested, "reentrant": False}),
     "cannot serve this batch of 12": lambda: run(spec={"text": {"documents": [5, 8]}}),
     r"ids has shape \[12\], but tensors.ids.dims": lambda: run(on_rank_1(IDS[0], IDS)),
     "labels has 11 tokens of text, but ids has 12": lambda: run(IDS, IDS[:, 1:]),
@@ -166,19 +134,3 @@ def step_after_a_refusal():
 
 def test_a_refused_batch_leaves_the_model_working(ranks):
     ranks(2).run(step_after_a_refusal)
-
-
-def compiled_step(part):
-    model = pair(Decoder())[0]
-    if part == "block":
-        model.blocks[0].compile(backend="eager")
-    if part == "function":
-        model.blocks[0].between = torch.compile(lambda block, x: x.sin(), backend="eager")
-    with pytest.raises(Exception, match=r"torch\.compile cannot trace"):
-        (torch.compile(model, backend="eager") if part == "model" else model)(IDS)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("part", ["model", "block", "function"])
-def test_torch_compile_is_refused(ranks, part):
-    ranks(2).run(compiled_step, part)

@@ -1,0 +1,58 @@
+"""A wrapped model's own copies of its configs, since other models may share the ones that it was built from."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from runtime.adapters.hf import attention_interface
+from runtime.adapters.hf.internals import implementation_of, is_implementation_key, set_implementation
+from runtime.base.patching import OWN_ATTENTION
+
+
+class Configs:
+    """The copies differ in their attention function. Any other change to an original is carried over to its copy."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, memo = model, dict[int, Any]()
+        self._originals = {m: m.config for m in model.modules() if isinstance(vars(m).get("config"), PreTrainedConfig)}
+        for module, config in self._originals.items():
+            module.config = copy.deepcopy(config, memo)
+        originals = {id(config): config for config in self._originals.values()}
+        self._pairs = [(config, memo[key], _settings(config)) for key, config in originals.items()]
+
+    def switch(self, parts: Iterable[nn.Module]) -> None:
+        """Route the attention of these modules to the plan."""
+        attention_interface.register()
+        modules = [module for part in parts for module in part.modules() if module in self._originals]
+        for module in modules:
+            own = implementation_of(module.config)
+            vars(module)[OWN_ATTENTION] = "eager" if own == attention_interface.IMPLEMENTATION else own
+        for module in modules:
+            set_implementation(module.config, attention_interface.IMPLEMENTATION)
+
+    def switch_back(self, part: nn.Module) -> None:
+        for module in part.modules():
+            if OWN_ATTENTION in vars(module):
+                set_implementation(module.config, vars(module).pop(OWN_ATTENTION))
+
+    def follow_originals(self) -> None:
+        for original, own, seen in self._pairs:
+            for key, value in vars(original).items():
+                if _is_setting(key, value) and (key not in seen or seen[key] != value):
+                    vars(own)[key], seen[key] = copy.deepcopy(value), copy.deepcopy(value)
+
+    def restore(self) -> None:
+        """The model keeps its copies, with the changes that were made to them."""
+        self.follow_originals()
+        self.switch_back(self._model)
+
+
+def _is_setting(key: str, value: object) -> bool:
+    return isinstance(value, (bool, int, float, str, list, tuple, dict, type(None))) and not is_implementation_key(key)
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    return {key: copy.deepcopy(value) for key, value in vars(config).items() if _is_setting(key, value)}

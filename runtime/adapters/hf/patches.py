@@ -1,0 +1,58 @@
+"""The few places where a family's stock code counts the tokens of its tensors, and so would be wrong in a region."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runtime.adapters.hf.attention_interface import QUERY_SCALE
+from runtime.adapters.hf.internals import relative_bucket
+from runtime.base.patching import Forward, override_forward
+
+
+class BucketBias(nn.Module):
+    """T5's relative position bias, a tile at a time. The first layer of a stack holds the table for all its layers."""
+
+    def __init__(self, stack: Any) -> None:
+        super().__init__()
+        owner = next(module for module in stack.modules() if hasattr(module, "relative_attention_bias"))
+        self.table = owner.relative_attention_bias
+        self._bucket = partial(
+            relative_bucket(owner),
+            bidirectional=not owner.is_decoder,
+            num_buckets=owner.relative_attention_num_buckets,
+            max_distance=owner.relative_attention_max_distance,
+        )
+
+    def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
+        tile: Tensor = self.table(self._bucket(keys[None] - queries[:, None]))
+        return tile.permute(2, 0, 1)
+
+
+def install_patch(name: str | None, attention: nn.Module) -> None:
+    """name: the `patch` of the family."""
+    if name == "bucket_bias":
+        override_forward(attention, _without_dense_bias)
+    if name == "temperature":
+        override_forward(attention, partial(_with_temperature, attention))
+
+
+def _without_dense_bias(original: Forward, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Given any bias, the module builds none. Its attention then takes the one in `Run.biases`."""
+    return original(hidden_states, *args, **kwargs | {"position_bias": hidden_states.new_empty(0)})
+
+
+def _with_temperature(module: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Llama 4 scales each query by its place in the tensor. The attention function knows the place in the document."""
+    if module.use_rope or not module.attn_temperature_tuning:
+        return original(*args, **kwargs)
+    module.attn_temperature_tuning = False
+    try:
+        return original(*args, **kwargs, **{QUERY_SCALE: partial(_temperature, module.floor_scale, module.attn_scale)})
+    finally:
+        module.attn_temperature_tuning = True
+
+
+def _temperature(period: int, strength: float, positions: Tensor) -> Tensor:
+    return 1 + strength * torch.log1p((positions.float() + 1).div(period).floor())

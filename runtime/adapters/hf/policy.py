@@ -1,0 +1,120 @@
+"""Which modules of a transformers model are regions, and where its split begins."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from planner.backend import Family
+from runtime.adapters.common.forward_context import Batch
+from runtime.adapters.common.gathered import GatheredModule
+from runtime.adapters.common.module_calls import ModuleRule
+from runtime.adapters.common.regions import Args, EmbeddingRegion, Kwargs, VouchedRegion
+from runtime.adapters.common.stock import class_name, has_stock_forward, has_stock_methods, is_tokenwise
+from runtime.adapters.common.survey import MakeRegion, Policy
+from runtime.adapters.hf.backbone import SplitStack
+from runtime.adapters.hf.internals import is_collecting_hook
+from runtime.adapters.hf.regions import FeedForwardRegion, LayerRegion, ProjectionRegion
+from runtime.adapters.sharded.placement import Placement
+from runtime.adapters.sharded.tensor import split_dim
+from runtime.base.patching import matching
+from runtime.base.torch_internals import uncompiled
+from runtime.base.trees import tensors_in
+
+_FEED_FORWARD = ("MLP", "Mlp", "MoE", "Moe", "MoeBlock")
+
+
+class PretrainedPolicy(Policy):
+    """towers: the layers of the towers that are split, and their attention modules. local: those that the spec names.
+
+    split_head: the modules outside the stacks that work on each token alone.
+    """
+
+    def __init__(
+        self,
+        family: Family | None,
+        stacks: list[SplitStack],
+        towers: Iterable[nn.Module],
+        kinds: Mapping[nn.Module, str],
+        local: set[nn.Module],
+        projection: nn.Module | None,
+        unsplit: set[nn.Module],
+    ) -> None:
+        self._kinds, self._local, self._projection, self._unsplit = kinds, local, projection, unsplit
+        self._mixing = family.mixing if family else ()
+        self._gathered = {module: found.stack.sequence for found in stacks for module in found.gathered}
+        self._layers, self._cuts = set(towers), dict[nn.Module, str]()
+        self._tables: set[nn.Module] = set()
+        for found in (found for found in stacks if found.known):
+            layers = [layer for _, layer in matching(found.module, [found.stack.layers])]
+            self._layers.update(layers)
+            self._cuts |= dict.fromkeys(layers if found.at_layers else (), found.stack.sequence)
+            inside = {inner for layer in layers for inner in layer.modules()}
+            self._tables.update(m for m in found.module.modules() if isinstance(m, nn.Embedding) and m not in inside)
+        self._files = {_file(module) for module in (*towers, *(found.module for found in stacks if found.known))}
+        self._files = {name for name in self._files if name.startswith("transformers.models.")}
+        self._in_layers = {child for layer in self._layers for child in layer.children()}
+
+    def rule(self, module: nn.Module) -> ModuleRule:
+        if module in self._gathered:
+            return ModuleRule(body=GatheredModule(self._gathered[module]), inside_hooks=True)
+        sequence = self._cuts.get(uncompiled(module))
+        return ModuleRule(cut=None if sequence is None else partial(_hidden_states, sequence))
+
+    def vouched(self, module: nn.Module) -> MakeRegion | None:
+        if module not in self._local:
+            return None
+        return partial(LayerRegion, takes_batch=_takes_keywords(module)) if module in self._layers else VouchedRegion
+
+    def region(self, module: nn.Module) -> MakeRegion | None:
+        if module is self._projection and is_tokenwise(module):
+            return ProjectionRegion
+        if module in self._tables and _is_plain_table(module) and has_stock_forward(module):
+            return partial(EmbeddingRegion, checked=True)
+        if not self.is_local(module):
+            return None
+        if module in self._layers or (module in self._kinds and type(module).__name__.endswith("Attention")):
+            return partial(LayerRegion, takes_batch=_takes_keywords(module))
+        return FeedForwardRegion if module in self._in_layers and class_name(module).endswith(_FEED_FORWARD) else None
+
+    def is_local(self, module: nn.Module) -> bool:
+        if isinstance(module, nn.Embedding):
+            return _is_plain_table(module) and has_stock_forward(module)
+        if _file(module) not in self._files or class_name(module).endswith(self._mixing):
+            return False
+        # Layers that hand their keys to later ones must hand them shards.
+        shares_keys = getattr(getattr(module, "config", None), "num_kv_shared_layers", 0) and module in self._kinds
+        return not shares_keys and has_stock_forward(module) and has_stock_methods(module)
+
+    def sees_whole(self, module: nn.Module) -> bool:
+        return module in self._unsplit
+
+    def ignores(self, hook: Any) -> bool:
+        return is_collecting_hook(hook)
+
+
+def _file(module: nn.Module) -> str:
+    """The Python module of the innermost class of transformers' own that it is."""
+    return next((c.__module__ for c in type(module).__mro__ if c.__module__.startswith("transformers.models.")), "")
+
+
+def _is_plain_table(module: Any) -> bool:
+    return module.max_norm is None and not module.scale_grad_by_freq and len(_parameters(module)) == 1
+
+
+def _parameters(module: nn.Module) -> list[inspect.Parameter]:
+    return list(inspect.signature(type(module).forward).parameters.values())[1:]
+
+
+def _takes_keywords(module: nn.Module) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in _parameters(module))
+
+
+def _hidden_states(sequence: str, batch: Batch, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
+    """Any layer may be the first to get them whole, since others may have been dropped."""
+    x = next(tensors_in((args, kwargs)), None)
+    if x is None or split_dim(x) is not None or sequence not in batch.compiled.shapes:
+        return []
+    return [(x, 1, batch.placement(sequence))] if x.shape[1] == batch.compiled.shape(sequence).length else []

@@ -1,0 +1,84 @@
+"""The local regions of transformers models."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runtime.adapters.common.forward_context import Batch
+from runtime.adapters.common.regions import Args, Kwargs, LocalCall, Region
+from runtime.adapters.hf.context import RUN_KEYWORD, Run
+from runtime.adapters.hf.masks import LazyMask, note_of
+from runtime.adapters.sharded.placement import Placement
+from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded
+from runtime.base.patching import Forward
+from runtime.base.trees import map_tensors, tensors_in
+
+# What a stack hands each layer beside the hidden states, with the tokens along dim 1.
+_PER_TOKEN = ("position_ids", "position_embeddings", "per_layer_input")
+
+
+class LayerRegion(Region):
+    """A stock layer of a known family, or its attention module. It gets the tokens in the plan's layout.
+
+    takes_batch: its forward passes keywords on to attention.
+    """
+
+    attends = True
+
+    def __init__(self, *, takes_batch: bool, draws: bool = True, hooked: bool = False) -> None:
+        super().__init__(draws=True, hooked=hooked)
+        self.takes_batch = takes_batch
+
+    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+        sequence = lead.placement.table.sequence
+        if lead.axis != lead.ndim - 2 or sequence not in batch.compiled.shapes:
+            return False
+        others = (args, {name: x for name, x in kwargs.items() if name not in _PER_TOKEN})
+        unknown = any(x.ndim in (2, 3) and not is_sharded(x) for x in tensors_in(others))
+        changed = any(isinstance(x, LazyMask) and note_of(x) is None for x in tensors_in(others))
+        return lead.placement.size == batch.compiled.shape(sequence).length and not (unknown or changed)
+
+    def placement(self, batch: Batch, lead: ShardedTensor) -> Placement:
+        return batch.placement(lead.placement.table.sequence)
+
+    def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
+        tensors = tensors_in([kwargs.get(name) for name in _PER_TOKEN])
+        dims = ((x, 1 if x.is_floating_point() or x.is_complex() else x.ndim - 1) for x in tensors if not is_sharded(x))
+        return [(x, dim) for x, dim in dims if x.shape[dim] == lead.placement.size]
+
+    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        # The compiler and checkpoints would look into a tensor, and pass any other object by.
+        args, kwargs = map_tensors(lambda x: x.note if isinstance(x, LazyMask) else x, local.values)
+        if "cu_seqlens" in kwargs:  # A tower's layer is told of one document, and so calls attention once.
+            ends = [0, max(local.placement.count, 1)]
+            kwargs = kwargs | {"cu_seqlens": torch.tensor(ends, dtype=torch.int32, device="cpu")}
+        if self.takes_batch:
+            kwargs = kwargs | {RUN_KEYWORD: local.batch}
+        return local.results(call(*args, **kwargs), attends=True)
+
+
+class FeedForwardRegion(Region):
+    """A stock MLP or mixture of experts of a known family."""
+
+    def __init__(self, *, draws: bool = True, hooked: bool = False) -> None:
+        super().__init__(draws=True, hooked=hooked)
+
+    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+        return lead.axis == lead.ndim - 2 and all(map(is_sharded, tensors_in((args, kwargs))))
+
+
+class ProjectionRegion(Region):
+    """A language head's projection. Where the loss is taken in chunks, it keeps its input and makes no logits."""
+
+    def placement(self, batch: Batch, lead: ShardedTensor) -> Placement:
+        return batch.placement(batch.last) if isinstance(batch, Run) and batch.chunked else lead.placement
+
+    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        run = local.batch
+        if not (isinstance(run, Run) and run.chunked):
+            return super().run(local, call, args, kwargs)
+        (hidden,) = tensors_in(local.values)
+        run.head_input = hidden[:, : local.placement.count] if not local.placement.count else hidden
+        # FSDP2 gathers the weight in this call.
+        return call(hidden[:, :0])

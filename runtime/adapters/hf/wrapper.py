@@ -1,0 +1,129 @@
+"""What all the entries of one wrapped transformers model share."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from planner.backend import Compiled, Family, Shape
+from runtime.adapters.common.batch_metadata import TextInputs
+from runtime.adapters.common.stock import has_transformers_forward
+from runtime.adapters.common.survey import Policy
+from runtime.adapters.common.wrapper import Wrapper
+from runtime.adapters.hf.backbone import SplitStack
+from runtime.adapters.hf.configs import Configs
+from runtime.adapters.hf.find_parts import find_gathered, find_kinds, find_local, stock_name
+from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
+from runtime.adapters.hf.internals import OWN_LOSS
+from runtime.adapters.hf.multimodal.fusion import Fusion
+from runtime.adapters.hf.policy import PretrainedPolicy
+from runtime.adapters.sharded.monitor import Event
+from runtime.base.patching import matching
+
+
+class PretrainedModel(Wrapper):
+    """model: what `apply` was given. pretrained: the transformers model in it. family: None where none describes it.
+
+    kinds: the layer type of each attention module that the spec's patterns name.
+    crossing: for each stack, an op that was seen to look across packed documents.
+    keeps_logits: the caller reads the logits in training, so the loss is not taken in chunks.
+    """
+
+    def __init__(
+        self,
+        compiled: Compiled,
+        model: nn.Module,
+        pretrained: Any,
+        family: Family | None,
+        stacks: list[SplitStack],
+        head: Head | None,
+        fusion: Fusion | None,
+    ) -> None:
+        super().__init__(compiled, model, pretrained)
+        self.pretrained, self.family, self.stacks, self.head, self.fusion = pretrained, family, stacks, head, fusion
+        self.draws_elsewhere, self.keeps_logits = family is None, False
+        self.kinds: dict[nn.Module, str] = {}
+        self.crossing: dict[SplitStack, Event] = {}
+        self._general: dict[str, Compiled] = {}
+        self.policy()
+
+    def install(self) -> None:
+        super().install()
+        self.configs = Configs(self.pretrained)
+
+    def remove(self) -> None:
+        super().remove()
+        self.configs.restore()
+
+    def refresh(self) -> None:
+        self.configs.follow_originals()
+        super().refresh()
+
+    def policy(self) -> Policy:
+        spec, model, self.kinds = self.compiled.spec, self.pretrained, {}
+        for found in self.stacks:
+            found.kinds = find_kinds(self.compiled, found.stack.sequence, found.module, found.name)
+            found.gathered = find_gathered(spec, found)
+            self.kinds |= found.kinds
+        towers: list[nn.Module] = []
+        for split in self.fusion.towers if self.fusion else ():
+            self.kinds |= find_kinds(self.compiled, split.tower.sequence, split.module, split.name)
+            towers += [layer for _, layer in matching(split.module, [split.tower.layers])]
+        inside = {inner for found in self.stacks for child in found.module.children() for inner in child.modules()}
+        entries = {model, model.base_model, *(found.module for found in self.stacks)}
+        splits_head = isinstance(self.head, TokenHead | TwoHeads)
+        unsplit = entries if splits_head else set(model.modules()) - inside - {m for t in towers for m in t.modules()}
+        projection = model.get_output_embeddings() if splits_head else None
+        local = find_local(spec, model, self.stacks)
+        return PretrainedPolicy(self.family, self.stacks, towers, self.kinds, local, projection, unsplit)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.compiled.spec.model_dump_json(exclude={"model"})
+
+    @property
+    def is_transformers_class(self) -> bool:
+        return bool(stock_name(self.pretrained))
+
+    def has_stock_loss(self) -> bool:
+        own = vars(self.pretrained).get(OWN_LOSS)
+        is_ours = own is None or type(own).__module__.startswith("runtime.")
+        return is_ours and has_transformers_forward(self.pretrained)
+
+    @cached_property
+    def media_arguments(self) -> list[str]:
+        """What a multimodal family takes beside its text."""
+        if self.fusion is not None:
+            return self.fusion.media.arguments
+        if self.family is None or self.family.decoder is None:
+            return []
+        parts = self.pretrained, self.pretrained.base_model
+        return [name for part in parts for name in inspect.signature(type(part).forward).parameters]
+
+    def bind(self, inputs: Mapping[str, TextInputs], *, skips_padding: bool, towers: Mapping[str, Shape]) -> Compiled:
+        """skips_padding: no result is read at the padding, so its queries need not be computed."""
+        shapes = {name: each.shape() for name, each in inputs.items()}
+        for name, shape in {} if skips_padding else shapes.items():
+            shapes[name] = replace(shape, rows=tuple(replace(r, padding=(), unseen=r.padding) for r in shape.rows))
+        shapes |= towers
+        kinds = {name: layer for name, layer in self.compiled.spec.attention.items() if layer.sequence in inputs}
+        for sequence, each in inputs.items():
+            if each.general_mask is not None:
+                return self._with_general_mask(sequence).bind_shapes(shapes, dict.fromkeys(kinds, each.general_mask))
+        if general := [name for name, layer in kinds.items() if layer.mask == "general"]:
+            raise ValueError(f"attention.{general[0]} has `mask: general`, so each batch needs a 4-D attention_mask.")
+        return self.compiled.bind_shapes(shapes)
+
+    def _with_general_mask(self, sequence: str) -> Compiled:
+        """The plan for batches that bring a 4-D mask, which replaces the model's own."""
+        if sequence not in self._general:
+            user_spec, update = self.compiled.user_spec, {"mask": "general", "window": None, "chunk": None}
+            attention = {
+                name: layer.model_copy(update=update if layer.sequence == sequence else {})
+                for name, layer in user_spec.attention.items()
+            }
+            self._general[sequence] = self.compiled.with_spec(user_spec.model_copy(update={"attention": attention}))
+        return self._general[sequence]
