@@ -4,6 +4,7 @@ from planner.binding.feature_routing import FeatureRouting, Features
 from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
 from planner.cost.machine import LARGE_BLOCK, LARGE_TILE, Floats, Work, pair_flops
+from planner.cost.packing import Packer, document_costs
 from planner.errors import SpecError, either, printable, suggest
 from planner.handles import owner_of
 from planner.ir.bands import ALL_ROWS
@@ -49,6 +50,7 @@ __all__ = [
     "Loss",
     "Merge",
     "Messages",
+    "Packer",
     "Pass",
     "RangeTable",
     "Row",
@@ -67,6 +69,7 @@ __all__ = [
     "all_to_all_step",
     "compiled_of",
     "describe",
+    "document_costs",
     "documents_between",
     "either",
     "expand",

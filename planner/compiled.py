@@ -7,15 +7,16 @@ from typing import Any, TypeVar, cast
 from planner.auto import AutoResolver
 from planner.auto.choice import Choice
 from planner.binding.bound_plan import BoundPlan, batch_size_of
+from planner.errors import Problem, ProblemsError
 from planner.handles import new_handle
 from planner.ir.batch_shape import Shape
 from planner.ir.ranges import RangeTable
-from planner.masks.dense import GeneralMask
+from planner.masks import BoundMask, GeneralMask, Slices
 from planner.spec.hf_config import fill_from_config
 from planner.spec.hf_text import Config
 from planner.spec.lengths import read_lengths, shape_of
 from planner.spec.load import located
-from planner.spec.resolve import heads_of, resolve
+from planner.spec.resolve import cp_of, heads_of, resolve
 from planner.spec.schema import Lengths, Spec
 from planner.spec.yaml_reader import Origin
 
@@ -55,13 +56,15 @@ class CompiledSpec:
             spec = resolve(user_spec)
             shapes = {name: shape_of(sequence, ("sequences", name)) for name, sequence in spec.sequences.items()}
             self.shapes = {name: shape for name, shape in shapes.items() if shape is not None}
+            _check_trees(spec, self.shapes)
             self.spec, self.choices = self.auto.resolve(spec, self.shapes, by_bucket=False)
         self.bindings: OrderedDict[Hashable, Compiled] = OrderedDict()
 
     def bound_to(
-        self, shapes: Mapping[str, Shape], masks: Mapping[str, GeneralMask], lengths: Mapping[str, Lengths]
+        self, shapes: Mapping[str, Shape], masks: Mapping[str, BoundMask], lengths: Mapping[str, Lengths]
     ) -> "Compiled":
         batch_size_of(shapes, masks)  # Refuse a batch whose rows disagree before any search runs on it.
+        _check_trees(self.spec, shapes)
         spec, choices = self.spec, self.choices
         if shapes != self.shapes:
             with located(self.origin):
@@ -93,7 +96,7 @@ class Compiled(BoundPlan):
         spec: Spec,
         choices: Mapping[str, Choice],
         shapes: Mapping[str, Shape],
-        masks: Mapping[str, GeneralMask],
+        masks: Mapping[str, BoundMask],
         lengths: Mapping[str, Lengths],
         layouts: Mapping[str, RangeTable] | None = None,
     ) -> None:
@@ -173,12 +176,23 @@ class Compiled(BoundPlan):
         }
         return self.spec.model_copy(update={"sequences": sequences, "batch": self.batch_size or self.spec.batch})
 
-    def _read_mask(self, name: str, mask: Any, shapes: Mapping[str, Shape]) -> GeneralMask:
+    def _read_mask(self, name: str, mask: Any, shapes: Mapping[str, Shape]) -> BoundMask:
         name = self.attention_name(name)
         queries, keys = (shapes.get(sequence) or self.shape(sequence) for sequence in self.sequences_of(name))
+        if isinstance(mask, Slices):
+            mask.check(name, queries=queries.length, keys=keys.length)
+        if isinstance(mask, BoundMask):
+            return mask
         sizes = heads_of(self.spec.attention[name], self.spec.topology.tp)
         heads = sizes.heads if sizes else 1
         return GeneralMask.read(name, mask, queries=queries.length, keys=keys.length, heads=heads)
+
+
+def _check_trees(spec: Spec, shapes: Mapping[str, Shape]) -> None:
+    for name, shape in shapes.items():
+        if shape.is_tree and (cp_of(spec, name) < spec.topology.cp or spec.sequences[name].feeds):
+            text = "join documents, but `cp` or `feeds` puts each on ranks of its own. Remove one or the other."
+            raise ProblemsError(Problem(("sequences", name, "parents"), text))
 
 
 def _rebuild(user_spec: Spec, origin: Origin, *binding: Any) -> Compiled:

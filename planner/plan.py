@@ -18,12 +18,24 @@ class Plan:
         self._compiled = compiled
 
     def bind(self, lengths: Mapping[str, Any], *, masks: Mapping[str, Any] | None = None) -> "Plan":
-        """The plan for a batch of this shape. Recent bindings are cached.
+        """Give the plan for one batch. Recent bindings are cached. Not collective, but all CP ranks must bind alike.
 
-        lengths: for each sequence, a length, document lengths, a list of them for each row, or a mapping
-            with the keys `length`, `documents` (or `cu_seqlens`), `padding` and `prefix`.
-        masks: for each layer type, a bool mask over the whole sequence, [Sq, Sk] or
-            [batch, heads, Sq, Sk], in which True is visible. It is ANDed with the spec's mask.
+        Args:
+            lengths: For each sequence, a length, document lengths, a list of them for each row, or a mapping with
+                the keys `length`, `documents` (or `cu_seqlens`), `parents`, `padded_documents` (or
+                `cu_seqlens_padded`), `padding` and `prefix`.
+            masks: For each layer type, `planner.slices`, or a bool mask over the whole sequence, [Sq, Sk] or
+                [batch, heads, Sq, Sk], in which True is visible. It is ANDed with the spec's mask.
+
+        Returns:
+            Another plan. This one stays as it is.
+
+        Raises:
+            SpecError: A name is not in the spec, or the lengths or masks do not fit it or each other.
+
+        Example:
+            >>> plan.bind({"text": [300, 700]})
+            >>> plan.bind({"text": {"documents": [900, 40, 70], "parents": [-1, 0, 0]}})
         """
         if not isinstance(lengths, Mapping):
             raise SpecError('bind takes a mapping from sequences to lengths, like plan.bind({"text": 4096}).')
@@ -33,13 +45,39 @@ class Plan:
         return bound.derived(Plan)
 
     def explain(self, *, rank: int | None = None) -> str:
-        """The text that `planner explain` prints for this plan."""
+        """Describe the plan, as `planner explain` does. Not collective.
+
+        Args:
+            rank: List this CP rank's own steps and messages too.
+
+        Returns:
+            Plain text.
+
+        Raises:
+            SpecError: The plan lacks a length or a head count, or has no such rank.
+
+        Example:
+            >>> print(plan.bind({"text": 4096}).explain(rank=0))
+        """
         from planner.explain import as_text  # Training does not need the terminal libraries.
 
         return as_text(self._compiled, rank=rank)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON, with each `auto` pinned. `planner.compile(path)` loads it."""
+        """Write the plan as JSON, with each `auto` pinned. Not collective.
+
+        Args:
+            path: The file. It is written whole or not at all, and `planner.compile(path)` loads it.
+
+        Returns:
+            None.
+
+        Raises:
+            SpecError: A mask is bound, or the file cannot be written.
+
+        Example:
+            >>> plan.save("plan.json")
+        """
         if self._compiled.masks:
             raise SpecError("A plan file cannot hold a general mask. Save the plan first, then bind the mask.")
         write_whole(path, dump_plan(self._compiled.pinned_spec()))
@@ -50,7 +88,20 @@ class Plan:
 
 
 def compile(spec: Source) -> Plan:
-    """Compile a spec file, a saved plan, the name of a shipped spec, or a dict. Raises `SpecError`."""
+    """Compile a spec into a plan. It needs no torch and no other rank. Not collective.
+
+    Args:
+        spec: The path of a YAML spec or a saved plan, the name of a shipped spec, or a dict with a spec's keys.
+
+    Returns:
+        The plan. Lengths and heads that the spec leaves out come from `bind` or `runtime.apply`.
+
+    Raises:
+        SpecError: The spec is faulty. The message has each fault's place and its mend.
+
+    Example:
+        >>> plan = planner.compile({"topology": {"cp": 2}})
+    """
     return Plan(Compiled.of(*load(spec)))
 
 

@@ -45,5 +45,5 @@ def _hybrid_degree(spec: Spec, layers: list[Attention]) -> int:
 
 
 def _even_as_it_is(layer: Attention, shape: Shape, cp: int) -> bool:
-    reach = min(layer.window or shape.length, layer.chunk or shape.length)
+    reach = min(layer.window_size or shape.length, layer.chunk or shape.length)
     return 8 * cp * reach <= shape.length or (layer.mask == "full" and not shape.packed)

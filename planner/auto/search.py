@@ -146,7 +146,9 @@ class Search:
             max(max(row.documents) for row in shape.rows),
             cp_of(self._spec, self._sequence) // option.degree,
         )
-        reaches = [min(longest, each.window or longest, each.chunk or longest) for each, s in layers if s != "ulysses"]
+        reaches = [
+            min(longest, each.window_size or longest, each.chunk or longest) for each, s in layers if s != "ulysses"
+        ]
         return shape.packed and 8 * ring * max(reaches, default=0) > shape.length
 
     def _best(self, found: list[Alternative], order: Mapping[Option, int]) -> Alternative:

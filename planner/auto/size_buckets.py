@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from itertools import cycle
+from operator import mul
 from typing import NamedTuple
 
 from planner.ir.batch_shape import Row, Shape
+from planner.ir.trees import depths
 
 # Uneven, so that no layout looks balanced by luck.
 _PATTERN = (1.0, 0.23, 0.61, 0.07, 0.37, 0.13)
@@ -29,6 +31,8 @@ class SizeBucket(NamedTuple):
         tokens, packing = shape.length * len(shape.rows), 0
         if shape.packed:
             squares, packing = sum(size * size for row in shape.rows for size in row.documents), 1
+            for row in (row for row in shape.rows if row.parents):
+                squares += 2 * sum(map(mul, row.documents, depths(row.documents, row.parents)))
             while packing < _FINEST_PACKING and 2 * squares * 4**packing < tokens * shape.length:
                 packing += 1
         padded = sum(stop - start for row in shape.rows for start, stop in row.padding)

@@ -12,7 +12,7 @@ from planner.ir.bands import Bands
 from planner.ir.batch_shape import Shape
 from planner.ir.ranges import RangeTable
 from planner.ir.steps import ShardSpec
-from planner.masks.dense import GeneralMask
+from planner.masks import BoundMask, GeneralMask
 from planner.masks.structured import mask_bands
 from planner.schedule.passes import Schedule
 from planner.schedule.strategies.placed_layer import Layer
@@ -29,7 +29,7 @@ class BoundPlan:
 
     spec: has a layout for every sequence in `shapes`, and a strategy for each layer type on those sequences.
     origin: the file and lines that the spec came from, for error messages.
-    masks: the dense masks that were given to `bind`, by layer type.
+    masks: the dense masks and slices that were given to `bind`, by layer type.
     layouts: layouts to keep as they are, because tensors have been sharded by them or a search compares on them.
     """
 
@@ -38,7 +38,7 @@ class BoundPlan:
         spec: Spec,
         origin: Origin,
         shapes: Mapping[str, Shape],
-        masks: Mapping[str, GeneralMask],
+        masks: Mapping[str, BoundMask],
         layouts: Mapping[str, RangeTable] | None = None,
     ) -> None:
         self.spec, self.origin, self.shapes, self.masks = spec, origin, shapes, masks
@@ -141,6 +141,11 @@ class BoundPlan:
             self.shape(sequence)
         return self._mask_bands[name]
 
+    def dense_mask(self, name: str) -> GeneralMask | None:
+        """The mask that kernels must read, where one is bound. Slices are exact as bands."""
+        mask = self.masks.get(name)
+        return mask if isinstance(mask, GeneralMask) else None
+
     def layer(self, name: str, heads: Heads) -> Layer:
         """A layer type on its layouts, before any strategy."""
         (queries, keys), topology = self.sequences_of(name), self.spec.topology
@@ -171,10 +176,11 @@ class BoundPlan:
         return bands.intersect(self.masks[name].lower(queries, keys))
 
 
-def batch_size_of(shapes: Mapping[str, Shape], masks: Mapping[str, GeneralMask]) -> int | None:
+def batch_size_of(shapes: Mapping[str, Shape], masks: Mapping[str, BoundMask]) -> int | None:
     """The number of rows that a batch must have, or None where any will do."""
     sizes = {name: shape.batch for name, shape in shapes.items() if shape.batch is not None}
-    sizes |= {f"the mask of {name}": len(mask.visible) for name, mask in masks.items() if mask.visible[1:].size}
+    dense = {name: mask.visible for name, mask in masks.items() if isinstance(mask, GeneralMask)}
+    sizes |= {f"the mask of {name}": len(visible) for name, visible in dense.items() if visible[1:].size}
     if len(set(sizes.values())) > 1:
         listed = ", ".join(f"{name} has {size}" for name, size in sizes.items())
         raise ProblemsError(Problem(("sequences",), f"disagree on the rows of the batch: {listed}. Make them agree."))

@@ -13,7 +13,7 @@ from planner.ir.ranges import RangeTable, ints
 from planner.layouts.balanced import AttentionWorkload, balanced_layout, near_readers
 from planner.layouts.by_document import subgroup_layout, tower_layout
 from planner.layouts.named import named_layout, with_equal_shards
-from planner.masks.dense import GeneralMask
+from planner.masks import BoundMask
 from planner.schedule.strategies import exchange_degree
 from planner.spec.resolve import cp_of
 from planner.spec.schema import Spec
@@ -25,7 +25,7 @@ class LayoutProblem(NamedTuple):
     spec: Spec
     shapes: Mapping[str, Shape]
     mask_bands: Callable[[str], Bands]
-    masks: Mapping[str, GeneralMask]
+    masks: Mapping[str, BoundMask]
     batch_size: int
 
 
@@ -69,7 +69,8 @@ def _balanced(problem: LayoutProblem, sequence: str, layout_of: Callable[[str], 
     degree = gcd(cp, *(degree_of(spec, name) for name in as_queries or as_keys))
     if as_queries or not as_keys:
         workloads = [_workload(problem, name) for name in as_queries]
-        return _balancer(spec, sequence)(shape, workloads, cp // degree).split_evenly(degree)
+        balance = balanced_layout if shape.is_tree else _balancer(spec, sequence)
+        return balance(shape, workloads, cp // degree).split_evenly(degree)
     work = [
         _workload(problem, name).mask.restrict_to_queries(layout_of(sequences_of(spec, name)[0])) for name in as_keys
     ]

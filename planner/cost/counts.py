@@ -18,7 +18,7 @@ class LayerStats:
         self.schedule, self.sizes = bound.schedule(name), bound.heads(name)
         self.ranks, self.rows = bound.spec.topology.cp, bound.batch_rows(name)
         self.packed = bound.is_packed(name)
-        self._item_bytes, self._mask = ITEM_BYTES[bound.spec.dtype], bound.masks.get(name)
+        self._item_bytes, self._mask = ITEM_BYTES[bound.spec.dtype], bound.dense_mask(name)
         self._tiles: Callable[[Tiles], Bands] = cache(lambda tiles: tiles(None))
         self.step_bytes: Callable[[Transfer], Ints] = cache(self._step_bytes)
         self.step_pairs: Callable[[Attend], list[int]] = cache(self._step_pairs)

@@ -13,6 +13,7 @@ from planner.explain.feature_routing import handover_lines
 from planner.explain.formatting import colour, counted, few, format_bytes, format_number, line, table
 from planner.explain.predictions import predictions
 from planner.explain.steps import step_line
+from planner.masks import BoundMask, Slices
 from planner.spec.resolve import cp_of
 from planner.spec.schema import Attention
 
@@ -48,19 +49,24 @@ def attention_title(compiled: Compiled, name: str) -> Text:
         strategy += f" (ulysses {degree} x {cp // degree})"
     heads = f"{sizes.heads} / {sizes.kv_heads} heads of {sizes.head_dim}"
     heads += f" ({sizes.value_dim} for values)" * (sizes.value_dim != sizes.head_dim)
-    facts = [counted(layer.layers or 1, "layer"), _describe_mask(layer, planned=name in compiled.masks), heads]
+    facts = [counted(layer.layers or 1, "layer"), _describe_mask(layer, compiled.masks.get(name)), heads]
     if len(compiled.spec.sequences) > 1:
         facts.insert(1, " on ".join(dict.fromkeys(compiled.sequences_of(name))))
     return line((f"Attention {name}", "bold"), f": {', '.join(facts)}, ", (strategy, "bold"))
 
 
-def _describe_mask(layer: Attention, *, planned: bool) -> str:
+def _describe_mask(layer: Attention, bound: BoundMask | None) -> str:
     mask = str(layer.mask)
-    if planned:
-        mask = "general" if mask == "general" else f"{mask} and general"
+    if bound is not None:
+        given = "slices" if isinstance(bound, Slices) else "general"
+        mask = given if mask == "general" else f"{mask} and {given}"
     elif mask == "general":
         mask = "general (none is bound, so counted as full)"
-    return mask + "".join(f", {key} {size:,}" for key in ("window", "chunk") if (size := getattr(layer, key)))
+    if isinstance(layer.window, tuple):
+        left, right = ("all" if side is None else f"{side:,}" for side in layer.reach)
+        mask += f", window {left} left and {right} right"
+    sizes = {"window": layer.window, "chunk": layer.chunk}
+    return mask + "".join(f", {key} {size:,}" for key, size in sizes.items() if isinstance(size, int))
 
 
 def _shown(amounts: list[int]) -> list[int | None]:
@@ -78,6 +84,7 @@ def sequence_title(compiled: Compiled, name: str) -> Text:
     documents = sorted({len(row.documents) for row in shape.rows})
     facts = [counted(shape.length, "token"), f"{documents[0]} to " * (len(documents) > 1)]
     facts[-1] += counted(documents[-1], "document")
+    facts[-1] += " in a tree" * shape.is_tree
     facts += ["padded"] * any(row.padding for row in shape.rows)
     cp, degree = cp_of(compiled.spec, name), sequence.ulysses or 1
     how = sequence.layout + f" over a ring of {cp // degree}" * (degree > 1)

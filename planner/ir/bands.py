@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from planner.ir.ranges import Ints, RangeTable, ints, overlapping
+from planner.ir.ranges import Ints, RangeTable, count_overlapping, ints, overlapping
 
 ALL_ROWS = -1
 UNBOUNDED = 1 << 40
@@ -96,20 +96,56 @@ class Bands(NamedTuple):
 
     def intersect(self, other: "Bands") -> "Bands":
         """The pairs that are in both tables."""
-        i, j = overlapping(self.q0, self.q1, other.q0, other.q1)
+        i, j = self._candidates(other)
         same_row = (self.row[i] == other.row[j]) | (self.row[i] == ALL_ROWS) | (other.row[j] == ALL_ROWS)
-        a, b = self.select(i[same_row]), other.select(j[same_row])
+        return self.select(i[same_row])._common(other.select(j[same_row])).tight()
+
+    def disjoint(self) -> "Bands":
+        """The same pairs, each in one band alone. All bands are for the same rows."""
+        ordered = self.select(np.argsort(-self.pairs(), kind="stable"))
+        # A piece gives way to the larger bands, one at a time. Its rank is meanwhile the number of its own band.
+        pieces = ordered = ordered._replace(rank=np.arange(ordered.size))
+        done = []
+        while pieces.size:
+            i, j = pieces._candidates(ordered)
+            i, j = i[j < pieces.rank[i]], j[j < pieces.rank[i]]
+            common = pieces.select(i)._common(ordered.select(j))._replace(rank=np.arange(len(i))).tight().rank
+            larger = pieces.rank.copy()
+            np.minimum.at(larger, i[common], j[common])
+            covered = larger < pieces.rank
+            done.append(pieces.select(~covered))
+            pieces = pieces.select(covered)._without(ordered.select(larger[covered]))
+        bands = Bands.concat(done)
+        return bands._replace(rank=np.zeros_like(bands.rank))
+
+    def _candidates(self, other: "Bands") -> tuple[Ints, Ints]:
+        """The pairs of bands that overlap in their queries, or in their keys if those are fewer."""
+        sides = [(*self[:2], *other[:2]), (*self[2:4], *other[2:4])]
+        return overlapping(*min(sides, key=lambda side: count_overlapping(*side)))
+
+    def _common(self, other: "Bands") -> "Bands":
+        """What each band shares with the one in the same place of another table. It is not yet tight."""
         most, least = np.maximum, np.minimum
         return Bands(
-            *(most(a.q0, b.q0), least(a.q1, b.q1), most(a.k0, b.k0), least(a.k1, b.k1)),
-            *(
-                most(a.min_offset, b.min_offset),
-                least(a.max_offset, b.max_offset),
-                most(a.row, b.row),
-                a.partial | b.partial,
-                a.rank,
-            ),
-        ).tight()
+            *(most(self.q0, other.q0), least(self.q1, other.q1), most(self.k0, other.k0), least(self.k1, other.k1)),
+            *(most(self.min_offset, other.min_offset), least(self.max_offset, other.max_offset)),
+            *(most(self.row, other.row), self.partial | other.partial, self.rank),
+        )
+
+    def _without(self, other: "Bands") -> "Bands":
+        """Each band less the one in the same place of another table: what is above, below, left, right and between."""
+        common = self._common(other)
+        beside = self._replace(q0=common.q0, q1=common.q1)
+        inside = beside._replace(k0=common.k0, k1=common.k1)
+        pieces = [
+            self._replace(q1=common.q0),
+            self._replace(q0=common.q1),
+            beside._replace(k1=common.k0),
+            beside._replace(k0=common.k1),
+            inside._replace(max_offset=common.min_offset - 1),
+            inside._replace(min_offset=common.max_offset + 1),
+        ]
+        return Bands.concat(pieces).tight()
 
     def restrict_to_queries(self, queries: RangeTable) -> "Bands":
         """Cut the bands to the queries in each row of a table. That row becomes the `rank`."""

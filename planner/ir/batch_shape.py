@@ -15,6 +15,7 @@ class Row:
     unseen: like `padding`, but the queries there are computed as all others are.
     chunks: lengths that add up to the row's, in place of the even chunks of a layer that has `chunk`.
     blocks: [start, stop) ranges whose tokens see each other both ways under a causal mask.
+    parents: for each document, the earlier one that it continues, or -1. Empty where none continues another.
     """
 
     documents: tuple[int, ...]
@@ -23,6 +24,7 @@ class Row:
     unseen: tuple[tuple[int, int], ...] = ()
     chunks: tuple[int, ...] = ()
     blocks: tuple[tuple[int, int], ...] = ()
+    parents: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,10 @@ class Shape:
     @property
     def packed(self) -> bool:
         return any(len(row.documents) > 1 for row in self.rows)
+
+    @property
+    def is_tree(self) -> bool:
+        return any(row.parents for row in self.rows)
 
     def segments(self) -> list[int]:
         """The lengths between the document boundaries of all rows, which one layout must serve."""

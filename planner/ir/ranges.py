@@ -81,6 +81,11 @@ def overlapping(a_start: Ints, a_stop: Ints, b_start: Ints, b_stop: Ints) -> tup
     return np.concatenate([i, a_order[a_inside]]), np.concatenate([b_order[b_inside], j])
 
 
+def count_overlapping(a_start: Ints, a_stop: Ints, b_start: Ints, b_stop: Ints) -> int:
+    """How many pairs `overlapping` would list."""
+    return int((np.sort(b_start).searchsorted(a_stop) - np.sort(b_stop).searchsorted(a_start, "right")).sum())
+
+
 @dataclass(frozen=True, eq=False)
 class RangeTable:
     """For each of `rows` rows, a set of positions as ascending ranges that do not touch.

@@ -1,1 +1,9 @@
-"""From a spec's mask, or a dense one, to bands."""
+"""From a spec's mask, a dense one or slices, to bands."""
+
+from planner.masks.dense import GeneralMask
+from planner.masks.slices import Slices
+
+__all__ = ["BoundMask", "GeneralMask", "Slices"]
+
+BoundMask = GeneralMask | Slices
+"""A mask that was given to `bind`."""

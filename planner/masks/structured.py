@@ -6,6 +6,7 @@ from planner.errors import Problem, ProblemsError
 from planner.ir.bands import ALL_ROWS, UNBOUNDED, Bands
 from planner.ir.batch_shape import Row, Shape
 from planner.ir.ranges import Ints, RangeTable, expand, ints
+from planner.ir.trees import Tree
 from planner.spec.schema import Attention
 
 
@@ -14,6 +15,9 @@ def mask_bands(name: str, layer: Attention, queries: Shape, keys: Shape) -> Band
     if layer.mask == "prefix_lm" and not queries.rows[0].prefixes:
         text = f"is missing, and attention.{name} has a prefix_lm mask. Give the length of the prefix."
         raise ProblemsError(Problem(("sequences", str(layer.sequence), "prefix"), text))
+    if (queries.is_tree or keys.is_tree) and (layer.mask == "prefix_lm" or layer.sequence != layer.kv_sequence):
+        kind = "has a prefix_lm mask" if layer.mask == "prefix_lm" else "is cross-attention"
+        raise ProblemsError(Problem(("attention", name), f"{kind}, which is not defined on a tree. Remove `parents`."))
     rows = max(len(queries.rows), len(keys.rows))
     tables = []
     for index in range(rows):
@@ -30,23 +34,25 @@ def mask_bands(name: str, layer: Attention, queries: Shape, keys: Shape) -> Band
 
 
 def _row_bands(layer: Attention, query_row: Row, key_row: Row) -> Bands:
-    (q0, q1), (k0, k1) = _extents(query_row), _extents(key_row)
-    diagonal = q0 - k0
-    reach = UNBOUNDED if layer.window is None else layer.window - 1
-    ahead = 0 if layer.mask in ("causal", "prefix_lm") else reach
+    tree = tree_of(query_row)
+    (q0, q1), (k0, k1) = (tree.start, tree.stop), _extents(key_row)
+    diagonal, (behind, ahead) = q0 - k0, (UNBOUNDED if side is None else side for side in layer.reach)
     if layer.mask == "prefix_lm":
         end = np.minimum(q0 + ints(query_row.prefixes), q1)
-        prefix = Bands.of((q0, end), (k0, end), min_offset=-reach, max_offset=reach)
-        bands = Bands.concat([prefix, Bands.of((end, q1), (k0, k1), min_offset=0, max_offset=reach)])
+        prefix = Bands.of((q0, end), (k0, end), min_offset=-ahead, max_offset=behind)
+        bands = Bands.concat([prefix, Bands.of((end, q1), (k0, k1), min_offset=0, max_offset=behind)])
     else:
-        bands = Bands.of((q0, q1), (k0, k1), min_offset=diagonal - ahead, max_offset=diagonal + reach)
+        nearest = diagonal if layer.mask == "causal" else diagonal - ahead
+        bands = Bands.of((q0, q1), (k0, k1), min_offset=nearest, max_offset=diagonal + behind)
     if layer.mask == "causal" and query_row.blocks and layer.sequence == layer.kv_sequence:
         first, last = ints(query_row.blocks).T
         later = Bands.of((first, last), (first, last), max_offset=-1)
         bands = bands.joined(later.intersect(Bands.of((q0, q1), (k0, k1))))
     if layer.chunk is not None:
-        chunks = _chunks(query_row, layer.chunk, q0, q1)
+        chunks = _chunks(query_row, layer.chunk, tree)
         bands = bands.intersect(Bands.of(chunks, chunks))
+    if query_row.parents:
+        bands = bands.joined(_on_ancestors(tree, behind, layer.chunk))
     if key_row.unseen:
         bands = bands.restrict_to_keys(
             RangeTable.whole(1, sum(key_row.documents)) - RangeTable.from_lists([key_row.unseen])
@@ -54,13 +60,33 @@ def _row_bands(layer: Attention, query_row: Row, key_row: Row) -> Bands:
     return bands.restrict_to_keys(_real(key_row)) if key_row.padding else bands
 
 
-def _chunks(row: Row, size: int, starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+def _on_ancestors(tree: Tree, reach: int, chunk: int | None) -> Bands:
+    """What documents see of their ancestors. Windows and chunks count along the path."""
+    if reach == UNBOUNDED and chunk is None:
+        below = tree.descendants()
+        return Bands.of((below.start, below.stop), (tree.start[below.row], tree.stop[below.row]))
+    document, ancestor = tree.ancestors(min(reach, chunk or reach))
+    # A token's place in the row is its place on its path, plus this.
+    shift = tree.start - tree.depth
+    q0, q1, k0, k1 = tree.start[document], tree.stop[document], tree.start[ancestor], tree.stop[ancestor]
+    if chunk is not None:
+        first = tree.depth[document] // chunk * chunk
+        q1, k0 = np.minimum(q1, shift[document] + first + chunk), np.maximum(k0, shift[ancestor] + first)
+    return Bands.of((q0, q1), (k0, k1), max_offset=shift[document] - shift[ancestor] + reach)
+
+
+def _chunks(row: Row, size: int, tree: Tree) -> tuple[Ints, Ints]:
     if row.chunks:
         ends = np.cumsum(ints(row.chunks))
         return ends - row.chunks, ends
-    document, index = expand(np.zeros_like(starts), -((starts - stops) // size))
+    starts = tree.start - tree.depth % size
+    document, index = expand(np.zeros_like(starts), -((starts - tree.stop) // size))
     start = starts[document] + index * size
-    return start, np.minimum(start + size, stops[document])
+    return np.maximum(start, tree.start[document]), np.minimum(start + size, tree.stop[document])
+
+
+def tree_of(row: Row) -> Tree:
+    return Tree.of(*_extents(row), row.parents)
 
 
 def _real(row: Row) -> RangeTable:

@@ -57,7 +57,7 @@ def resolve(spec: Spec) -> Spec:
     for name, layer in spec.attention.items():
         sequence = layer.sequence or only
         kv_sequence = layer.kv_sequence or sequence
-        mask = layer.mask or ("causal" if kv_sequence == sequence else "full")
+        mask = layer.mask or ("causal" if kv_sequence == sequence and not _looks_ahead(layer) else "full")
         attention[name] = layer.model_copy(update={"sequence": sequence, "kv_sequence": kv_sequence, "mask": mask})
     resolved = spec.model_copy(update={"sequences": sequences, "attention": attention})
     problems = [*_topology_problems(resolved), *_strategy_key_problems(resolved)]
@@ -69,6 +69,10 @@ def resolve(spec: Spec) -> Spec:
     if problems:
         raise ProblemsError(*problems)
     return resolved
+
+
+def _looks_ahead(layer: Attention) -> bool:
+    return isinstance(layer.window, tuple) and layer.window[1] != 0
 
 
 def divisors(number: int) -> list[int]:
@@ -153,6 +157,8 @@ def _attention_problems(spec: Spec, name: str) -> Iterator[Problem]:
     for sequence, key in named.items():
         if sequence is not None and sequence not in spec.sequences:
             yield Problem((*at, key), f"is {sequence}, which is not in sequences. {suggest(sequence, spec.sequences)}")
+    if layer.mask == "causal" and isinstance(layer.window, tuple) and layer.window[1] > 0:
+        yield Problem((*at, "window"), "reaches to the right, where a causal mask hides all. Use `mask: full`.")
     if layer.heads and layer.kv_heads and layer.heads % layer.kv_heads:
         text = f"is {layer.kv_heads}, which does not divide heads ({layer.heads})."
         yield Problem((*at, "kv_heads"), f"{text} Use {either(divisors(layer.heads))}.")

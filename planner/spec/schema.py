@@ -49,6 +49,9 @@ Strategy = Annotated[
 ParallelDims = Annotated[int, _count(values.MAX_RANKS)]
 TokenCount = Annotated[int, _count(values.MAX_TOKENS)]
 Size = Annotated[int, _count(1 << 16)]
+Window = Annotated[
+    int | tuple[int, int], BeforeValidator(values.window, json_schema_input_type=int | str | list[int] | dict[str, int])
+]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(values.patterns, json_schema_input_type=str | list[str])]
 
 
@@ -105,6 +108,10 @@ class Lengths(Section):
     """Tokens in a row. Default: the sum of the documents."""
     documents: Annotated[values.Documents, BeforeValidator(values.documents)] | None = None
     """The lengths of the packed documents, or a list of them for each row. Default: one document."""
+    parents: Annotated[values.Documents, BeforeValidator(values.parents)] | None = None
+    """Shaped like `documents`: the earlier document that each continues and so sees, counted from 0, or -1."""
+    padded_documents: Annotated[values.Documents, BeforeValidator(values.documents)] | None = None
+    """Shaped like `documents`: the length of each with the padding that follows it."""
     padding: Annotated[_Padding, _choice(_Padding)] | None = None
     """The side on which rows whose documents fall short of the length are padded."""
     prefix: Annotated[int | tuple[int, ...], BeforeValidator(values.prefixes)] | None = None
@@ -146,7 +153,7 @@ class Sequence(Lengths):
 
 
 class Attention(Section):
-    """A layer type layer."""
+    """A type of attention layer."""
 
     modules: Patterns | None = None
     """The names of its modules, where * stands for one part of a name."""
@@ -166,12 +173,24 @@ class Attention(Section):
     """The size of a value head. Default: head_dim."""
     mask: Annotated[_Mask, _choice(_Mask)] | None = None
     """Default: causal, or full for cross-attention. Documents never see each other."""
-    window: TokenCount | None = None
-    """Keys seen on a side, the query's own included. Under a full mask it reaches both ways."""
+    window: Window | None = None
+    """Keys seen on a side, the query's own included. Or [left, right]: those before and after it, -1 for all."""
     chunk: TokenCount | None = None
     """Cuts each document into chunks of this many tokens, which do not see each other."""
     strategy: Strategy | None = None
     """Overrides topology.strategy."""
+
+    @property
+    def reach(self) -> tuple[int | None, int | None]:
+        """How many keys the window leaves before a query and after it. None is no limit."""
+        left, right = self.window if isinstance(self.window, tuple) else ((self.window or 0) - 1,) * 2
+        return None if left < 0 else left, None if right < 0 else right
+
+    @property
+    def window_size(self) -> int | None:
+        """The keys on the window's longer side, the query's own included."""
+        sides = self.reach[:1] if self.mask == "causal" else self.reach
+        return None if None in sides else 1 + max(side or 0 for side in sides)
 
 
 class Tensor(Section):

@@ -136,6 +136,27 @@ def documents(value: Any) -> Documents:
     return counts(value, least=1)
 
 
+def parents(value: Any) -> Documents:
+    """The parent of each document, or a list of them for each row."""
+    rows = as_list(value)
+    if rows and as_list(rows[0]) is not None:
+        return tuple(counts(row, least=-1) for row in rows)
+    return counts(value, least=-1)
+
+
+def window(value: Any) -> int | tuple[int, int]:
+    """The keys on a side with the query's own, or FlashAttention's (left, right), in which -1 is no limit."""
+    sides = as_list(value)
+    if isinstance(value, Mapping) and set(value) == {"left", "right"}:
+        sides = [value["left"], value["right"]]
+    if sides is None and not isinstance(value, Mapping):
+        return whole(1, MAX_TOKENS)(value)
+    if sides is None or len(sides) != 2:
+        raise ValueError(f"is {shown(value)}. Write one number, or the keys before and after a query, like [127, 16].")
+    left, right = counts(sides, least=-1)
+    return left, right
+
+
 def prefixes(value: Any) -> int | tuple[int, ...]:
     return whole(0, MAX_TOKENS)(value) if as_list(value) is None else counts(value, least=0)
 

@@ -162,11 +162,11 @@ def _check_operands(compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tens
 
 
 def _planned_mask(compiled: Compiled, name: str, device: torch.device) -> Tensor | None:
-    if name not in compiled.masks:
+    if (dense := compiled.dense_mask(name)) is None:
         return None
     masks = compiled.binding_state.get(_AttentionCache).masks
     if (name, device) not in masks:
-        masks[name, device] = torch.from_numpy(compiled.masks[name].visible).to(device)
+        masks[name, device] = torch.from_numpy(dense.visible).to(device)
     return masks[name, device]
 
 

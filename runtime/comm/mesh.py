@@ -204,7 +204,7 @@ def with_mesh(plan: Plan, mesh: DeviceMesh | dist.ProcessGroup) -> Plan:
     parallel_dims = ParallelDims(grid, dist.get_rank(), timedelta(seconds=topology.timeout), mesh)
     other_plan = Compiled.of(compiled.user_spec, compiled.origin)
     other_plan.plan_state.get(PlanGroups).given = parallel_dims
-    masks = {name: mask.visible for name, mask in compiled.masks.items()}
+    masks = compiled.masks
     return Plan(other_plan.bind_shapes(compiled.shapes, masks, compiled.lengths))
 
 

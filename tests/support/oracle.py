@@ -15,7 +15,9 @@ def dense_mask(rows, length, *, mask="causal", window=None, chunk=None, padding=
                 seen = k <= q
             if mask == "prefix_lm":
                 seen = (k <= q) | ((k < prefix) & (q < prefix))
-            if window:
+            if isinstance(window, tuple):
+                seen = seen & ((q - k <= window[0]) | (window[0] < 0)) & ((k - q <= window[1]) | (window[1] < 0))
+            elif window:
                 seen = seen & ((q - k).abs() < window)
             if chunk:
                 seen = seen & (q // chunk == k // chunk)

@@ -48,8 +48,8 @@ def owners(compiled: Compiled, name: str, size: int) -> Ints:
         last = np.minimum(tiles.k1[which], queries[row] - tiles.min_offset[which] + 1)
         run, column = expand(keys.searchsorted(first), keys.searchsorted(last))
         found[row[run], column] = tiles.rank[which[run]]
-    if name in compiled.masks:
-        visible = np.broadcast_to(compiled.masks[name].visible[0, 0], lengths)
+    if dense := compiled.dense_mask(name):
+        visible = np.broadcast_to(dense.visible[0, 0], lengths)
         found[~visible[np.ix_(queries, keys)]] = -1
     return ints(found)
 

@@ -47,7 +47,8 @@ class KVCache:
                 real[index, start:stop] = False
         positions = local_positions(compiled, sequence, torch.device("cpu"))
         self._compiled, self._order, self._length = compiled, order, shape.length
-        self._reach = Reach(layer.window, layer.chunk, real.byte().argmax(1).to(k.device).expand(len(k)))
+        window = None if layer.reach[0] is None else layer.reach[0] + 1
+        self._reach = Reach(window, layer.chunk, real.byte().argmax(1).to(k.device).expand(len(k)))
         self._held = Held(k, v, real[:, positions].expand(len(k), -1), positions, self._reach.oldest(shape.length))
 
     @property

@@ -56,14 +56,18 @@ def _shrunk(compiled: Compiled, longest: int) -> Compiled:
     spec, reach = compiled.spec, max(longest // 3, 1)
     attention = {
         name: layer.model_copy(
-            update={key: min(size, reach) for key in ("window", "chunk") if (size := getattr(layer, key))}
+            update={key: _at_most(size, reach) for key in ("window", "chunk") if (size := getattr(layer, key))}
         )
         for name, layer in spec.attention.items()
     }
     prefixed = {layer.sequence for layer in attention.values() if layer.mask == "prefix_lm"}
-    unbound = dict.fromkeys(("length", "documents", "padding"))
+    unbound = dict.fromkeys(("length", "documents", "padding", "parents", "padded_documents"))
     sequences = {
         name: sequence.model_copy(update=unbound | {"prefix": reach if name in prefixed else None})
         for name, sequence in spec.sequences.items()
     }
     return compiled.with_spec(spec.model_copy(update={"attention": attention, "sequences": sequences, "batch": None}))
+
+
+def _at_most(size: int | tuple[int, int], limit: int) -> int | tuple[int, ...]:
+    return min(size, limit) if isinstance(size, int) else tuple(min(side, limit) for side in size)

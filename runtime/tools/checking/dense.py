@@ -14,8 +14,9 @@ def visible_pairs(layer: Attention, documents: list[int], prefixes: tuple[int, .
         seen = torch.ones(size, size, dtype=torch.bool)
         if layer.mask in ("causal", "prefix_lm"):
             seen = k <= q.clamp(min=prefixes[index] - 1 if layer.mask == "prefix_lm" else 0)
-        if layer.window:
-            seen &= (q - k).abs() < layer.window
+        for side, distance in zip(layer.reach, (q - k, k - q), strict=True):
+            if side is not None:
+                seen &= distance <= side
         if layer.chunk:
             seen &= q // layer.chunk == k // layer.chunk
         blocks.append(seen)

@@ -95,7 +95,7 @@ def _standalone(compiled: Compiled) -> Plan:
     if not update:
         return Plan(compiled)
     other = compiled.with_spec(user_spec.model_copy(update=update))
-    return Plan(other.bind_shapes(compiled.shapes, {name: mask.visible for name, mask in compiled.masks.items()}))
+    return Plan(other.bind_shapes(compiled.shapes, compiled.masks))
 
 
 def _backward(model: nn.Module, result: Result, real: Tensor | None) -> Result:
