@@ -17,6 +17,7 @@ from runtime.kernels import kernels_used
 from runtime.loss.cross_entropy import cross_entropy
 from runtime.loss.log_probs import log_probs
 from runtime.parallel.grad_sync import average_gradients
+from runtime.parallel.packed_batches import packed_batches
 from runtime.parallel.sampler import sampler
 from runtime.tools.checking.model import check
 
@@ -34,6 +35,7 @@ __all__ = [
     "log_probs",
     "mesh",
     "model_log_probs",
+    "packed_batches",
     "positions",
     "remove",
     "sampler",

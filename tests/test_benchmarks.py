@@ -82,3 +82,7 @@ def test_host_time():
     if subprocess.run(["git", "cat-file", "-e", host_time.BASELINE], cwd=ROOT, check=False).returncode:
         pytest.skip("needs the repository's history")
     assert [row[0] for row in rows(run_module("benchmarks.host_time", "--repeats", 1))] == list(host_time.CASES)
+
+
+def test_packing():
+    assert rows(run_module("benchmarks.packing", "--documents", 100))[0][0] == "packed_batches"
