@@ -16,7 +16,7 @@ class MaskRule(NamedTuple):
     """window and chunk: as in a spec."""
 
     causal: bool
-    window: int | None = None
+    window: int | tuple[int, int] | None = None
     chunk: int | None = None
 
     @classmethod

@@ -52,6 +52,8 @@ class GatheredModule:
         self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs, dims: dict[int, int], lead: Any
     ) -> Any:
         label, rows, dim = batch.monitor.where(), batch.compiled.shape(self.sequence).rows, lead.axis
+        if batch.compiled.shape(self.sequence).is_tree:
+            raise ValueError(f"{label} runs on each document alone, so it cannot follow a tree. Unfold the batch.")
         row_dim = None if lead.ndim < 3 else int(dim == 0)
         if row_dim is None and len({row.documents for row in rows}) > 1:
             raise ValueError(f"{label} takes no batch dim, but the rows of {self.sequence} hold different documents.")

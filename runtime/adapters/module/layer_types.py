@@ -134,7 +134,8 @@ def _objection(compiled: Compiled, name: str, call: AttentionCall) -> str | None
 
     if layer.mask == "causal" and shows(-k[2], -1):
         return f"It lets a query see later keys, but {at}.mask is causal, the default. Write `mask: full`."
-    if layer.window is not None and (shows(layer.window, q[2]) or shows(-k[2], -layer.window)):
+    left, right = layer.reach
+    if (left is not None and shows(left + 1, q[2])) or (right is not None and shows(-k[2], -right - 1)):
         return f"It lets a query see beyond {at}.window ({layer.window}). Remove the key."
     return None
 
