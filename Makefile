@@ -15,7 +15,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing the pinned packages into $(VENV). The first time takes a few minutes."
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
 demo: install

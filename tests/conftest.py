@@ -7,6 +7,10 @@ from tests.support.sweeps import mark_sweeps
 
 # Some tests take their packs from the benchmarks, and state their figures for the nominal sizes.
 os.environ["BENCHMARK_SIZES"] = "round"
+# TRL would report each trainer that is made.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.setdefault("DS_ACCELERATOR", "cpu")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,6 +27,11 @@ def pytest_runtest_call():
         if "EXPECTED_VERSIONS" in os.environ and "runtime.apply needs torch" in str(error):
             pytest.skip("runtime.apply needs a newer torch")
         raise
+
+
+def pytest_collection_finish(session):
+    libraries = {name for item in session.items for mark in item.iter_markers("imports") for name in mark.args}
+    os.environ["SEQPLAN_TEST_IMPORTS"] = " ".join(sorted(libraries))
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 import yaml
+from accelerate import Accelerator
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -34,7 +35,7 @@ from tests.support.models import tiny, token_ids
 from tests.support.multimodal import batch_of_rows, one_large, tiny_multimodal
 from tests.support.spies import sent_bytes
 from tests.support.stack import plan_of, step
-from tests.support.trainers import launched, samples
+from tests.support.trainers import devices, launched, samples, texts, word_tokenizer
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
@@ -77,6 +78,21 @@ def loop():
     model = tiny()
     loader = DataLoader(samples(4, 0), 2)
     return {"plan": plan_of(cp=2), "model": model, "loader": loader, "optimizer": torch.optim.SGD(model.parameters())}
+
+
+def with_trl():
+    import datasets
+    import trl
+
+    config = trl.SFTConfig(".", use_cpu=True, bf16=False, max_steps=1, save_strategy="no", report_to=[])
+    data = datasets.Dataset.from_dict({"text": texts(8, 0)})
+    return loop() | {"trl": trl, "config": config, "data": data, "tokenizer": word_tokenizer()}
+
+
+def with_lightning():
+    import lightning
+
+    return (names := loop()) | {"lightning": lightning, "devices": devices(), "batch": next(iter(names["loader"]))}
 
 
 def external():
@@ -156,7 +172,11 @@ def spec_under(page, heading):
 # The ranks and the names that a fragment assumes. One that is not listed goes on from its page's first block.
 FRAGMENTS = {
     "checks: A bad step": (2, loop),
-    "training: Trainer": (2, trainer),
+    "long-context: 1. Add the line": (2, trainer),
+    "trainers: Trainer": (2, trainer),
+    "trainers: TRL": (2, with_trl),
+    "trainers: accelerate": (2, lambda: loop() | {"Accelerator": Accelerator, "on_cpu": True}),
+    "trainers: Lightning": (2, with_lightning),
     "training: Your own loop": (2, lambda: {"plan": plan_of(cp=2), "model": tiny(), "data": samples(8, 0)}),
     "training: `external`": (2, external),
     "training: Tensor parallelism": (4, tensor_parallel),
@@ -187,7 +207,13 @@ def run_block(index, folder):
     return sum(sent)
 
 
-@pytest.mark.parametrize("index", range(len(PROGRAMS)), ids=list(map(str, PROGRAMS)))
+def program(index):
+    """Two of them import a large library."""
+    marks = [pytest.mark.sweep] * (str(PROGRAMS[index]) in ("trainers: TRL", "trainers: Lightning"))
+    return pytest.param(index, id=str(PROGRAMS[index]), marks=marks)
+
+
+@pytest.mark.parametrize("index", list(map(program, range(len(PROGRAMS)))))
 def test_python_in_the_manual_runs_on_real_ranks(ranks, tmp_path, index):
     size, _ = FRAGMENTS.get(str(PROGRAMS[index]), (2, None))
     sent = sum(ranks(size).run(run_block, index, tmp_path))

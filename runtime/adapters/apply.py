@@ -1,4 +1,4 @@
-"""`runtime.apply`: make a model, or a Trainer and its model, context-parallel in place."""
+"""`runtime.apply`: make a model, or a trainer and its models, context-parallel in place."""
 
 import sys
 from collections.abc import Callable
@@ -12,11 +12,17 @@ from planner.backend import Compiled, compiled_of
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
 from runtime.base.versions import require_for_wrapping
-from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import is_fully_sharded
-from runtime.parallel.grad_sync import Averager
 
 Target = TypeVar("Target")
+
+_OLDEST = {"trl": "trl>=1.20,<2", "sentence_transformers": "sentence-transformers>=6.3,<7"}
+_LIGHTNING = (
+    ("lightning.pytorch", "Trainer"),
+    ("pytorch_lightning", "Trainer"),
+    ("lightning.fabric", "Fabric"),
+    ("lightning_fabric", "Fabric"),
+)
 
 
 @overload
@@ -30,7 +36,8 @@ def apply(plan: Plan, model: Any = None) -> Any:
     gradients of one device. All ranks get the first rank's weights, cut as `topology.tp` and `topology.weights` ask.
     A model that cannot be split correctly is refused with a `ValueError`, and left as it was.
 
-    `model` may also be a transformers `Trainer`, which then trains its model under the plan.
+    `model` may also be a `Trainer` of transformers, TRL, sentence-transformers or Lightning, an `Accelerator` or a
+    `Fabric`. It then wraps the models that it is given, and counts a replica's ranks as one process.
     """
     compiled = compiled_of(plan)
     if model is None:
@@ -38,11 +45,41 @@ def apply(plan: Plan, model: Any = None) -> Any:
     require_for_wrapping(model)
     if isinstance(model, nn.Module):
         _wrap(compiled, model)
-    elif "transformers.trainer" in sys.modules and isinstance(model, sys.modules["transformers.trainer"].Trainer):
-        _wrap_trainer(compiled, model)
+    elif _is_a(model, "trl.trainer.base_trainer", "_BaseTrainer"):
+        from runtime.adapters.trainers.trl import apply_to_trl
+
+        apply_to_trl(compiled, model, _wrap)
+    elif _is_a(model, "sentence_transformers.base.trainer", "BaseTrainer"):
+        from runtime.adapters.trainers.sentence_transformers import apply_to_sentence_transformers
+
+        apply_to_sentence_transformers(compiled, model, _wrap)
+    elif _is_a(model, "transformers.trainer", "Trainer"):
+        if older := {cls.__module__.partition(".")[0] for cls in type(model).__mro__} & _OLDEST.keys():
+            library = older.pop()
+            raise ValueError(f"This {type(model).__name__} is of an unknown release. Install {_OLDEST[library]}.")
+        from runtime.adapters.trainers.hf_trainer import check_trainer, fit_trainer
+
+        check_trainer(compiled, model)
+        fit_trainer(compiled, model, _wrap)
+    elif _is_a(model, "accelerate", "Accelerator"):
+        from runtime.adapters.trainers.accelerator import apply_to_accelerator
+
+        apply_to_accelerator(compiled, model, _wrap)
+    elif any(_is_a(model, *each) for each in _LIGHTNING):
+        from runtime.adapters.trainers.lightning import apply_to_lightning
+
+        apply_to_lightning(compiled, model, _wrap)
     else:
-        raise ValueError(f"model is {type(model).__name__}. Pass an nn.Module, or a transformers Trainer.")
+        raise ValueError(
+            f"model is {type(model).__name__}. Pass an nn.Module, a Trainer of transformers, TRL, "
+            "sentence-transformers or Lightning, an Accelerator, or a Fabric."
+        )
     return model
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """These libraries are optional, and whoever holds one of their objects has imported them already."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
 
 
 def _wrap(compiled: Compiled, model: nn.Module) -> None:
@@ -68,15 +105,3 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
     (wrap_plain if pretrained is None else wrap_pretrained)(compiled, model)
     if cut is not None:
         cut()
-
-
-def _wrap_trainer(compiled: Compiled, trainer: Any) -> None:
-    from runtime.adapters.hf.trainer import check_trainer, fit_trainer
-
-    applied = Averager.plan_of(trainer.model)
-    if applied is not None and parallel_dims_of(applied) is not parallel_dims_of(compiled):
-        raise ValueError("The Trainer's model was wrapped with another topology. Apply the same plan to both.")
-    check_trainer(applied or compiled, trainer, wrapped=applied is not None)
-    if applied is None:
-        _wrap(compiled, trainer.model)
-    fit_trainer(compiled, trainer)

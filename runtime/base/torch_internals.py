@@ -1,6 +1,7 @@
 """The private names of torch that seqplan uses. tests/runtime/base/test_torch_internals.py tries each of them."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -237,3 +238,9 @@ def graph_is_retained() -> bool:
     """Whether the running backward was asked to keep its graph, so that another may follow."""
     engine: Any = torch._C._autograd
     return bool(engine._get_current_graph_task_keep_graph())
+
+
+def is_inferring_pipeline_shapes() -> bool:
+    """Whether a `PipelineStage` is trying its module on uninitialised memory, to learn the shapes of its outputs."""
+    stages = (frame for frame, _ in traceback.walk_stack(None) if "pipelining" in frame.f_globals.get("__name__", ""))
+    return any(frame.f_code.co_name in ("_forward_metadata_inference", "_shape_inference") for frame in stages)

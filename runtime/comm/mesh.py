@@ -24,6 +24,20 @@ _AXES = ("dp", "cp", "tp")
 _OUTER_AXES = ("pp", "ep")
 
 
+@dataclass
+class LossContext:
+    """What a trainer and a wrapped model's loss tell each other. The trainer sets it for the length of one call.
+
+    averages_replicas: the trainer means each replica's loss to be averaged, as under DDP, so it need not be joined.
+    is_filler: this replica's batch only stands in for one that is missing, and must not count.
+    was_joined: set by a loss that has counted the targets of all replicas.
+    """
+
+    averages_replicas: bool = False
+    is_filler: bool = False
+    was_joined: bool = False
+
+
 class ParallelDims:
     """The groups that this rank is in.
 
@@ -39,7 +53,7 @@ class ParallelDims:
     """The groups that are closed when a step fails. None where they belong to another library."""
 
     def __init__(self, grid: torch.Tensor, rank: int, timeout: timedelta, given: DeviceMesh | None = None) -> None:
-        self.rank, self.lockstep, self.stage = rank, False, Stage()
+        self.rank, self.lockstep, self.stage, self.losses = rank, False, Stage(), LossContext()
         self._timeout, self._grid, self._given = timeout, grid, given
         self._groups: dict[tuple[str, ...], Group] = {}
         self._meshes: dict[str, DeviceMesh] = {}

@@ -112,7 +112,8 @@ def global_loss(
     """`cross_entropy` of checked arguments. All that depends on the targets alone is worked out on the host."""
     options, group = compiled.spec.loss, parallel_dims_of(compiled).dp_cp
     targets, count = read_back({"targets": targets.long(), "count": count}).values()
-    counted = targets != options.ignore_index
+    context = parallel_dims_of(compiled).losses
+    counted, context.was_joined = (targets != options.ignore_index) & (not context.is_filler), True
     if options.reduction == "sample_mean":
         weights, items = _document_weights(compiled, sequence, counted, accum_dtype(x.dtype))
     else:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -89,6 +90,22 @@ def reduce_unused_parameters(module: Any) -> None:
     if not hasattr(module, "set_reduce_scatter_unused_params"):
         require("fully_shard under topology.weights: external", "torch", "2.13")
     module.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
+    """Gather the weights in `dtype`, and reduce their gradients in float32. The shards keep their own dtype.
+
+    FSDP2 reads its policy at the first forward. After that one this changes nothing.
+    """
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    states = [unit._get_fsdp_state() for unit in cast(Any, model).modules() if is_fully_sharded(unit)]
+    for index, state in enumerate(states if all(state._is_root is None for state in states) else ()):
+        # The root's arguments may be labels and counts, which must not be rounded.
+        state._mp_policy = policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=index > 0)
+        for group in state._fsdp_param_groups:
+            for holder in (group, *group.fsdp_params):
+                holder.mp_policy = policy
 
 
 def reset_after_failure(model: nn.Module, reopen: Callable[[], None], *, drop_gradients: bool) -> None:

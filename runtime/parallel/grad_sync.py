@@ -23,6 +23,7 @@ from runtime.base.torch_internals import after_backward, backward_id, forward_ho
 from runtime.comm.bad_step import BackwardGuard, tell_of_failure
 from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
+from runtime.parallel import engines
 from runtime.parallel.fsdp_internals import active_ddp, reset_after_failure, unaveraged
 from runtime.parallel.overlap import Reduction, Schedule
 from runtime.parallel.unused_params import Unused
@@ -80,6 +81,8 @@ class Averager:
         # A model that `apply` has wrapped runs each backward on all ranks of a replica, even under `no_sync`.
         self._guard, self._is_wrapped = BackwardGuard(), False
         self._handled = id(None)
+        # Under ZeRO 2 and 3: the parameters whose gradients this backward has made, in their order.
+        self._taken: list[int] | None = None
         # The engine drops a callback whose backward failed, and this reference then dies with it.
         self._queued: Callable[[], object] = lambda: None
 
@@ -163,6 +166,8 @@ class Averager:
         if not torch.is_grad_enabled():
             return
         weights, hook, model = self._compiled.spec.topology.weights, self._on_output, self._model.get()
+        if weights != "replicated" and self._is_under_deepspeed(self._model.parameters()):
+            weights = "replicated"
         if weights == "replicated":
             self._under_ddp |= active_ddp() is not None
             if module is None or any(p.requires_grad and p not in self._watched for p in module.parameters()):
@@ -172,6 +177,7 @@ class Averager:
             return
         tensors = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.grad_fn is not None]
         if weights != "replicated" and model is not None:
+            engines.refuse_flat_parameters(self._model.parameters())
             if (reason := unaveraged(model, data := parallel_dims_of(self._compiled).dp_cp, weights)) is None:
                 for tensor in tensors:
                     tensor.register_hook(self._enter_backward)
@@ -196,8 +202,24 @@ class Averager:
         parallel_dims, parameters = parallel_dims_of(self._compiled), self._model.parameters()
         if parallel_dims.dp_cp.size == 1 or not parameters:
             return None
-        # DDP reads and writes the gradients on its own threads until backward ends.
-        return Reduction(parallel_dims, parameters, Schedule() if self._under_ddp else self._schedule)
+        if self._is_under_deepspeed(parameters):
+            self._taken = [] if any(map(engines.takes_gradients_early, parameters.values())) else None
+            return None
+        engines.refuse_flat_parameters(parameters)
+        # Only one model at a time can send in the background. DDP writes the gradients until backward ends.
+        others = () if parallel_dims.stage is None else parallel_dims.stage.models
+        is_busy = any(isinstance(other, Averager) and other._sends_early() for other in others)
+        return Reduction(parallel_dims, parameters, None if self._under_ddp or is_busy else self._schedule)
+
+    def _sends_early(self) -> bool:
+        if self._failed is not None:
+            self._failed.join()
+        return self._reduction is not None and self._reduction.sends_early
+
+    def _is_under_deepspeed(self, parameters: dict[str, Tensor]) -> bool:
+        if found := engines.is_under_deepspeed(self._model.get(), parameters):
+            engines.check_deepspeed(parallel_dims_of(self._compiled), self._compiled.spec.topology.weights)
+        return found
 
     def _after_forward(self, module: nn.Module, arguments: object, outputs: object) -> None:
         self.watch_outputs(outputs, module)
@@ -241,6 +263,8 @@ class Averager:
 
     def _on_stored(self, parameter: Tensor) -> None:
         self._unstored.discard(id(parameter))
+        if self._taken is not None:
+            self._taken.append(id(parameter))
         if self._reduction is not None:
             self._reduction.after_store(parameter)
 
@@ -275,7 +299,11 @@ class Averager:
                 "torch.autograd.grad gives only this rank's part of a parameter's gradient, since the averaging "
                 "over ranks works on .grad. Call backward() and read .grad."
             )
-        if self._reduction is not None or not self._paused:
+        if self._taken is not None:
+            names = {id(parameter): name for name, parameter in self._model.parameters().items()}
+            taken, self._taken = self._taken, None
+            engines.check_order(parallel_dims_of(self._compiled), [names[each] for each in taken])
+        elif self._reduction is not None or not self._paused:
             self.average()
 
 

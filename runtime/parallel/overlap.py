@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.base.torch_internals import version_of
+from runtime.base.torch_internals import gradient_hooks, version_of
 from runtime.comm.dtensor import is_dtensor, own_part
 from runtime.comm.mesh import ParallelDims
 from runtime.parallel import buckets
@@ -39,9 +39,13 @@ class Schedule:
 
 
 class Reduction:
-    """The averaging of one backward. parameters: by name, in one order on all ranks."""
+    """The averaging of one backward. parameters: by name, in one order on all ranks.
 
-    def __init__(self, parallel_dims: ParallelDims, parameters: dict[str, Tensor], schedule: Schedule) -> None:
+    schedule: None to send everything at the end, and to leave the gradients' own connections to another model.
+    """
+
+    def __init__(self, parallel_dims: ParallelDims, parameters: dict[str, Tensor], schedule: Schedule | None) -> None:
+        self.sends_early, schedule = schedule is not None, schedule or Schedule()
         self._parallel_dims, self._parameters, self._schedule = parallel_dims, parameters, schedule
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         known = all(name in parameters for bucket in schedule.buckets for name in bucket)
@@ -105,6 +109,12 @@ class Reduction:
         for name, count in counts.items():
             if count.sparse:
                 raise ValueError(f"{name} has a sparse gradient, which cannot be averaged. Use sparse=False.")
+            if count.taken:
+                raise RuntimeError(
+                    f"The gradient of {name} was taken from .grad during backward, before it was averaged over the "
+                    "ranks, so whatever took it has only one rank's part. Of such engines seqplan knows DeepSpeed's "
+                    "ZeRO and fully_shard. Remove this one, and step the optimizer after backward."
+                )
             if count.holders and name not in self._in_flight:
                 _complete(parameters[name])
         while self._sent < int(senders.count_nonzero()):
@@ -123,14 +133,16 @@ class Reduction:
                 _add_back(parameters[name], self._in_flight[name])
             if count.holders and (count.twice or name not in self._in_flight):
                 left.append(own_part(parameters[name].grad))  # type: ignore[arg-type]
-        buckets.average(self._parallel_dims.gradients, left)
+        buckets.average(self._parallel_dims.gradients if self.sends_early else group, left)
 
     def _marks(self, name: str) -> tuple[bool, ...]:
         """This rank's part of the `_Counts`, without the place."""
         gradient, in_flight, ready = self._parameters[name].grad, name in self._in_flight, self._is_ready(name)
         sparse, twice = gradient is not None and gradient.is_sparse, name in self._twice
         overwritten = in_flight and not ready and not twice
-        return gradient is not None or in_flight, sparse, name in self._made, ready, twice, overwritten
+        held, made = gradient is not None or in_flight, name in self._made
+        taken = made and not held and not _is_averaged_by_a_hook(self._parameters[name])
+        return held, sparse, made, ready, twice, overwritten, taken
 
     def _learn(self, counts: dict[str, "_Counts"]) -> None:
         schedule, size = self._schedule, self._parallel_dims.dp_cp.size
@@ -172,7 +184,12 @@ class _Counts(NamedTuple):
     ready: int
     twice: int
     overwritten: int
+    taken: int
     place: int
+
+
+def _is_averaged_by_a_hook(parameter: Tensor) -> bool:
+    return any(getattr(hook, "averages", False) for hook in gradient_hooks(parameter)[0].values())
 
 
 def _complete(parameter: Tensor) -> None:

@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from runtime.comm.transport import Group
+
 aten = torch.ops.aten
 _READING = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.bincount, aten.equal, aten._unique2}
 
@@ -75,6 +77,8 @@ def meta_as_device():
         stack.enter_context(patch.object(torch, "is_autocast_enabled", lambda device_type=None: False))
         stack.enter_context(patch.object(torch, "autocast", lambda *args, **kwargs: nullcontext()))
         stack.enter_context(patch.object(dist, "get_backend_config", lambda group=None: "cpu:gloo,meta:nccl"))
+        # A group that an earlier test has used remembers its backends.
+        stack.enter_context(patch.object(Group, "_backends", property(lambda group: {"cpu": "gloo", "meta": "nccl"})))
         for name in ("all_reduce", "broadcast", "all_to_all_single", "batch_isend_irecv"):
             stack.enter_context(patch.object(dist, name, skipping(getattr(dist, name))))
         yield

@@ -1,6 +1,7 @@
 """What the server that forks the ranks imports for them."""
 
 import contextlib
+import importlib
 import os
 
 import torch
@@ -18,3 +19,7 @@ import torch.utils.checkpoint
 with contextlib.suppress(ImportError):
     import transformers.models.llama.modeling_llama
     import transformers.trainer  # noqa: F401
+
+# The libraries that the selected tests name in their `imports` mark.
+for name in os.environ.get("SEQPLAN_TEST_IMPORTS", "").split():
+    importlib.import_module(name)

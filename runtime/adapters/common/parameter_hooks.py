@@ -16,6 +16,8 @@ from runtime.comm.transport import Group
 class _AverageFirst:
     """Runs before the parameter's other hooks. The average after backward then finds equal gradients."""
 
+    averages = True
+
     def __init__(self, group: Group, name: str) -> None:
         self.group, self.name = group, name
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from runtime.base.readback import read_back
 from runtime.base.rng import derive_seed
+from runtime.base.torch_internals import is_inferring_pipeline_shapes
 from runtime.base.trees import tensors_in
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import ParallelDims
@@ -50,7 +51,7 @@ def compare_ranks(
     rows = everyone.all_gather([group.members[0], checksum, generators, foreign])
     ours = [row for row in rows if row[0] == group.members[0]]
     if len({(row[0], row[1]) for row in rows}) > len({row[0] for row in rows}):
-        differs = len({row[1] for row in ours}) > 1
+        differs = len({row[1] for row in ours}) > 1 and not is_inferring_pipeline_shapes()
         # A list, since every rank must take part in each broadcast.
         names = [name for name, x in floats.items() if differs and not _close(x, group.broadcast(x.clone()))]
         with agreement(parallel_dims, with_replicas=with_replicas):

@@ -25,6 +25,7 @@ from runtime.adapters.sharded.monitor import Monitor
 from runtime.base.patching import remove_overrides
 from runtime.base.torch_internals import compiler_stance, in_backward, next_node_number, running_node_number
 from runtime.base.trees import tensors_in
+from runtime.comm.bad_step import guarded_forward
 from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import sharded_parameters
 from runtime.parallel.grad_sync import Averager
@@ -112,7 +113,7 @@ class Wrapper:
         forward = ForwardPass(self, monitor, streams, found.labels, _Averaged(self.model), self._report)
         monitor.on_mixing = forward.note_mixing
         try:
-            with ExitStack() as stack:
+            with guarded_forward(parallel_dims, with_replicas=with_replicas), ExitStack() as stack:
                 if compared.generators_differ and (compared.foreign or self.draws_elsewhere):
                     stack.enter_context(first_ranks_generators(parallel_dims.cp_tp))
                 stack.enter_context(streams.shared())

@@ -89,7 +89,7 @@ class CPForward:
             arguments = by_keyword(original, args, kwargs)
             if self.head is None or not leaves_loss_to_model(arguments):
                 return self._read_ahead(outer, original, arguments)
-        return original(*args, **kwargs) if outer is not None else self._as_it_is(original, args, kwargs)
+        return original(*args, **kwargs) if outer is not None else self.as_it_is(original, args, kwargs)
 
     @property
     def is_stock(self) -> bool:
@@ -140,12 +140,13 @@ class CPForward:
         as_dict = arguments.get("return_dict", model.config.return_dict)
         return output.to_tuple() if hasattr(output, "to_tuple") and not as_dict else output
 
-    def _as_it_is(self, original: Forward, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    def as_it_is(self, original: Forward, args: tuple[Any, ...], kwargs: Arguments, *, is_patch: bool = False) -> Any:
+        """Run the module's own code on shards. is_patch: `original` is a library's, and not the module's forward."""
         wrapped, model = self.wrapped, self.module
         training = model.training and torch.is_grad_enabled()
         with agreement(parallel_dims_of(wrapped.compiled), with_replicas=training) as agreed:
             arguments = by_keyword(original, args, kwargs)
-            self._check(arguments, is_outermost=True)
+            self._check(arguments, is_outermost=True, is_patch=is_patch)
             agreed.facts |= self._facts(arguments)
         device = batch_device(model, arguments)
         args, kwargs = map_tensors(as_input, (args, kwargs))
@@ -156,7 +157,8 @@ class CPForward:
             loss = OwnLoss(run, model)
             with wrapped.using(run), loss.in_force():
                 output = original(*args, **kwargs)
-                loss.check(loss_in(output, had_labels="labels" in arguments), is_stock=wrapped.has_stock_loss())
+                is_stock = wrapped.has_stock_loss() and not is_patch
+                loss.check(loss_in(output, had_labels="labels" in arguments), is_stock=is_stock)
                 return wrapped.whole_outputs(run, output)
 
     @contextmanager
@@ -281,7 +283,7 @@ class CPForward:
         shapes = {name: x.shape for name, x in tensors.items()}
         return {"the plan": self.wrapped.fingerprint, **facts_of(self.module, arguments), "the shape": shapes}
 
-    def _check(self, arguments: Arguments, *, is_outermost: bool) -> None:
+    def _check(self, arguments: Arguments, *, is_outermost: bool, is_patch: bool = False) -> None:
         """Refuse what cannot be honoured."""
         model, label = self.module, f"A context-parallel {type(self.module).__name__}"
         if is_outermost:
@@ -293,7 +295,7 @@ class CPForward:
             raise ValueError(f"{label} cannot take {cache[0]}. Call it inside runtime.without_cp(model).")
         if arguments.get("output_attentions", model.config.output_attentions):
             raise ValueError(f"{label} never builds the attention weights. Leave out output_attentions.")
-        if not (is_outermost and self.is_stock):
+        if is_patch or not (is_outermost and self.is_stock):
             return
         known = [*_OPTIONS, *argument_names([found.stack for found in self.stacks]), *self.wrapped.media_arguments]
         if self.head is not None:

@@ -208,7 +208,9 @@ class RowHead:
         else:
             function = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
             losses = function(logits, targets.to(logits), reduction="none")
-        return {"loss": joined_mean(run.compiled, losses, count)}
+        # transformers' own head takes the mean whatever count its Trainer passes.
+        is_trainers = parallel_dims_of(run.compiled).losses.averages_replicas
+        return {"loss": joined_mean(run.compiled, losses, None if is_trainers else count)}
 
     def _problem(self, model: Any) -> str:
         return str(model.config.problem_type) if self.any_problem else "single_label_classification"

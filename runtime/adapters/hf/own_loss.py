@@ -77,7 +77,7 @@ class OwnLoss:
             return
         compiled, label = self._run.compiled, f"{type(self._model).__name__} computes a loss of its own"
         parallel_dims, run = parallel_dims_of(compiled), self._run.latest
-        if parallel_dims.dp_cp.size > parallel_dims.cp.size:
+        if parallel_dims.dp_cp.size > parallel_dims.cp.size and not parallel_dims.losses.averages_replicas:
             raise ValueError(
                 f"{label}, which cannot be joined over replicas. Compute it from the outputs, or use dp 1."
             )

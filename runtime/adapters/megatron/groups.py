@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from planner.backend import Compiled
-from runtime.comm.mesh import ParallelDims, PlanGroups
+from runtime.comm.mesh import LossContext, ParallelDims, PlanGroups
 from runtime.comm.transport import Group
 
 _STATE = "megatron.core.parallel_state"
@@ -26,7 +26,7 @@ class MegatronDims(ParallelDims):
             members = tuple(dist.get_process_group_ranks(handle))
             return Group(members, dist.get_rank(handle), handle if len(members) > 1 else None)
 
-        self.rank, self.lockstep = dist.get_rank(), False
+        self.rank, self.lockstep, self.losses = dist.get_rank(), False, LossContext()
         self.cp = group("cp", "get_context_parallel_group")
         self.tp = group("tp", "get_tensor_model_parallel_group")
         self.cp_tp = group("tp_cp", "get_tensor_and_context_parallel_group")

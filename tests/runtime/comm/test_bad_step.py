@@ -1,5 +1,6 @@
 """When one rank raises in a step, every rank raises within seconds, and the next batch is right."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -15,8 +16,10 @@ from torch import nn
 import planner
 import runtime
 from runtime.parallel import buckets
+from tests.support.models import assert_same_gradients, tiny, token_ids
 from tests.support.plans import small_spec
 from tests.support.pool import Pool
+from tests.support.stack import own_rows, plan_of, swept
 
 SECONDS = 20
 
@@ -93,12 +96,58 @@ def skip_bad_batches_of_an_own_model(dp, faults):
     return messages
 
 
-@pytest.mark.parametrize(("size", "dp"), [pytest.param(3, 1, marks=pytest.mark.sweep), (4, 2)])
+@pytest.mark.parametrize(("size", "dp"), [swept(3, 1), swept(4, 2)])
 def test_a_model_that_calls_attention_itself_survives(ranks, size, dp):
     found = ranks(size).run(skip_bad_batches_of_an_own_model, dp, [([1], "forward"), ([2], "backward")])
     for rank, (forward, backward) in enumerate(found):
         assert rank == 1 or "Rank 1 raised OutOfMemoryError: Tried to allocate" in forward
         assert rank == 2 or "The backward of rank 2 failed" in backward
+
+
+def skip_bad_batches(topology, faults, accumulates):
+    """The loop of the manual. A fault is (step, rank, where), and every other step must be that of one process."""
+    model, reference, dp, skipped = tiny(), tiny(), topology.get("dp", 1), []
+    fault = Fault()
+    model.model.layers[1].input_layernorm.register_forward_hook(lambda _, __, x: fault(x))
+    runtime.apply(plan_of({"hooks": "local"}, timeout=91, **topology), model)
+    for step in range(max(each[0] for each in faults) + 2):
+        at = next((where for number, rank, where in faults if (number, rank) == (step, dist.get_rank())), None)
+        ids, start = token_ids(2, 37, step), time.monotonic()
+        batch, fault.at = dict.fromkeys(("input_ids", "labels"), own_rows(ids, dp)), at
+        model.zero_grad()
+        reference.zero_grad()
+        try:
+            with model.no_sync() if accumulates else contextlib.nullcontext():
+                loss = model(**batch).loss
+                (fault.fail() if at == "loss" else loss).backward()
+        except torch.OutOfMemoryError:
+            assert time.monotonic() - start < SECONDS
+            skipped.append(step)
+            continue
+        if accumulates:
+            model(**batch).loss.backward()
+        (reference(input_ids=ids, labels=ids).loss * (1 + accumulates)).backward()
+        assert_same_gradients(model, reference)
+    return skipped
+
+
+EACH_PLACE = [(0, 1, "forward"), (2, 0, "backward"), (4, 1, "loss")]
+IN_A_ROW = [(1, 3, "backward"), (2, 0, "loss"), (3, 2, "forward"), (3, 1, "backward")]
+
+
+@pytest.mark.parametrize(
+    ("topology", "faults", "accumulates"),
+    [
+        ({"cp": 2}, EACH_PLACE, False),
+        swept({"cp": 2, "dp": 2}, IN_A_ROW, True),
+        swept({"cp": 2, "dp": 2, "weights": "sharded"}, EACH_PLACE, False),
+        swept({"cp": 2, "tp": 2}, EACH_PLACE, False),
+    ],
+)
+def test_every_rank_skips_the_same_batches_and_the_others_are_right(ranks, topology, faults, accumulates):
+    size = topology["cp"] * topology.get("dp", 1) * topology.get("tp", 1)
+    skipped = ranks(size).run(skip_bad_batches, topology, faults, accumulates)
+    assert skipped == [sorted({step for step, _, _ in faults})] * size
 
 
 def fail_everywhere():
@@ -128,7 +177,7 @@ def lose_the_last_rank(when, folder):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("when", [pytest.param("between steps", marks=pytest.mark.sweep), "while averaging"])
+@pytest.mark.parametrize("when", [swept("between steps"), "while averaging"])
 def test_every_survivor_names_the_dead_rank_and_its_own_step(tmp_path, when):
     pool, reports = Pool(4, tmp_path), tmp_path / "reports"
     reports.mkdir()
@@ -158,7 +207,7 @@ def interrupt_a_wait(waits_for, folder):
     return time.monotonic() - start
 
 
-@pytest.mark.parametrize("waits_for", ["a message", pytest.param("a collective", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("waits_for", ["a message", swept("a collective")])
 def test_ctrl_c_ends_the_wait_for_a_stalled_rank(tmp_path, waits_for):
     pool = Pool(2, tmp_path)
     try:

@@ -213,3 +213,34 @@ def copy_of_a_part():
 
 def test_a_copied_part_is_averaged_too_and_both_can_be_freed(ranks):
     ranks(2).run(copy_of_a_part)
+
+
+def two_models_in_one_backward():
+    plan, rank = planner.compile({"topology": {"cp": 2}}), dist.get_rank()
+    torch.manual_seed(0)
+    references = [nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth))) for depth in (5, 3)]
+    models = [runtime.average_gradients(plan, copy.deepcopy(each)) for each in references]
+    with patch.object(buckets, "BUCKET_ELEMENTS", 80):
+        for _ in range(5):
+            x = torch.randn(2, 8)
+            models[1](models[0](x[rank])).square().mean().backward()
+            references[1](references[0](x)).square().mean().backward()
+            for model, reference in zip(models, references, strict=True):
+                assert_same_gradients(model, reference)
+                model.zero_grad()
+                reference.zero_grad()
+
+
+def test_the_buckets_of_two_models_do_not_mix(ranks):
+    ranks(2).run(two_models_in_one_backward)
+
+
+def take_gradients_in_backward():
+    model = runtime.average_gradients(planner.compile({"topology": {"cp": 2}}), nn.Linear(4, 4))
+    model.weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    with pytest.raises(RuntimeError, match=r"The gradient of weight was taken from \.grad during backward"):
+        model(torch.ones(4)).sum().backward()
+
+
+def test_an_engine_that_takes_a_gradient_before_it_is_averaged_is_refused(ranks):
+    ranks(2).run(take_gradients_in_backward)

@@ -1,16 +1,24 @@
 """With one added line, a Trainer on several ranks logs, evaluates, steps and saves as one process does."""
 
+import os
+import sys
+from contextlib import ExitStack
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from transformers.models.llama import modeling_llama
 
 import runtime
-from tests.support.models import tiny, whole
+from runtime.adapters.common.stock import packages_of
+from tests.support.models import assert_close, tiny, whole
 from tests.support.spies import computed_pairs
 from tests.support.stack import assert_same_weights, plan_of, swept, with_lora
-from tests.support.trainers import launched, samples
+from tests.support.trainers import CP, DP_CP, assert_same_run, launched, samples, size_of, weights_of
 
 LOGGED = ("loss", "grad_norm", "eval_loss", "eval_sum", "num_input_tokens_seen", "epoch")
 
@@ -25,23 +33,47 @@ class Subclass(transformers.Trainer):
         return (2 * result[0], result[1]) if isinstance(result, tuple) else 2 * result
 
 
+class ReadsLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss = loss + 0.01 * outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
 class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, count, seed=0):
+        self.count, self.seed = count, seed
+
     def __iter__(self):
-        return iter(samples(16, 0))
+        return iter(samples(self.count, self.seed))
+
+
+def with_scores(rows):
+    ids = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": ids, "labels": ids[:, 0] / 30}
+
+
+def in_one_row(rows):
+    ids = torch.cat([row["input_ids"] for row in rows])[None]
+    places = torch.arange(12).repeat(len(rows))[None]
+    return {"input_ids": ids, "labels": ids.masked_fill(places == 0, -100), "position_ids": places}
 
 
 def trainer_of(folder, dp=1, count=16, variant=None, **changes):
     options = {"per_device_train_batch_size": 4 // dp, "per_device_eval_batch_size": 4 // dp, "num_train_epochs": 2}
     options |= {"gradient_accumulation_steps": 2, "learning_rate": 1e-2, "adam_epsilon": 1e-3, "weight_decay": 0.1}
     options |= {"logging_steps": 1, "eval_strategy": "epoch", "save_strategy": "epoch", "disable_tqdm": True}
-    options |= {"include_num_input_tokens_seen": "all" if count % 4 == 0 else "no", "report_to": "none"}
+    options |= {"include_num_input_tokens_seen": "all", "report_to": "none"}
     model = tiny(tie_word_embeddings=True, vocab_size=62)
-    return (Subclass if variant == "subclass" else transformers.Trainer)(
+    if variant == "regression":
+        model = tiny(auto="AutoModelForSequenceClassification", num_labels=1, pad_token_id=0)
+    return {"subclass": Subclass, "logits": ReadsLogits}.get(variant, transformers.Trainer)(
         with_lora(model) if variant == "lora" else model,
         transformers.TrainingArguments(folder, use_cpu=True, **options | changes),
-        train_dataset=Stream() if variant == "stream" else samples(count, 0),
-        eval_dataset=samples(8 if variant == "own loss" else 7, 1),
-        compute_metrics=lambda found: {"sum": float(abs(found.predictions).sum())},
+        train_dataset=Stream(count) if variant == "stream" else samples(count, 0),
+        eval_dataset=Stream(5, 1) if variant == "stream" else samples(7 if count % 4 == 0 else 5, 1),
+        data_collator={"regression": with_scores, "packed": in_one_row}.get(variant),
+        compute_metrics=None if variant == "packed" else lambda found: {"sum": float(abs(found.predictions).sum())},
         compute_loss_func=own_loss if variant == "own loss" else None,
     )
 
@@ -85,9 +117,12 @@ def test_16_samples_on_4_ranks_at_cp_2_take_each_sample_once(ranks, tmp_path):
     ("topology", "changes"),
     [
         ({"dp": 2, "cp": 2}, {"count": 13, "variant": "subclass"}),
-        swept({"dp": 2, "cp": 2}, {"variant": "own loss"}),
-        swept({"dp": 2, "cp": 2}, {"variant": "stream", "max_steps": 2, "gradient_checkpointing": True}),
-        swept({"dp": 2, "cp": 2}, {"label_smoothing_factor": 0.1, "count": 13, "eval_strategy": "no"}),
+        ({"dp": 2, "cp": 2}, {"variant": "stream", "count": 9, "max_steps": 3, "gradient_checkpointing": True}),
+        swept({"dp": 2, "cp": 2}, {"variant": "own loss", "count": 13}),
+        swept({"dp": 2, "cp": 2}, {"variant": "regression", "count": 13}),
+        swept({"dp": 2, "cp": 2}, {"variant": "packed", "count": 13}),
+        swept({"dp": 2, "cp": 2}, {"label_smoothing_factor": 0.1, "count": 15}),
+        swept({"dp": 2, "cp": 2}, {"variant": "logits", "eval_strategy": "no"}),
         swept({"tp": 2, "cp": 2}, {"count": 8}),
         swept({"tp": 2, "cp": 2, "weights": "sharded"}, {"count": 8, "load_best_model_at_end": True}),
     ],
@@ -95,6 +130,23 @@ def test_16_samples_on_4_ranks_at_cp_2_take_each_sample_once(ranks, tmp_path):
 )
 def test_logs_steps_and_weights_match_one_process(ranks, tmp_path, topology, changes):
     compare(ranks(4).run(on_ranks, topology, tmp_path / "ranks", **changes), tmp_path / "one", **changes)
+
+
+def predict_a_stream(folder, dp):
+    with launched():
+        trainer = trainer_of(folder, dp)
+        if dist.is_initialized():
+            runtime.apply(plan_of(cp=2), trainer)
+        found = trainer.predict(Stream(5))
+    return torch.from_numpy(found.predictions), found.metrics["test_loss"]
+
+
+def test_a_stream_of_5_samples_gives_5_predictions(ranks, tmp_path):
+    logits, loss = predict_a_stream(tmp_path, 1)
+    for own_logits, own_loss in ranks(4).run(predict_a_stream, tmp_path, 2):
+        assert len(own_logits) == 5
+        assert_close(own_logits, logits)
+        assert own_loss == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("variant", [None, swept("lora")])
@@ -116,14 +168,57 @@ def in_bfloat16(folder):
             runtime.apply(plan_of(cp=2, weights="sharded"), trainer)
         seen = set()
         trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: seen.add(x.dtype))
+        gathered, layer = set(), trainer.model.model.layers[0]
+        layer.mlp.register_forward_pre_hook(lambda mlp, _: gathered.add(mlp.up_proj.weight.dtype))
         logs, _ = results(trainer)
     assert seen == {torch.bfloat16}
+    assert gathered == {torch.bfloat16 if dist.is_initialized() else torch.float32}
+    assert {p.dtype for p in trainer.model.parameters()} == {torch.float32}
     return [value for _, value in logs]
 
 
 @pytest.mark.sweep
-def test_trainers_autocast_reaches_the_wrapped_model(ranks, tmp_path):
+def test_under_bf16_sharded_weights_travel_in_bfloat16_and_are_kept_in_float32(ranks, tmp_path):
     assert ranks(2).run(in_bfloat16, tmp_path)[0] == pytest.approx(in_bfloat16(tmp_path), rel=4e-2)
+
+
+def with_speedups(folder, topology, option):
+    """The compiler's back end only counts graphs. Liger's kernels run under Triton's interpreter."""
+    graphs, changes = [], {"count": 8, "eval_strategy": "no", "save_strategy": "no", "optim": "sgd"}
+    with launched(), computed_pairs() as pairs, ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ))
+        if dist.is_initialized() and option == "torch_compile":
+            changes |= {"torch_compile_backend": "eager"}
+            stack.callback(torch.compiler.reset)
+            stack.enter_context(patch.object(torch, "compile", partial(counting, torch.compile, graphs)))
+        elif dist.is_initialized():
+            changes |= {"use_liger_kernel": True}
+            stack.callback(vars(modeling_llama).update, dict(vars(modeling_llama)))
+            # The interpreter has no libdevice.
+            stack.enter_context(
+                patch("liger_kernel.ops.rms_norm.rsqrt", lambda x: 1 / sys.modules["triton"].language.sqrt(x))
+            )
+        trainer = trainer_of(folder, topology.get("dp", 1) if dist.is_initialized() else 1, **changes)
+        if dist.is_initialized():
+            runtime.apply(plan_of(**topology), trainer)
+        logs, _ = results(trainer)
+        norm = trainer.model.model.layers[0].input_layernorm
+        assert not dist.is_initialized() or graphs or "liger_kernel" in packages_of(norm.forward)
+    return logs, weights_of(trainer.model), sum(pairs)
+
+
+def counting(original, graphs, model, **options):
+    return original(model, **options | {"backend": lambda graph, _: graphs.append(graph) or graph.forward})
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("option", ["torch_compile", "use_liger_kernel"])
+@pytest.mark.parametrize("topology", [CP, DP_CP], ids=str)
+def test_compiled_and_fused_layers_give_the_same_numbers(ranks, tmp_path, topology, option):
+    if option == "use_liger_kernel" and torch.cuda.is_available():
+        pytest.skip("On a machine with a GPU, Triton's interpreter is off.")
+    found = ranks(size_of(topology)).run(with_speedups, tmp_path / "ranks", topology, option)
+    assert_same_run(found, with_speedups(tmp_path / "one", topology, option))
 
 
 def refusals(folder):

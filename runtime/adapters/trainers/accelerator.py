@@ -1,0 +1,301 @@
+"""Make an accelerate `Accelerator` speak of replicas wherever it speaks of processes that share out the data."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate import DistributedType, PartialState
+from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset
+
+from planner.backend import Compiled
+from runtime.adapters.trainers import loaders
+from runtime.adapters.trainers.models import (
+    Replaced,
+    Wrap,
+    applied_plan,
+    expect_ddp_losses,
+    follow_mixed_precision,
+    whole_optimizer_state,
+)
+from runtime.adapters.trainers.replicas import deal_generators, gather_objects, gather_tensors, share_generators
+from runtime.adapters.trainers.subclassing import mix_in
+from runtime.base.patching import Forward, Override
+from runtime.comm.dtensor import holds_dtensors
+from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.parallel.state_dict import whole_state
+
+
+def accelerator_refusals(compiled: Compiled, accelerator: Any) -> dict[str, object]:
+    """Why an accelerator cannot run the plan, each reason with whether it holds."""
+    topology, ranks = compiled.spec.topology, parallel_dims_of(compiled).world.size
+    kind, seen = accelerator.distributed_type, accelerator.state.num_processes
+    own_axes = "Remove it, and set topology.weights and topology.tp in the spec."
+    has_deepspeed = kind == DistributedType.DEEPSPEED
+    return {
+        f"has fsdp. {own_axes}": kind == DistributedType.FSDP,
+        "has Megatron-LM. Use runtime.core_attention there.": kind == DistributedType.MEGATRON_LM,
+        f"has a parallelism_config. {own_axes}": accelerator.parallelism_config,
+        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and topology.tp to 1.": (
+            has_deepspeed and (topology.weights == "sharded" or topology.tp > 1)
+        ),
+        "wraps no model for topology.weights: external. Use replicated or sharded.": (
+            topology.weights == "external" and not has_deepspeed
+        ),
+        "has dispatch_batches, which gives each rank its own batch. Remove it.": accelerator.dispatch_batches,
+        f"sees {seen} of the {ranks} ranks. Without an accelerator, pass use_cpu=True, or cpu=True.": seen < ranks,
+        f"runs on {seen} ranks, but the plan's mesh has only {ranks}. Give the plan all of them.": seen > ranks,
+    }
+
+
+def apply_to_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> None:
+    refusals = {
+        "is context-parallel already. Apply one plan to it.": isinstance(accelerator, OnReplicas),
+        "has prepared objects for plain data parallelism. Apply the plan before you call prepare.": (
+            accelerator._models or accelerator._dataloaders or accelerator._schedulers
+        ),
+    }
+    for reason, applies in (refusals | accelerator_refusals(compiled, accelerator)).items():
+        if applies:
+            raise ValueError(f"This {type(accelerator).__name__} {reason}")
+    fit_accelerator(compiled, accelerator, wrap)
+
+
+def fit_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> None:
+    mix_in(accelerator, OnReplicas)
+    accelerator._seqplan, accelerator._seqplan_wrap, accelerator._seqplan_replaced = compiled, wrap, Replaced()
+    deal_generators(parallel_dims_of(compiled), accelerator.device)
+
+
+class OnReplicas:
+    """Mixed into an `Accelerator`. `state`, `is_main_process` and the `local_` names still speak of ranks.
+
+    pads_batches: fill a short batch with repeats as accelerate does, for a trainer that needs equal batches.
+    """
+
+    _seqplan: Compiled
+    _seqplan_wrap: Wrap
+    _seqplan_replaced: Replaced
+    _seqplan_sizes: tuple[loaders.Sizes, ...] = ()
+    pads_batches = False
+    state: Any
+    device: torch.device
+    gradient_state: Any
+    dataloader_config: Any
+    distributed_type: DistributedType
+    _models: list[Any]
+    _optimizers: list[Any]
+    _schedulers: list[Any]
+    _dataloaders: list[Any]
+
+    @property
+    def parallel_dims(self) -> ParallelDims:
+        return parallel_dims_of(self._seqplan)
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    @property
+    def num_processes(self) -> int:
+        return self.parallel_dims.dp
+
+    @property
+    def process_index(self) -> int:
+        return self.parallel_dims.dp_index
+
+    @property
+    def is_last_process(self) -> bool:
+        return bool(self.state.is_last_process)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        for model in (each for each in args if isinstance(each, nn.Module)):
+            # The script may have seeded each rank since `apply`.
+            deal_generators(self.parallel_dims, self.device)
+            self.split_model(model)
+        if self.distributed_type == DistributedType.DEEPSPEED:
+            _leave_total_batch_to_deepspeed(self.state.deepspeed_plugin.deepspeed_config, self.num_processes)
+        prepared = self._stock.prepare(*args, **kwargs)
+        for scheduler in self._schedulers:
+            self._slow_down(scheduler)
+        return prepared
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        """A wrapped model averages its own gradients, so it is prepared as for evaluation, without DDP."""
+        self.split_model(model)
+        return self._stock.prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(optimizer, "_is_accelerate_prepared", False):
+            self._seqplan_replaced.update(optimizer)
+        return self._stock.prepare_optimizer(optimizer, *args, **kwargs)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        return self._slow_down(self._stock.prepare_scheduler(scheduler))
+
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
+    ) -> Any:
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return self._stock.prepare_data_loader(data_loader)
+        options, replicas, index = self.dataloader_config, self.num_processes, self.process_index
+        # The workers of a replica's ranks must make the same random changes to a sample.
+        if "rank" in getattr(data_loader.worker_init_fn, "keywords", ()):
+            data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=index)
+        if isinstance(data_loader.dataset, IterableDataset) and not self.pads_batches:
+            stream = loaders.DealtStream(data_loader, replicas, index, split_batches=options.split_batches)
+            data_loader, replicas, index = DataLoader(stream, None, collate_fn=loaders.unchanged), 1, 0
+        prepared = prepare_data_loader(
+            data_loader,
+            self.device,
+            num_processes=replicas,
+            process_index=index,
+            split_batches=options.split_batches and replicas > 1,
+            put_on_device=vars(self)["device_placement"] if device_placement is None else device_placement,
+            rng_types=list(vars(self)["rng_types"]),
+            dispatch_batches=False,
+            use_seedable_sampler=options.use_seedable_sampler,
+            data_seed=options.data_seed,
+            non_blocking=options.non_blocking,
+            use_stateful_dataloader=options.use_stateful_dataloader,
+        )
+        for sampler in (prepared.sampler, prepared.batch_sampler):
+            if type(sampler) is BatchSamplerShard and not self.pads_batches:
+                sampler.__class__ = loaders.DealtBatches
+        prepared.begin = Override(prepared.begin, partial(_begin_epoch, self._seqplan, self.device))
+        self._dataloaders.append(prepared)
+        return prepared
+
+    def gather(self, tensor: Any) -> Any:
+        return self._gather(tensor, None)
+
+    def gather_object(self, values: Any) -> list[Any]:
+        """As `accelerate.utils.gather_object`: the lists of all replicas, joined."""
+        return [each for own in gather_objects(self.parallel_dims, values) for each in own]
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """As `gather`, without the fillers and repeats of a short batch."""
+        loader = self.gradient_state.active_dataloader
+        sizes, kept = self._seqplan_sizes[-1] if self._seqplan_sizes else loaders.current_sizes(loader), slice(None)
+        if (
+            loaders.dealer_of(loader) is None
+            and self.gradient_state.end_of_dataloader
+            and self.gradient_state.remainder > 0
+        ):
+            kept = slice(self.gradient_state.remainder)
+        leaves = tree_leaves(dict(input_data) if isinstance(input_data, Mapping) else input_data)
+        if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves):
+            return self.gather_object(list(input_data)[: sizes[self.process_index] if sizes else None])[kept]
+        return recursively_apply(lambda x: x[kept], self._gather(input_data, sizes))
+
+    @contextmanager
+    def with_sizes(self, sizes: loaders.Sizes) -> Iterator[None]:
+        """For a trainer that reads several batches ahead: inside, these are the sizes of the batch that runs."""
+        before, self._seqplan_sizes = self._seqplan_sizes, (sizes,)
+        try:
+            yield
+        finally:
+            self._seqplan_sizes = before
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        def reduced(x: Tensor) -> Tensor:
+            each = torch.cat(gather_tensors(self.parallel_dims, x[None]))
+            total = each.amax(0) if reduction == "max" else each.sum(0, dtype=x.dtype)
+            return total / self.num_processes if reduction == "mean" else total
+
+        return recursively_apply(reduced, tensor, error_on_other_type=True)
+
+    def check_trigger(self) -> bool:
+        """Any rank may have set it, not only the first of a replica."""
+        with patch.object(self, "reduce", self._stock.reduce):
+            return bool(self._stock.check_trigger())
+
+    @contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        # A view of accelerate's state that is not the shared one.
+        state = object.__new__(PartialState)
+        vars(state).update(vars(PartialState()), num_processes=self.num_processes, process_index=self.process_index)
+        with state.split_between_processes(inputs, apply_padding=apply_padding) as own:
+            yield own
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if not holds_dtensors(model):
+            return self._stock.get_state_dict(model, unwrap)
+        return whole_state(self._stock.unwrap_model(model) if unwrap else model, keep=self.state.is_local_main_process)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """Only a first rank writes an optimizer's state, so where the weights are cut it must get all of it."""
+        with ExitStack() as stack:
+            for optimizer in self._optimizers if any(map(holds_dtensors, self._models)) else ():
+                whole = whole_optimizer_state(optimizer.state_dict(), keep=self.state.is_local_main_process)
+                stack.enter_context(patch.object(optimizer, "state_dict", partial(dict, whole)))
+            return self._stock.save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+        """safetensors looks for tied weights by their memory, which a cut weight does not show."""
+        with ExitStack() as stack:
+            for model in filter(holds_dtensors, self._models):
+                state = model.state_dict(keep_vars=True)
+                stand_ins = {id(x): torch.zeros(1) for x in state.values()}
+                tied_alike = {name: stand_ins[id(x)] for name, x in state.items()}
+                stack.enter_context(patch.object(model, "state_dict", partial(dict, tied_alike)))
+            return self._stock.load_state(*args, **kwargs)
+
+    def _gather(self, tensors: Any, sizes: loaders.Sizes) -> Any:
+        def joined(x: Tensor) -> Tensor:
+            parts = gather_tensors(self.parallel_dims, x)
+            return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)] if sizes else parts)
+
+        return recursively_apply(joined, tensors, error_on_other_type=True)
+
+    def split_model(self, model: nn.Module) -> None:
+        if applied_plan(self._seqplan, model) is None:
+            self._seqplan_replaced.during(model, partial(self._seqplan_wrap, self._seqplan, model))
+        expect_ddp_losses(self._seqplan, model)
+        follow_mixed_precision(self._seqplan, model, self.state.mixed_precision)
+
+    def _slow_down(self, scheduler: Any) -> Any:
+        if type(scheduler) is AcceleratedScheduler:
+            mix_in(scheduler, _OncePerReplica)
+            scheduler.replicas = self.num_processes
+        return scheduler
+
+
+class _OncePerReplica:
+    """accelerate steps a schedule once for each rank, as it was sized for a loader that was not yet dealt out."""
+
+    replicas: int
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> None:
+        stepped = self.gradient_state.sync_gradients and not any(each.step_was_skipped for each in self.optimizers)
+        if not (self.step_with_optimizer and stepped) or self.split_batches:
+            super().step(*args, **kwargs)  # type: ignore[misc]
+            return
+        for _ in range(self.replicas):
+            # OneCycleLR raises beyond its end.
+            if self.scheduler._step_count <= getattr(self.scheduler, "total_steps", float("inf")):
+                self.scheduler.step(*args, **kwargs)
+
+
+def _begin_epoch(compiled: Compiled, device: torch.device, original: Forward) -> None:
+    """A rank that has drawn numbers alone, as for a log, would shuffle otherwise."""
+    share_generators(parallel_dims_of(compiled), device)
+    original()
+
+
+def _leave_total_batch_to_deepspeed(config: dict[str, Any], replicas: int) -> None:
+    """DeepSpeed insists that `train_batch_size` counts every rank, and works it out itself if it is missing."""
+    total, micro = config.get("train_batch_size"), config.get("train_micro_batch_size_per_gpu")
+    steps = config.get("gradient_accumulation_steps", 1)
+    if total == "auto" or (isinstance(micro, int) and isinstance(steps, int) and total == micro * steps * replicas):
+        del config["train_batch_size"]

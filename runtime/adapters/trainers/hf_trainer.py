@@ -1,0 +1,244 @@
+"""Make a transformers Trainer count replicas where it counts ranks, and leave the gradients to the wrapped model."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+from transformers.integrations.liger import apply_liger_kernel
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from planner.backend import Compiled, Loss
+from runtime.adapters.common.wrapper import Wrapper
+from runtime.adapters.trainers.accelerator import accelerator_refusals, fit_accelerator
+from runtime.adapters.trainers.loaders import DealtStream, Sizes, current_sizes
+from runtime.adapters.trainers.models import Wrap, applied_plan, fit_optimizer, whole_optimizer_state
+from runtime.base.patching import Forward, Override
+from runtime.comm.dtensor import holds_dtensors
+from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.parallel.state_dict import whole_state
+
+_IGNORED = -100
+_LIBRARIES = ("builtins", "transformers", "trl", "sentence_transformers")
+
+
+def check_trainer(compiled: Compiled, trainer: Any, refusals: dict[str, object] | None = None) -> None:
+    """refusals: those of a library that builds on Trainer, each with whether it holds."""
+    applied = applied_plan(compiled, trainer.model)
+    for reason, applies in (_refusals(applied or compiled, trainer, applied is not None) | (refusals or {})).items():
+        if applies:
+            raise ValueError(f"This {type(trainer).__name__} {reason}")
+
+
+def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
+    if trainer.args.use_liger_kernel:
+        _use_liger_now(trainer)
+    if applied_plan(compiled, trainer.model) is None:
+        wrap(compiled, trainer.model)
+    for wrapper in Wrapper.within(trainer.model) if _reads_logits(type(trainer)) else ():
+        vars(wrapper)["keeps_logits"] = True
+    fit_accelerator(compiled, trainer.accelerator, wrap)
+    trainer.accelerator.split_model(trainer.model)
+    own = type(trainer)
+    # The caller's subclass comes first, so that its calls of super() arrive here.
+    bases = (_OnReplicas,) if own is Trainer else (own, _OnReplicas)
+    trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
+    trainer.args.average_tokens_across_devices = True
+    trainer._seqplan_short_steps = {}
+    trainer.gather_function = partial(
+        trainer.accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
+    )
+    # These go around the subclass's methods, which need not call super().
+    trainer.training_step = Override(trainer.training_step, trainer._seqplan_training_step)
+    trainer.prediction_step = Override(trainer.prediction_step, trainer._seqplan_prediction_step)
+    trainer.compute_loss = Override(trainer.compute_loss, trainer._seqplan_compute_loss)
+
+
+def _use_liger_now(trainer: Any) -> None:
+    """Trainer would put Liger's forward in the place of the wrapped one. Its loss is left to our chunked one."""
+    apply_liger_kernel(trainer.model, (trainer.args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False})
+    trainer.args.use_liger_kernel = False
+
+
+def _reads_logits(trainer: type) -> bool:
+    """Whether a method of the caller's subclass names the logits, which the chunked loss does not make."""
+    own = (cls for cls in trainer.__mro__ if cls.__module__.partition(".")[0] not in _LIBRARIES)
+    codes = (getattr(inspect.unwrap(x), "__code__", None) for cls in own for x in vars(cls).values() if callable(x))
+    return any("logits" in (*code.co_names, *code.co_consts, *code.co_varnames) for code in codes if code)
+
+
+def _refusals(compiled: Compiled, trainer: Any, is_wrapped: bool) -> dict[str, object]:
+    args, topology, replicas = trainer.args, compiled.spec.topology, parallel_dims_of(compiled).dp
+    cuts, config = topology.weights == "sharded" or topology.tp > 1, getattr(trainer.model, "config", None)
+    own_axes = "Remove it, and set topology.weights and topology.tp in the spec."
+    return {
+        "is context-parallel already. Apply one plan to it.": isinstance(trainer, _OnReplicas),
+        f"has fsdp. {own_axes}": trainer.is_fsdp_enabled,
+        f"has a model with a distributed_config. {own_axes}": getattr(config, "distributed_config", None),
+        "has model_init, whose models would not be wrapped. Pass the model.": trainer.model_init,
+        "has auto_find_batch_size, under which ranks would part ways. Remove it.": args.auto_find_batch_size,
+        "rebalances batches over all ranks. Use another train_sampling_strategy.": (
+            getattr(args, "train_sampling_strategy", None) == "batch_rebalance"
+        ),
+        "has average_tokens_across_devices off, but the loss is joined over replicas. Turn it on.": (
+            replicas > 1 and not args.average_tokens_across_devices
+        ),
+        "counts the targets itself, which the spec's `loss` cannot change. Remove that section.": (
+            compiled.spec.loss != Loss()
+        ),
+        "has an optimizer of weights that are about to be cut. Apply the plan to the model before you make it.": (
+            cuts and not is_wrapped and trainer.optimizer is not None
+        ),
+        f"would copy the model to {args.n_gpu} devices. Start one process for each, with torchrun.": args.n_gpu > 1,
+    } | accelerator_refusals(compiled, trainer.accelerator)
+
+
+class _OnReplicas(Trainer):
+    """The accelerator counts replicas already. This mends what Trainer counts itself, and weighs a short step.
+
+    _seqplan_short_steps: the sizes of the batches in hand that are short, by the batch's id.
+    _seqplan_sizes: those of the batch that is running.
+    """
+
+    _seqplan_short_steps: dict[int, Sizes]
+    _seqplan_sizes: Sizes = None
+    _seqplan_state: dict[str, Any] | None = None
+    _seqplan_is_part_of_a_sum = False
+    optimizer: Any
+    lr_scheduler: Any
+    model: Any
+
+    @property
+    def _seqplan_dims(self) -> ParallelDims:
+        parallel_dims: ParallelDims = self.accelerator.parallel_dims
+        return parallel_dims
+
+    def get_tp_size(self) -> int:
+        """Trainer divides the accelerator's counts by this, and they are of replicas already."""
+        return 1
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self._seqplan_dims.cp_tp.size
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        is_filler = self._seqplan_is_filler(self._seqplan_short_steps.get(id(inputs)))
+        return 0 if is_filler else super().floating_point_ops(inputs) // self._seqplan_dims.cp_tp.size
+
+    def num_examples(self, dataloader: Any) -> int:
+        stream = getattr(dataloader, "dataset", None)
+        return len(stream.dataset) if isinstance(stream, DealtStream) else super().num_examples(dataloader)  # type: ignore[arg-type]
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        output, stream = super().evaluation_loop(dataloader, *args, **kwargs), getattr(dataloader, "dataset", None)
+        return output._replace(num_samples=stream.samples) if isinstance(stream, DealtStream) else output
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        def noting_sizes() -> Iterator[Any]:
+            for batch in epoch_iterator:
+                if sizes := current_sizes(self.accelerator.gradient_state.active_dataloader):
+                    self._seqplan_short_steps[id(batch)] = sizes
+                yield batch
+
+        self._seqplan_short_steps.clear()
+        return super().get_batch_samples(noting_sizes(), *args, **kwargs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        def counted(batch: Any) -> Any:
+            if not self._seqplan_is_filler(self._seqplan_sizes or self._seqplan_short_steps.get(id(batch))):
+                return batch
+            labels = (name for name in ("labels", "shift_labels") if isinstance(batch.get(name), Tensor))
+            return {**batch} | {
+                name: batch[name].new_full(batch[name].shape, _IGNORED, dtype=torch.long) for name in labels
+            }
+
+        return super()._get_num_items_in_batch([counted(batch) for batch in batch_samples], device)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        if self._seqplan_is_filler(self._seqplan_short_steps.get(id(inputs))):
+            inputs = {name: x[:0] if isinstance(x, Tensor) and x.ndim else x for name, x in inputs.items()}
+        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
+
+    def _seqplan_is_filler(self, sizes: Sizes) -> bool:
+        return sizes is not None and not sizes[self._seqplan_dims.dp_index]
+
+    @contextmanager
+    def _seqplan_running(self, sizes: Sizes) -> Iterator[None]:
+        context = self._seqplan_dims.losses
+        self._seqplan_sizes, context.is_filler = sizes, self._seqplan_is_filler(sizes)
+        try:
+            with self.accelerator.with_sizes(sizes):
+                yield
+        finally:
+            self._seqplan_sizes, context.is_filler = None, False
+
+    def _seqplan_training_step(
+        self, original: Forward, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._seqplan_running(self._seqplan_short_steps.get(id(inputs))):
+            return original(model, inputs, *args, **kwargs)
+
+    def _seqplan_prediction_step(self, original: Forward, *args: Any, **kwargs: Any) -> Any:
+        sizes, self._seqplan_is_part_of_a_sum = current_sizes(self.accelerator.gradient_state.active_dataloader), False
+        with self._seqplan_running(sizes):
+            loss, *others = original(*args, **kwargs)
+        if sizes and loss is not None and self._seqplan_is_part_of_a_sum:
+            # Trainer weighs each replica's loss by its samples, which suits a mean but not the parts of a sum.
+            loss = self.accelerator.reduce(loss * (not self._seqplan_is_filler(sizes)), "mean")
+        return loss, *others
+
+    def _seqplan_compute_loss(self, original: Forward, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """In a short step, weigh each replica's loss so that their mean is the loss of one process."""
+        parallel_dims, sizes = self._seqplan_dims, self._seqplan_sizes
+        parallel_dims.losses.was_joined = False
+        result = original(model, *args, **kwargs)
+        if sizes is None or parallel_dims.losses.was_joined:
+            return result
+        divides_by_count = getattr(self, "loss_is_scaled_for_ga", None)
+        if divides_by_count is None:
+            divides_by_count = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        self._seqplan_is_part_of_a_sum = divides_by_count and kwargs.get("num_items_in_batch") is not None
+        if not model.training:
+            return result
+        own = sizes[parallel_dims.dp_index]
+        weight = float(own > 0) if self._seqplan_is_part_of_a_sum else own * len(sizes) / sum(sizes)
+        return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = super().create_optimizer(*args, **kwargs)
+        fit_optimizer(getattr(optimizer, "optimizer", optimizer))
+        return optimizer
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if holds_dtensors(self.model):
+            self._seqplan_state = whole_state(self.model, keep=self.args.should_save)
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            self._seqplan_state = None
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        super()._save(output_dir, self._seqplan_state if state_dict is None else state_dict)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not holds_dtensors(self.model):
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        saved = whole_optimizer_state(self.optimizer.state_dict(), keep=self.args.should_save)
+        with patch.object(self.optimizer, "state_dict", lambda: saved):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        paths = [os.path.join(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if checkpoint]
+        if not (paths and holds_dtensors(self.model) and all(map(os.path.isfile, paths))):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        # Trainer would load all of it onto the device. The optimizer cuts it as it loads.
+        saved, schedule = (torch.load(path, map_location="cpu", weights_only=True, mmap=True) for path in paths)
+        self.optimizer.load_state_dict(saved)
+        self.lr_scheduler.load_state_dict(schedule)

@@ -1,0 +1,251 @@
+"""Make Lightning's `Trainer` and `Fabric` count replicas, and wrap the model where they would put DDP around it."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from planner.backend import Compiled
+from runtime.adapters.trainers.models import (
+    Replaced,
+    Wrap,
+    applied_plan,
+    average_the_rest,
+    expect_ddp_losses,
+    fit_optimizer,
+    follow_mixed_precision,
+    no_sync_of_parts,
+    whole_optimizer_state,
+)
+from runtime.adapters.trainers.replicas import deal_generators, share_generators
+from runtime.adapters.trainers.subclassing import mix_in
+from runtime.comm.dtensor import holds_dtensors
+from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.parallel.grad_sync import Averager
+from runtime.parallel.state_dict import whole_state
+
+
+def apply_to_lightning(compiled: Compiled, host: Any, wrap: Wrap) -> None:
+    """host: a `Trainer` or a `Fabric`. It may not have started its ranks yet, so nothing here is collective."""
+    strategy, topology = host.strategy, compiled.spec.topology
+    kinds, label = {cls.__name__ for cls in type(strategy).__mro__}, f"This {type(host).__name__}"
+    has_deepspeed, replica = "DeepSpeedStrategy" in kinds, topology.cp * topology.tp
+    refusals = {
+        "is context-parallel already. Apply one plan to it.": isinstance(host, _CountsReplicas),
+        f"has a {type(strategy).__name__}. Use strategy='ddp', and set topology.weights and topology.tp in the spec.": (
+            not kinds & {"DDPStrategy", "SingleDeviceStrategy"}
+        ),
+        f"runs on {_devices(strategy)} devices, but the spec's topology needs a multiple of {replica}.": (
+            _devices(strategy) % replica
+        ),
+        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and topology.tp to 1.": (
+            has_deepspeed and (topology.weights == "sharded" or topology.tp > 1)
+        ),
+        "wraps no model for topology.weights: external. Use replicated or sharded.": (
+            topology.weights == "external" and not has_deepspeed
+        ),
+        "has a DDP communication hook, but seqplan averages the gradients. Remove it.": (
+            getattr(strategy, "_ddp_comm_hook", None)
+        ),
+        "has set up a model for plain data parallelism. Apply the plan before you call setup.": (
+            getattr(host, "_models_setup", 0)
+        ),
+    }
+    if reason := next((text for text, applies in refusals.items() if applies), None):
+        raise ValueError(f"{label} {reason}")
+    mix_in(host, _CountsReplicas)
+    mix_in(strategy, _TrainerStrategy if hasattr(host, "fit") else _FabricStrategy)
+    strategy._seqplan, strategy._seqplan_wrap, strategy._seqplan_replaced = compiled, wrap, Replaced()
+    strategy._seqplan_has_engine = has_deepspeed
+    if not has_deepspeed and not hasattr(host, "fit"):
+        strategy._backward_sync_control = _NoSync()
+
+
+def _devices(strategy: Any) -> int:
+    return int(getattr(strategy, "num_nodes", 1) * getattr(strategy, "num_processes", 1))
+
+
+class _CountsReplicas:
+    """Mixed into a `Trainer` or a `Fabric`. `is_global_zero` and `local_rank` still speak of ranks."""
+
+    strategy: Any
+
+    @property
+    def world_size(self) -> int:
+        return _devices(self.strategy) // self._replica_size
+
+    @property
+    def global_rank(self) -> int:
+        if dist.is_initialized():
+            return int(self.strategy.parallel_dims.dp_index)
+        return int(getattr(self.strategy, "global_rank", 0)) // self._replica_size
+
+    @property
+    def _replica_size(self) -> int:
+        topology = self.strategy._seqplan.spec.topology
+        return int(topology.cp * topology.tp)
+
+
+class _Strategy:
+    """What the strategies of `Trainer` and `Fabric` share."""
+
+    _seqplan: Compiled
+    _seqplan_wrap: Wrap
+    _seqplan_replaced: Replaced
+    _seqplan_has_engine: bool
+    root_device: Any
+    is_global_zero: bool
+
+    @property
+    def parallel_dims(self) -> ParallelDims:
+        return parallel_dims_of(self._seqplan)
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
+        """One replica keeps the loader's own sampler, and so its order."""
+        dims = self.parallel_dims
+        return {"num_replicas": dims.dp, "rank": dims.dp_index} if dims.dp > 1 else None
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        share_generators(self.parallel_dims, self.root_device)
+        return self._stock.process_dataloader(dataloader)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        if (group := self._across_replicas(group)) is None:
+            return tensor[None] if sync_grads else tensor.detach()[None]
+        return self._stock.all_gather(tensor, group=group, sync_grads=sync_grads)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = {row[0] for row in self.parallel_dims.world.all_gather([bool(decision)])}
+        return votes == {1} if all else 1 in votes
+
+    def _across_replicas(self, group: Any) -> Any:
+        """The group that stands for the whole job. None where that is one replica."""
+        if group is not None and group is not dist.group.WORLD:
+            return group
+        replicas = self.parallel_dims.replicas
+        replicas.reopen("gather from the replicas")
+        return replicas.handle
+
+    def _precision_name(self: Any) -> str:
+        return str((self.precision_plugin if hasattr(self, "precision_plugin") else self.precision).precision)
+
+    def _split(self, model: nn.Module, *, is_container: bool) -> None:
+        """Wrap the model. is_container: its steps may call its parts, and never its own forward."""
+        compiled = self._seqplan
+        deal_generators(self.parallel_dims, self.root_device)
+        if applied_plan(compiled, model) is None:
+            for part in _networks(model) if is_container else [model]:
+                self._seqplan_replaced.during(part, partial(self._seqplan_wrap, compiled, part))
+        for part in (module for module in model.modules() if Averager.plan_of(module) is not None):
+            expect_ddp_losses(compiled, part)
+            precision = self._precision_name()
+            follow_mixed_precision(compiled, part, precision.removesuffix("-mixed") * precision.endswith("-mixed"))
+        average_the_rest(compiled, model)
+
+
+class _TrainerStrategy(_Strategy):
+    model: Any
+    lightning_module: Any
+    optimizers: list[Any]
+    accelerator: Any
+    precision_plugin: Any
+
+    def setup(self, trainer: Any) -> None:
+        if self.parallel_dims.dp == 1:
+            trainer._accelerator_connector.use_distributed_sampler = False
+        if self._seqplan.spec.topology.weights == "sharded":
+            # The weights must have their dtype before FSDP2 takes them.
+            self.precision_plugin.convert_module(self.lightning_module)
+        self._split(self.lightning_module, is_container=True)
+        if holds_dtensors(self.lightning_module) and trainer.state.fn != "fit":
+            # The stock setup would broadcast the shards of the first rank.
+            self.accelerator.setup(trainer)
+            self._stock.model_to_device()
+            self._stock.setup_precision_plugin()
+            return
+        self._stock.setup(trainer)
+        for optimizer in self.optimizers:
+            fit_optimizer(optimizer)
+
+    def configure_ddp(self) -> None:
+        """The wrapped model averages its own gradients."""
+
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._seqplan_has_engine else no_sync_of_parts(self.lightning_module)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        group = self._across_replicas(group)
+        return tensor if group is None else self._stock.reduce(tensor, group, reduce_op)
+
+    def lightning_module_state_dict(self) -> Any:
+        if not holds_dtensors(self.lightning_module):
+            return self._stock.lightning_module_state_dict()
+        return whole_state(self.lightning_module, keep=self.is_global_zero)
+
+    def optimizer_state(self, optimizer: Any) -> Any:
+        state = self._stock.optimizer_state(optimizer)
+        return (
+            whole_optimizer_state(state, keep=self.is_global_zero) if holds_dtensors(self.lightning_module) else state
+        )
+
+
+class _FabricStrategy(_Strategy):
+    def setup_module(self, module: nn.Module) -> Any:
+        self._split(module, is_container=hasattr(module, "training_step"))
+        return self._stock.setup_module(module) if self._seqplan_has_engine else module
+
+    def setup_module_and_optimizers(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._split(module, is_container=hasattr(module, "training_step"))
+        return self._stock.setup_module_and_optimizers(module, *args, **kwargs)
+
+    def setup_optimizer(self, optimizer: Any) -> Any:
+        self._seqplan_replaced.update(optimizer)
+        return self._stock.setup_optimizer(optimizer)
+
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        group = self._across_replicas(group)
+        return tensor if group is None else self._stock.all_reduce(tensor, group, reduce_op)
+
+    def get_module_state_dict(self, module: nn.Module) -> Any:
+        if not holds_dtensors(module):
+            return self._stock.get_module_state_dict(module)
+        return whole_state(module, keep=self.is_global_zero)
+
+    def get_optimizer_state(self, optimizer: Any) -> Any:
+        return whole_optimizer_state(self._stock.get_optimizer_state(optimizer), keep=self.is_global_zero)
+
+
+class _NoSync:
+    """What `Fabric.no_backward_sync` calls."""
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
+        return no_sync_of_parts(module) if enabled else nullcontext()
+
+
+def _networks(module: nn.Module) -> list[nn.Module]:
+    """The parts of a LightningModule to split: its pretrained models, or else itself, or else its one network."""
+    libraries = (("transformers.modeling_utils", "PreTrainedModel"), ("diffusers.models.modeling_utils", "ModelMixin"))
+    pretrained = tuple(getattr(sys.modules[name], cls) for name, cls in libraries if name in sys.modules)
+
+    def outermost(parent: nn.Module) -> list[nn.Module]:
+        return [parent] if isinstance(parent, pretrained) else [x for c in parent.children() for x in outermost(c)]
+
+    if found := list(dict.fromkeys(outermost(module))):
+        return found
+    children = [child for child in module.children() if list(child.parameters())]
+    if len(children) == 1 and type(children[0]).forward is not nn.Module.forward:
+        return children
+    if type(module).forward.__module__.partition(".")[0] in ("lightning", "pytorch_lightning"):
+        raise ValueError(
+            f"{type(module).__name__} has no forward, and it is not clear which of its modules is the network. "
+            "Call runtime.apply(plan, self.network) in its configure_model or setup."
+        )
+    return [module]

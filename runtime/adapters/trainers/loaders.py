@@ -1,0 +1,131 @@
+"""Deal a data loader's batches to the replicas, so that together they take the batches of one process.
+
+accelerate fills a short last batch with samples from the first. Here its samples are spread evenly instead. Only a
+replica for which none is left gets a filler, since every replica must take part in every step:
+
+    5 samples, 2 replicas, batches of 2     replica 0:  [0 1] [4]
+                                            replica 1:  [2 3] [4] <- a filler; the sizes are (1, 0)
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from accelerate.data_loader import BatchSamplerShard
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+Sizes = tuple[int, ...] | None
+"""How many samples of its own each replica has in a step. None where all have a full batch."""
+
+_WORKER_OPTIONS = (
+    "num_workers",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory",
+)
+
+
+def _spread(samples: Sequence[Any], replicas: int) -> list[Sequence[Any]]:
+    size, larger = divmod(len(samples), replicas)
+    starts = [index * size + min(index, larger) for index in range(replicas + 1)]
+    return [samples[starts[index] : starts[index + 1]] for index in range(replicas)]
+
+
+class DealtBatches(BatchSamplerShard):  # type: ignore[misc]
+    """Takes the place of accelerate's batch sampler. last_sizes: those of the epoch's last step."""
+
+    last_sizes: Sizes = None
+
+    def __iter__(self) -> Iterator[Sequence[Any]]:
+        self.last_sizes, batches, replicas = None, iter(self.batch_sampler), self.num_processes
+        taken = 1 if self.split_batches else replicas
+        # Another sampler may have chosen which samples go together.
+        may_regroup = self.split_batches or type(self.batch_sampler) is BatchSampler
+        while step := list(islice(batches, taken)):
+            is_short = len(step) < taken or (may_regroup and len(step[-1]) < self.batch_size)
+            if is_short and self.drop_last:
+                return
+            if may_regroup:
+                parts = _spread([sample for batch in step for sample in batch], replicas)
+            else:
+                parts = step + [[]] * (replicas - len(step))
+            if is_short:
+                self.last_sizes = tuple(map(len, parts))
+            yield parts[self.process_index] or parts[0]
+
+
+@dataclass
+class _CollateShare:
+    """Runs in a worker. full: how many samples all replicas take in a step."""
+
+    collate: Callable[[Any], Any]
+    replicas: int
+    index: int
+    full: int
+    is_batched: bool
+
+    def __call__(self, samples: list[Any]) -> tuple[Any, Sizes]:
+        parts = _spread(samples, self.replicas)
+        own = parts[self.index] or parts[0]
+        sizes = None if len(samples) == self.full else tuple(map(len, parts))
+        return self.collate(own if self.is_batched else own[0]), sizes
+
+
+class DealtStream(IterableDataset[Any]):
+    """One replica's batches of a stream. Every rank reads all samples, and collates only its own.
+
+    recent: the sizes of the last two steps that were read. samples: how many all replicas have had in this epoch.
+    """
+
+    def __init__(self, loader: DataLoader[Any], replicas: int, index: int, *, split_batches: bool) -> None:
+        self.dataset, self.batch_size = loader.dataset, loader.batch_size or 1
+        self.num_processes, self.recent = replicas, deque[Sizes](maxlen=2)
+        self.samples = 0
+        self._full = full = self.batch_size * (1 if split_batches else replicas)
+        collate = _CollateShare(loader.collate_fn, replicas, index, full, loader.batch_size is not None)
+        options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
+        self._loader = DataLoader(self.dataset, full, collate_fn=collate, drop_last=loader.drop_last, **options)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.samples = 0
+        for batch, sizes in self._loader:
+            self.samples += sum(sizes) if sizes else self._full
+            self.recent.append(sizes)
+            yield batch
+
+    def __len__(self) -> int:
+        """Steps. As for the loader, it is a TypeError if the stream has no length."""
+        return len(self._loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+def dealer_of(loader: Any) -> DealtBatches | DealtStream | None:
+    if isinstance(getattr(loader, "dataset", None), DealtStream):
+        return loader.dataset  # type: ignore[no-any-return]
+    for sampler in (getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)):
+        while sampler is not None and not isinstance(sampler, DealtBatches):
+            sampler = getattr(sampler, "batch_sampler", None)
+        if sampler is not None:
+            return sampler
+    return None
+
+
+def current_sizes(loader: Any) -> Sizes:
+    """Those of the step that one of accelerate's loaders has yielded last. It reads one step ahead."""
+    dealer = dealer_of(loader)
+    if isinstance(dealer, DealtStream):
+        return dealer.recent[-1 if loader.end_of_dataloader else -2]
+    return dealer.last_sizes if dealer is not None and loader.end_of_dataloader else None
