@@ -75,7 +75,7 @@ def layouts(spec: Spec, sequence: str, shape: Shape, degree: int, masked: Collec
     if any(layer.mask == "general" or layer_type in masked for layer_type, layer in layer_types.items()):
         # Only this one follows a mask that is not known yet.
         return ["balanced"]
-    few_pieces = len(shape.segments()) * ring <= _MOST_PIECES
+    few_pieces = len(shape.layout_segments()) * ring <= _MOST_PIECES
     two_way = shape.packed and any(layer.mask == "full" for layer in layer_types.values())
     return ["contiguous", *["per_document"] * (few_pieces and two_way), *["zigzag"] * few_pieces, "balanced"]
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+_FEW_ROWS = 8
+
 
 @dataclass(frozen=True, slots=True)
 class Row:
@@ -52,5 +54,19 @@ class Shape:
 
     def segments(self) -> list[int]:
         """The lengths between the document boundaries of all rows, which one layout must serve."""
-        ends = sorted({end for row in self.rows for end in accumulate(row.documents, initial=0)})
+        return [stop - start for start, stop in pairwise(self._boundaries())]
+
+    def layout_segments(self) -> list[int]:
+        """The segments that a layout cuts one by one.
+
+        Each row is cut wherever any row has a boundary, so the tiles would grow with the square of the rows. Beyond a
+        few rows, neighbouring segments are therefore joined until there are as many as one row has documents.
+        """
+        ends = self._boundaries()
+        if len(self.rows) > _FEW_ROWS:
+            count = min(max(len(row.documents) for row in self.rows), len(ends) - 1)
+            ends = [ends[index * (len(ends) - 1) // count] for index in range(count + 1)]
         return [stop - start for start, stop in pairwise(ends)]
+
+    def _boundaries(self) -> list[int]:
+        return sorted({end for row in self.rows for end in accumulate(row.documents, initial=0)})

@@ -20,7 +20,7 @@ def named_layout(name: str, shape: Shape, cp: int, ulysses: int) -> RangeTable:
     if name == "megatron":
         name, ulysses = "zigzag", 1
     ring = cp // ulysses
-    segments = [shape.length] if name == "contiguous" else shape.segments()
+    segments = [shape.length] if name == "contiguous" else shape.layout_segments()
     owners = np.arange(ring)
     if name == "zigzag":
         owners = np.concatenate([owners, owners[::-1]])

@@ -9,6 +9,9 @@ from planner.ir.ranges import Ints, RangeTable, expand, ints
 from planner.ir.trees import Tree
 from planner.spec.schema import Attention
 
+# A band takes about a kilobyte by the time that its tiles are priced.
+MAX_CHUNKS = 1 << 21
+
 
 def mask_bands(name: str, layer: Attention, queries: Shape, keys: Shape) -> Bands:
     """Disjoint bands that hold exactly the visible pairs. Document i of the queries sees document i of the keys."""
@@ -19,6 +22,12 @@ def mask_bands(name: str, layer: Attention, queries: Shape, keys: Shape) -> Band
         kind = "has a prefix_lm mask" if layer.mask == "prefix_lm" else "is cross-attention"
         raise ProblemsError(Problem(("attention", name), f"{kind}, which is not defined on a tree. Remove `parents`."))
     rows = max(len(queries.rows), len(keys.rows))
+    if layer.chunk is not None and (chunks := rows * (queries.length // layer.chunk)) > MAX_CHUNKS:
+        text = (
+            f"is {layer.chunk}, which cuts the batch into {chunks:,} chunks. The limit is {MAX_CHUNKS:,}. Use fewer "
+            "documents, chunks or tokens."
+        )
+        raise ProblemsError(Problem(("attention", name, "chunk"), text))
     tables = []
     for index in range(rows):
         query_row, key_row = queries.rows[index % len(queries.rows)], keys.rows[index % len(keys.rows)]

@@ -19,7 +19,7 @@ _ALL_WORK = 1 << 40
 
 @dataclass(frozen=True, eq=False)
 class Chunks:
-    """Chunk i is [points[i], points[i + 1]). None crosses `bounds`, the document boundaries of all rows.
+    """Chunk i is [points[i], points[i + 1]). None crosses `bounds`, the ends of the layout's segments.
 
     work_by_type: [workloads, chunks], the work of each chunk's queries. work: its sum over the kinds.
     """
@@ -32,7 +32,7 @@ class Chunks:
 
     @classmethod
     def of(cls, shape: Shape, workloads: Sequence[AttentionWorkload], ranks: int) -> "Chunks":
-        bounds = np.cumsum(ints([0, *shape.segments()]))
+        bounds = np.cumsum(ints([0, *shape.layout_segments()]))
         samples = _subdivided(bounds, -(-np.diff(bounds) * ranks * _SAMPLES_IN_A_SHARE // shape.length))
         count = ranks * _CHUNKS_IN_A_SHARE
         by_tokens = -(-np.diff(samples) * count // shape.length)

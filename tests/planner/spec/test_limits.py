@@ -1,7 +1,9 @@
 """Past a limit the refusal comes before the memory is used."""
 
 import json
+import random
 import tracemalloc
+from itertools import pairwise
 
 import pytest
 
@@ -31,6 +33,7 @@ PAST = {
     "The limit is 1,048,576": lambda _: small_spec(documents=[1] * (1 + 2**20)),
     "ranges or tiles": lambda _: small_spec(4096, documents=[5000] * 50_000, layout="zigzag"),
     "fewer documents, chunks": lambda _: small_spec(length="256M", layout="zigzag", attention={"chunk": 1}),
+    "into 13,421,772 chunks": lambda _: small_spec(length="256M", attention={"chunk": 20}),
 }
 
 
@@ -44,3 +47,20 @@ def test_a_spec_past_a_limit_is_refused_in_little_memory(tmp_path, message):
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("layout", ["auto", "zigzag"])
+def test_planning_grows_no_faster_than_the_rows(layout):
+    def peak(rows):
+        draw = random.Random(0)
+        ends = ([0, *sorted(draw.sample(range(1, 1 << 15), 9)), 1 << 15] for _ in range(rows))
+        documents = [[stop - start for start, stop in pairwise(row)] for row in ends]
+        tracemalloc.start()
+        try:
+            planner.compile(small_spec(4, "auto", documents=documents, layout=layout)).explain()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)
+    assert peak(128) < 5 * peak(32)
