@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
+from planner.cli.fit import fit
 from planner.cli.init_template import starter_spec
 from planner.cli.megatron.command import import_flags
+from planner.cli.terminal import show
 from planner.compiled import Compiled
 from planner.errors import SpecError, VerificationError, printable
 from planner.explain import check_explainable, render
-from planner.explain.ascii_art import PLAIN_CHARACTERS
 from planner.explain.export import as_dot, as_json
 from planner.spec import values
 from planner.spec.files import write_whole
@@ -64,7 +63,7 @@ def explain(
     if json_format:
         print(json.dumps(as_json(compiled, rank=rank)))
     else:
-        _show(render(compiled, rank=rank))
+        show(render(compiled, rank=rank))
 
 
 @app.command("compile")
@@ -106,6 +105,7 @@ def init(
     _write(output, starter_spec(name, read_config(model, Path()), cp=cp, length=tokens))
 
 
+app.command()(fit)
 app.command("import", context_settings={"ignore_unknown_options": True})(import_flags)
 
 
@@ -123,6 +123,8 @@ def main() -> None:
         app(prog_name="planner")
     except SpecError as error:
         _stop(str(error), 2)
+    except MemoryError:
+        _stop("There is too little memory to plan this spec. Use fewer rows, documents, chunks or ranks.", 2)
     except OSError as error:
         _stop(printable(f"{error.filename or 'The output'}: cannot be written: {error.strerror}."), 2)
     except VerificationError as error:
@@ -132,13 +134,6 @@ def main() -> None:
 def _stop(message: str, status: int) -> NoReturn:
     print(message, file=sys.stderr)
     sys.exit(status)
-
-
-def _show(text: Text) -> None:
-    console = Console(soft_wrap=True)
-    if not console.encoding.startswith("utf"):
-        text.plain = text.plain.translate(PLAIN_CHARACTERS)
-    console.print(text)
 
 
 def _write(path: Path | None, text: str, compiled: Compiled | None = None) -> None:

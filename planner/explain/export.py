@@ -10,6 +10,7 @@ from planner.cost.machine import machine_of
 from planner.errors import printable
 from planner.explain.choices import choice_json
 from planner.explain.feature_routing import routing_json
+from planner.explain.job import job_json
 from planner.explain.predictions import prediction_json, step_seconds
 from planner.explain.steps import step_line
 from planner.ir.bands import Bands
@@ -48,7 +49,7 @@ def as_json(compiled: Compiled, *, rank: int | None = None) -> dict[str, Any]:
             "predicted": prediction_json(compiled, name),
         }
     predicted = {"hardware": machine_of(compiled).hardware.name, "step_seconds": step_seconds(compiled)}
-    return {"sequences": sequences, "attention": attention, "predicted": predicted}
+    return {"sequences": sequences, "attention": attention, "predicted": predicted, **job_json(compiled)}
 
 
 def _step(stats: LayerStats, step: Step, rank: int | None) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from planner.cost.counts import LayerStats, imbalance
 from planner.explain.ascii_art import mask_picture, ranks_a_symbol, token_bar
 from planner.explain.feature_routing import handover_lines
 from planner.explain.formatting import colour, counted, few, format_bytes, format_number, line, table
+from planner.explain.job import job_lines
 from planner.explain.predictions import predictions
 from planner.explain.steps import step_line
 from planner.masks import BoundMask, Slices
@@ -30,7 +31,7 @@ def overview(compiled: Compiled) -> list[Text]:
         stats = LayerStats.of(compiled, name)
         lines += [Text(), attention_title(compiled, name), *_steps(compiled, name, stats)]
         lines += [Text(), *_mask_and_balance(compiled, name, stats)]
-    return [*lines, *handover_lines(compiled), Text(), *predictions(compiled)]
+    return [*lines, *handover_lines(compiled), Text(), *predictions(compiled), *job_lines(compiled)]
 
 
 def title(compiled: Compiled) -> Text:

@@ -58,12 +58,16 @@ class Speed(_Part):
 
 
 class Speeds(_Part):
-    """The attention kernel on one dtype."""
+    """The attention kernel and the linear layers on one dtype."""
 
     forward: Speed
     """The forward kernel."""
     backward: Speed
     """The backward kernel."""
+    matmul_tflops: Rate | None = None
+    """Of the linear layers' products. Default: that of the forward kernel."""
+    peak_tflops: Rate | None = None
+    """The data sheet's rate, of which MFU is a share. Default: matmul_tflops."""
 
 
 class Kernels(_Part):
@@ -139,6 +143,12 @@ class Hardware(_Part):
     """Microseconds that the host spends to launch a kernel. Set where the host runs ahead of the device."""
     memory_gb_per_s: Rate
     """Bytes read and written by copies and sums, in 10^9 a second."""
+    memory_gib: Rate | None = None
+    """The memory of a device."""
+    host_memory_gib: Rate | None = None
+    """The host memory of a node, which offloaded checkpoints share."""
+    host_gb_per_s: Rate | None = None
+    """From a device to host memory or back, while all devices of the node copy. Default: as between nodes."""
     inside_node: Link
     """The links among the ranks of one node."""
     between_nodes: Link | None = None

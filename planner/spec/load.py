@@ -8,6 +8,7 @@ from typing import Any
 
 from planner.errors import Problem, ProblemsError, SpecError, printable
 from planner.spec import saved, yaml_reader
+from planner.spec.config_sizes import config_sizes, overlaid
 from planner.spec.files import find_spec, read_text
 from planner.spec.hardware import inline_hardware
 from planner.spec.hf_config import fill_from_config, read_config
@@ -46,14 +47,26 @@ def load(source: Source, overrides: Iterable[str] = ()) -> tuple[Spec, Origin]:
         if is_plan:
             data = saved.spec_of_plan(data)
             origin.lines = {path[1:]: line for path, line in origin.lines.items() if path[0] == "spec"}
-        for override in overrides:
-            data = _override(data, override, origin)
+        data = with_overrides(data, overrides, origin)
         spec = validate(Spec, inline_hardware(data, folder))
         # A saved plan already holds what its model filled in, and opens without the network.
         if spec.model is not None and (not is_plan or ("model",) in origin.typed):
-            spec = fill_from_config(spec, read_config(spec.model, folder))
+            spec = _filled(spec, overlaid(read_config(spec.model, folder), {} if is_plan else spec.config or {}))
+        elif spec.config is not None and not is_plan:
+            spec = _filled(spec, spec.config)
         resolve(spec)
     return spec, origin
+
+
+def _filled(spec: Spec, config: Mapping[str, Any]) -> Spec:
+    return fill_from_config(spec, config).model_copy(update={"config": config_sizes(config)})
+
+
+def with_overrides(data: Any, overrides: Iterable[str], origin: Origin) -> Any:
+    """A spec's data after each KEY=VALUE. Their keys are added to `origin.typed`."""
+    for override in overrides:
+        data = _override(data, override, origin)
+    return data
 
 
 def _override(data: Any, override: str, origin: Origin) -> Any:

@@ -1,7 +1,7 @@
 """Fill in the defaults that depend on other keys, and find the keys that contradict each other."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
 from planner.errors import KeyPath, Problem, ProblemsError, either, suggest
@@ -25,6 +25,18 @@ class Heads:
         if tensor.endswith("lse"):
             return 1
         return self.head_dim if tensor in ("q", "k", "dq", "dk") else self.value_dim
+
+    def in_rounds(self, rounds: int) -> list["Heads"]:
+        """Up to `rounds` groups of consecutive heads. Beyond one KV head a round, several rounds read the same one."""
+        group = self.heads // self.kv_heads
+        if rounds <= self.kv_heads:
+            return [replace(self, heads=size * group, kv_heads=size) for size in _even(self.kv_heads, rounds)]
+        sizes = _even(group, min(rounds // self.kv_heads, group))
+        return [replace(self, heads=size, kv_heads=1) for size in sizes] * self.kv_heads
+
+
+def _even(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
 
 
 def heads_of(layer: Attention, tp: int) -> Heads | None:
@@ -60,7 +72,7 @@ def resolve(spec: Spec) -> Spec:
         mask = layer.mask or ("causal" if kv_sequence == sequence and not _looks_ahead(layer) else "full")
         attention[name] = layer.model_copy(update={"sequence": sequence, "kv_sequence": kv_sequence, "mask": mask})
     resolved = spec.model_copy(update={"sequences": sequences, "attention": attention})
-    problems = [*_topology_problems(resolved), *_strategy_key_problems(resolved)]
+    problems = [*_topology_problems(resolved), *_strategy_key_problems(resolved), *_memory_problems(resolved)]
     for name in sequences:
         problems += _sequence_problems(resolved, name)
     for name in attention:
@@ -111,6 +123,11 @@ def _strategy_key_problems(spec: Spec) -> Iterator[Problem]:
             text = f"is {topology.inner_ring}, which does not divide the ring degree ({ring})."
             yield Problem(at, f"{text} Use {either(divisors(ring))}.")
             break
+
+
+def _memory_problems(spec: Spec) -> Iterator[Problem]:
+    if spec.memory.offload and spec.memory.checkpoint == "none":
+        yield Problem(("memory", "offload"), "moves checkpoints, and there are none. Add `checkpoint: layers`.")
 
 
 def _sequence_problems(spec: Spec, name: str) -> Iterator[Problem]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from planner.spec import values
+from planner.spec.config_sizes import config_sizes
 from planner.spec.hardware import Hardware
 
 FORMAT_VERSION = 1
@@ -32,6 +33,8 @@ _Weights = Literal["replicated", "sharded", "external"]
 _Reduction = Literal["token_mean", "sample_mean", "sum"]
 _Hooks = Literal["whole", "local"]
 _Padding = Literal["left", "right"]
+_Checkpoint = Literal["none", "layers"]
+_Optimizer = Literal["adamw", "adamw_8bit", "adafactor", "sgd"]
 
 Strategy = Annotated[
     _Strategy,
@@ -52,6 +55,7 @@ Size = Annotated[int, _count(1 << 16)]
 Window = Annotated[
     int | tuple[int, int], BeforeValidator(values.window, json_schema_input_type=int | str | list[int] | dict[str, int])
 ]
+Bytes = Annotated[int, BeforeValidator(values.byte_size, json_schema_input_type=int | str)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(values.patterns, json_schema_input_type=str | list[str])]
 
 
@@ -85,8 +89,10 @@ class Topology(Section):
     """The consecutive global ranks that share a node. Heavy traffic is kept among them."""
     hardware: Annotated[str | Hardware, BeforeValidator(_hardware)] | None = None
     """What the predictions assume: a preset, a file that `runtime calibrate` wrote, or the keys of such a file."""
-    memory_limit: Annotated[int, BeforeValidator(values.byte_size, json_schema_input_type=int | str)] | None = None
+    memory_limit: Bytes | None = None
     """The most attention memory that a rank may use, in bytes or like 20GiB."""
+    device_memory: Bytes | None = None
+    """What the whole job must fit into on each rank, like 40GiB. Default: the hardware's."""
     dp: Annotated[int, _count(1 << 20)] | None = None
     """Data-parallel replicas. Default: what the world size leaves."""
     tp: ParallelDims = 1
@@ -209,6 +215,32 @@ class Loss(Section):
     """The label that marks a position with no target."""
 
 
+class Memory(Section):
+    """What is recomputed or moved to save device memory. None of it changes a number."""
+
+    checkpoint: Annotated[_Checkpoint, _choice(_Checkpoint)] = "none"
+    """With layers, only each layer's input is kept, and backward runs the layer again."""
+    offload: bool = False
+    """The checkpoints wait in host memory."""
+    mlp_tiles: Annotated[int, _count(1 << 10)] = 1
+    """The MLP and the norms run on this many pieces of the rank's tokens, in turn, and again in backward."""
+    head_rounds: Annotated[int, _count(1 << 10)] = 1
+    """Attention runs on up to this many groups of heads, in turn."""
+
+
+class Training(Section):
+    """How the model is trained. It sizes the estimates only."""
+
+    optimizer: Annotated[_Optimizer, _choice(_Optimizer, adam="adamw", adamw_torch="adamw")] = "adamw"
+    """Its state has the dtype of the weights, as in torch."""
+    lora_rank: Size | None = None
+    """Only float32 adapters of this rank are trained, on every linear layer but the head and the routed experts."""
+    master_weights: bool = False
+    """Weights, gradients and optimizer state are float32, and only the computation is in dtype."""
+    micro_batches: Size = 1
+    """The batches whose gradients a replica adds up in a step."""
+
+
 class Spec(Section):
     """A seqplan spec: a model's sequences and attention, and the context-parallel topology."""
 
@@ -216,6 +248,8 @@ class Spec(Section):
     """The version of this format."""
     model: str | None = None
     """A hub name or a folder. Only its config.json is read."""
+    config: Annotated[dict[str, Any], BeforeValidator(config_sizes)] | None = None
+    """The sizes in the model's config.json. `model` fills them in, and typed ones take their place."""
     dtype: Annotated[
         _Dtype, _choice(_Dtype, bf16="bfloat16", fp16="float16", half="float16", fp32="float32", fp64="float64")
     ] = "bfloat16"
@@ -229,6 +263,8 @@ class Spec(Section):
     attention: dict[str, Attention] = Field(default_factory=dict)
     tensors: dict[str, Tensor] = Field(default_factory=dict)
     loss: Loss = Field(default_factory=Loss)
+    memory: Memory = Field(default_factory=Memory)
+    training: Training = Field(default_factory=Training)
 
     @field_validator("version")
     @classmethod

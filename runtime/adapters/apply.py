@@ -9,6 +9,7 @@ from torch import nn
 
 from planner import Plan
 from planner.backend import Compiled, compiled_of
+from runtime.adapters.memory import prepare_memory
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
 from runtime.base.versions import require_for_wrapping
@@ -102,6 +103,8 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
         from runtime.adapters.shard_weights import prepare  # FSDP2 and DTensor are slow to import.
 
         cut = prepare(compiled, model, pretrained)
+    save_memory = prepare_memory(compiled, model, pretrained)
     (wrap_plain if pretrained is None else wrap_pretrained)(compiled, model)
     if cut is not None:
         cut()
+    save_memory()

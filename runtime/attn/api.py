@@ -12,6 +12,7 @@ from planner.backend import compiled_of
 from runtime.attn import custom_op
 from runtime.attn.arguments import in_order
 from runtime.attn.autograd import attend
+from runtime.attn.head_rounds import attend_in_rounds
 from runtime.attn.prepare import Options, prepare
 from runtime.base.torch_internals import outside_the_graph
 
@@ -62,7 +63,8 @@ def attention(
     """Attend over the whole sequence, from this rank's shards of q, k and v to its shard of the output.
 
     The result is softmax([softcap * tanh(scale * q.k / softcap) + bias, masked ; sink]) @ v. Collective over the CP
-    group, forward and backward. It compiles with `fullgraph=True`, but for `keep`, `cu_seqlens` and a bias module.
+    group, forward and backward. It compiles with `fullgraph=True`, but for `keep`, `cu_seqlens`, a bias module
+    and `memory.head_rounds`.
 
     Args:
         plan: A plan that is bound to the batch.
@@ -96,7 +98,7 @@ def attention(
     options = Options(name, scale, mask, bias, sinks, softcap, dropout, order, cu_seqlens, keep, return_lse)
     if not torch.compiler.is_compiling():
         out, lse = _eager(plan, q, k, v, options)
-    elif custom_op.takes(q, k, v, options):
+    elif custom_op.takes(q, k, v, options) and compiled_of(plan).spec.memory.head_rounds == 1:
         out, lse = custom_op.attend(compiled_of(plan), q, k, v, options)
     else:
         out, lse = _eager_outside_the_graph(plan, q, k, v, options)
@@ -105,6 +107,8 @@ def attention(
 
 def _eager(plan: Plan, q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor | None]:
     job, tensors = prepare(compiled_of(plan), q, k, v, options)
+    if (rounds := compiled_of(plan).spec.memory.head_rounds) > 1:
+        return attend_in_rounds(job, *tensors, options.keep, rounds=rounds, return_lse=options.return_lse)
     return attend(job, *tensors, options.keep, return_lse=options.return_lse)
 
 

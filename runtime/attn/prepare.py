@@ -78,13 +78,7 @@ def prepare(
             cache.checked[operands] = _check_operands(compiled, name, q, k, v, order)
         sizes = cache.checked[operands]
         scores, sinks = _score_mod(compiled, name, q, options), read_sinks(options.sinks, sizes.heads, q.device)
-        traits = Traits.of(q, v, scores, sinks)
-        program = cache.programs.get((operands, traits))
-        if program is None:
-            kernels, key = select_kernels(compiled, traits), (name, sizes, parallel_dims.cp.index)
-            if key not in cache.schedules:
-                cache.schedules[key] = RankSchedule(compiled, *key)
-            program = cache.programs[operands, traits] = Program(cache.schedules[key], kernels, traits, len(q))
+        program = program_of(compiled, name, sizes, len(q), Traits.of(q, v, scores, sinks))
         if facts is not None:
             _verify_first_binding(compiled, name, sizes)
             facts |= {"the plan": compiled.spec.model_dump_json(exclude={"model"}), "the documents": compiled.shapes}
@@ -92,6 +86,18 @@ def prepare(
             facts |= {"the rows": len(q), "the dtype": q.dtype, "the scale": (scores.scale, scores.softcap)}
             facts |= {"return_lse": options.return_lse}
     return Job(program, parallel_dims.cp, parallel_dims.rank, scores), (q, k, v, sinks)
+
+
+def program_of(compiled: Compiled, name: str, sizes: Heads, rows: int, traits: Traits) -> Program:
+    """It is made once for a binding."""
+    cache, key = compiled.binding_state.get(_AttentionCache), (name, sizes, parallel_dims_of(compiled).cp.index)
+    program = cache.programs.get((key, rows, traits))
+    if program is None:
+        kernels = select_kernels(compiled, traits)
+        if key not in cache.schedules:
+            cache.schedules[key] = RankSchedule(compiled, *key)
+        program = cache.programs[key, rows, traits] = Program(cache.schedules[key], kernels, traits, rows)
+    return program
 
 
 def _verify_first_binding(compiled: Compiled, name: str, sizes: Heads) -> None:

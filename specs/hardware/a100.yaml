@@ -22,7 +22,11 @@ kernel:
       flash_tflops: 190  # assumed: the middle of the range in [1]
       call_us: 10  # assumed
       diagonal_keys: 64  # assumed: half a block of 128
+    matmul_tflops: 250  # assumed: 80% of the peak
+    peak_tflops: 312  # [2]
   float32:
+    matmul_tflops: 19  # assumed: without TF32
+    peak_tflops: 19.5  # assumed: likewise
     forward: {tflops: 20, call_us: 10, diagonal_keys: 64}  # assumed
     backward: {tflops: 15, call_us: 10, diagonal_keys: 64}  # assumed
 
@@ -30,6 +34,9 @@ step_us: 30  # assumed, from the host time in docs/performance.md
 launch_us: 40  # assumed
 message_us: 40  # assumed
 memory_gb_per_s: 1630  # assumed: 80% of the 2,039 in [2]
+memory_gib: 79.2  # assumed: what the driver leaves of the 80 GB part
+host_memory_gib: 1024  # assumed: a usual server
+host_gb_per_s: 12  # assumed: two devices share one PCIe 4 x16 link
 
 inside_node:
   gb_per_s: 240  # assumed: 80% of NVLink's 300 each way, which is the 600 in [3]

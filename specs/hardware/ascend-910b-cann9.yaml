@@ -17,6 +17,8 @@ kernel:
       tflops: 130  # assumed: 40% of it
       call_us: 150  # assumed
       diagonal_keys: 128  # assumed
+    matmul_tflops: 208  # assumed: 65% of the peak
+    peak_tflops: 320  # [1]
   float32:
     forward: {tflops: 30, call_us: 150, diagonal_keys: 128}  # assumed
     backward: {tflops: 25, call_us: 150, diagonal_keys: 128}  # assumed
@@ -25,6 +27,9 @@ step_us: 40  # assumed
 launch_us: 20  # assumed
 message_us: 20  # assumed
 memory_gb_per_s: 1200  # assumed
+memory_gib: 61  # assumed: what the driver leaves of the 64 GB part
+host_memory_gib: 1536  # assumed: a usual server
+host_gb_per_s: 12  # assumed: two devices share one PCIe 4 x16 link
 
 inside_node:
   gb_per_s: 157  # assumed: 80% of 196 each way, which is the 392 in [1]

@@ -12,6 +12,8 @@ kernel:
   bfloat16:
     forward: {tflops: 175, call_us: 150, diagonal_keys: 128}  # assumed: 45% of the 390 in [2]
     backward: {tflops: 156, call_us: 150, diagonal_keys: 128}  # assumed: 40% of it
+    matmul_tflops: 254  # assumed: 65% of the peak
+    peak_tflops: 390  # [2]
   float32:
     forward: {tflops: 36, call_us: 150, diagonal_keys: 128}  # assumed
     backward: {tflops: 30, call_us: 150, diagonal_keys: 128}  # assumed
@@ -20,6 +22,9 @@ step_us: 40  # assumed
 launch_us: 20  # assumed
 message_us: 20  # assumed
 memory_gb_per_s: 1280  # assumed: 80% of the 1,600 in [2]
+memory_gib: 61  # assumed: what the driver leaves of the 64 GB part
+host_memory_gib: 2048  # assumed: a usual server
+host_gb_per_s: 12  # assumed: two devices share one PCIe 4 x16 link
 
 inside_node:
   gb_per_s: 140  # assumed: 80% of 175 each way, if the 350 in [2] counts both. Through the switch, one peer gets it all.

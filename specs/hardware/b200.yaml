@@ -21,7 +21,11 @@ kernel:
       flash_tflops: 400  # assumed
       call_us: 10  # assumed
       diagonal_keys: 64  # assumed: half a block of 128
+    matmul_tflops: 1462  # assumed: 65% of the peak
+    peak_tflops: 2250  # [2]
   float32:
+    matmul_tflops: 60  # assumed: without TF32
+    peak_tflops: 80  # assumed: likewise
     forward: {tflops: 48, call_us: 10, diagonal_keys: 64}  # assumed: 60% of the 80 in [2]
     backward: {tflops: 36, call_us: 10, diagonal_keys: 64}  # assumed: 45% of it
 
@@ -29,6 +33,9 @@ step_us: 30  # assumed, from the host time in docs/performance.md
 launch_us: 40  # assumed
 message_us: 40  # assumed
 memory_gb_per_s: 6400  # assumed: 80% of the 8,000 in [1]
+memory_gib: 179  # assumed: what the driver leaves of the 180 GB part
+host_memory_gib: 2048  # assumed: a usual server
+host_gb_per_s: 25  # assumed: two devices share one PCIe 5 x16 link
 
 inside_node:
   gb_per_s: 720  # assumed: 80% of NVLink's 900 each way, which is the 1,800 in [1]

@@ -15,6 +15,8 @@ widens: true  # [1]
 step_us: 460  # [1]
 message_us: 68  # [1]
 memory_gb_per_s: 15  # [1]
+memory_gib: 8  # assumed: a rank's share
+host_gb_per_s: 7  # assumed: a copy reads and writes
 
 inside_node:
   gb_per_s: 1.8  # [1]

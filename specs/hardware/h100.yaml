@@ -5,6 +5,7 @@
 # [2] https://awesomeagents.ai/hardware/nvidia-h100
 # [3] https://alpha-one-index.github.io/ai-infra-index/specs/networking-interconnects.html
 # [4] benchmark/sdpa_benchmark_training/results in https://github.com/NVIDIA/cudnn-frontend, at commit 3929da2
+# [5] https://github.com/huggingface/trl/pull/5712
 format: seqplan hardware
 version: 1
 name: h100
@@ -24,7 +25,11 @@ kernel:
       flash_tflops: 322  # [1]
       call_us: 10  # assumed
       diagonal_keys: 64  # assumed: half a block of 128
+    matmul_tflops: 692  # assumed: 70% of the peak
+    peak_tflops: 989  # [5]
   float32:
+    matmul_tflops: 50  # assumed: without TF32
+    peak_tflops: 67  # assumed: likewise
     forward: {tflops: 40, call_us: 10, diagonal_keys: 64}  # assumed
     backward: {tflops: 30, call_us: 10, diagonal_keys: 64}  # assumed
 
@@ -32,6 +37,9 @@ step_us: 30  # assumed, from the host time in docs/performance.md
 launch_us: 40  # assumed
 message_us: 40  # assumed
 memory_gb_per_s: 2680  # assumed: 80% of the 3,350 in [2]
+memory_gib: 79.6  # assumed: what the driver leaves of the 80 GB part
+host_memory_gib: 2048  # assumed: a usual server
+host_gb_per_s: 25  # assumed: two devices share one PCIe 5 x16 link
 
 inside_node:
   gb_per_s: 360  # assumed: 80% of NVLink's 450 each way, which is the 900 in [3]

@@ -61,6 +61,7 @@ class Case:
     device: str = "cpu"
     topology: dict = field(default_factory=dict)
     seed: int = 0
+    head_rounds: int = 1
 
     @property
     def length(self):
@@ -84,6 +85,7 @@ class Case:
             "topology": {"cp": self.cp, "ulysses": self.ulysses, "timeout": 120, **self.topology},
             "sequences": sequences,
             "attention": {"decoder": layer | {"strategy": self.strategy}},
+            "memory": {"head_rounds": self.head_rounds},
         }
 
     def visible(self):

@@ -11,6 +11,7 @@ from planner.explain.formatting import format_bytes, format_seconds
 from planner.explain.html import heatmaps
 from planner.explain.html.markup import Markup, tag
 from planner.explain.html.timeline import timeline
+from planner.explain.job import job_lines
 from planner.explain.overview import attention_title, sequence_title, title
 from planner.explain.predictions import describe_choice, describe_hardware, step_seconds
 
@@ -25,6 +26,7 @@ body { max-width: 1140px; margin: 20px auto; padding: 0 16px; background: #fff; 
 h1 { font-size: 20px; margin: 0 }
 h2 { font-size: 16px; margin: 16px 0 4px; padding-top: 10px; border-top: 1px solid #d8dce2 }
 p { margin: 4px 0 }
+pre { margin: 4px 0; font-size: 13px; white-space: pre-wrap }
 figure { margin: 6px 0 }
 figcaption, .legend, .note, th { color: #57606a; font-size: 13px }
 figcaption b { color: #1c2128 }
@@ -55,6 +57,8 @@ def as_html(compiled: Compiled) -> str:
     heading = title(compiled).plain
     total = f"attention takes {format_seconds(step_seconds(compiled))} a step, forward and backward."
     parts = [tag("h1", heading), tag("p", tag("b", f"Predicted on {describe_hardware(compiled)}: "), total)]
+    if lines := job_lines(compiled)[1:]:
+        parts += [tag("h2", lines[0].plain), tag("pre", "\n".join(each.plain for each in lines[1:]))]
     for name in compiled.spec.sequences:
         parts += [tag("h2", sequence_title(compiled, name).plain), heatmaps.token_layout(compiled, name)]
     for name in compiled.spec.attention:

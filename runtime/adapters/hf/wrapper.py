@@ -20,6 +20,7 @@ from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
 from runtime.adapters.hf.internals import OWN_LOSS
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.policy import PretrainedPolicy
+from runtime.adapters.memory.checkpoints import undo_checkpoints
 from runtime.adapters.sharded.monitor import Event
 from runtime.base.patching import matching
 
@@ -57,6 +58,7 @@ class PretrainedModel(Wrapper):
     def remove(self) -> None:
         super().remove()
         self.configs.restore()
+        undo_checkpoints(self.pretrained)
 
     def refresh(self) -> None:
         self.configs.follow_originals()

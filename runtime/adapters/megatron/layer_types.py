@@ -29,6 +29,8 @@ class ModelSpec:
         if topology.weights == "sharded" or topology.keep_attention:
             key = "keep_attention" if topology.keep_attention else "weights"
             raise ValueError(f"topology.{key} is for runtime.apply. Here Megatron sees to that. Remove it.")
+        if user_spec.memory.checkpoint != "none" or user_spec.memory.mlp_tiles > 1:
+            raise ValueError("Of `memory`, only head_rounds applies here. Megatron recomputes its own layers.")
         spec = user_spec.model_copy(update={"sequences": user_spec.sequences or {DEFAULT_SEQUENCE: Sequence()}})
         host.check_layout(spec)
         heads, head_dim = config.num_attention_heads, head_dims[0] or config.kv_channels

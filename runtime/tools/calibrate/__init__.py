@@ -27,6 +27,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.kernels.cpu.kernel import widens_below
 from runtime.kernels.cpu.tiling import STRIP, WIDENED_BLOCK
+from runtime.tools.calibrate.device import measure_capacity, measure_matmul
 from runtime.tools.calibrate.kernel import measure_kernel, measure_launch, measure_memory
 from runtime.tools.calibrate.links import measure_link, measure_message
 from runtime.tools.calibrate.stopwatch import Stopwatch
@@ -73,7 +74,9 @@ def _figures(watch: Stopwatch, dtypes: Sequence[str], in_node: int) -> dict[str,
         "version": VERSION,
         "name": f"{name} {'CPU ' * on_cpu}(calibrated)",
         "ranks_per_node": in_node,
-        "kernel": {dtype: speeds for dtype, (speeds, _) in kernels.items()},
+        "kernel": {
+            dtype: speeds | {"matmul_tflops": measure_matmul(watch, dtype)} for dtype, (speeds, _) in kernels.items()
+        },
         "strip": strip,
         "widens": (on_cpu and widens_below(torch.bfloat16) == torch.inf) or None,
         "widened_queries": WIDENED_BLOCK[0] if on_cpu else None,
@@ -82,6 +85,7 @@ def _figures(watch: Stopwatch, dtypes: Sequence[str], in_node: int) -> dict[str,
         "message_us": message_us,
         "launch_us": None if on_cpu else measure_launch(watch),
         "memory_gb_per_s": memory,
+        **measure_capacity(watch, in_node),
         "inside_node": measure_link(watch, near, message_us),
         "between_nodes": measure_link(watch, nodes, message_us) if 1 < in_node < world else None,
     }

@@ -36,7 +36,7 @@ def test_each_figure_of_a_preset_has_a_source_or_is_marked(name):
     for line in presets()[name].read_text().splitlines():
         code, _, comment = line.partition("#")
         if any(c.isdigit() for c in code.partition(":")[2]) and not code.startswith(("version", "name")):
-            assert any(mark in comment for mark in ("[1]", "[2]", "[3]", "assumed")), line
+            assert any(mark in comment for mark in ("[1]", "[2]", "[3]", "[5]", "assumed")), line
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,143 @@
+"""The `planner fit` command."""
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+from rich.text import Text
+
+from planner.cli.terminal import show
+from planner.cost.machine import Machine
+from planner.errors import KeyPath, SpecError, printable
+from planner.explain.fit import fit_lines, nothing_fits
+from planner.explain.job import figures
+from planner.job.architecture import UnknownSizeError, read_architecture
+from planner.job.fit import MOST_DEVICES, Fitter, Found, with_keys
+from planner.spec import values
+from planner.spec.files import write_whole
+from planner.spec.hardware import presets
+from planner.spec.lengths import shape_of
+from planner.spec.load import load, with_overrides
+from planner.spec.resolve import resolve
+from planner.spec.yaml_reader import Origin
+
+# The tokens of a tower or an encoder whose length is not set: about one image.
+_OTHER_TOKENS = 1024
+_SHORT = 1024
+_DEFAULTS = {"tp": 1, "keep_attention": False, "offload": False, "mlp_tiles": 1, "head_rounds": 1, "micro_batches": 1}
+
+
+def fit(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name, or a folder with a config.json.")],
+    devices: Annotated[int, typer.Option(min=1, max=MOST_DEVICES, help="How many there are.")],
+    hardware: Annotated[str, typer.Option(help="A preset, or a file that `runtime calibrate` wrote.")] = "h100",
+    length: Annotated[str | None, typer.Option(help="Tokens, like 256k. Default: the longest that fits.")] = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, max=1 << 16, help="Sequences in a step. Default: one for each replica.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, max=10, help="The most plans to list.")] = 3,
+    json_format: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the best spec.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Fix a key, like training.lora_rank=16. Repeatable."),
+    ] = None,
+) -> None:
+    """Find the dp, cp, tp and memory settings that fit and are fastest. If none fits, the status is 1."""
+    if output is not None and output.is_file():
+        raise SpecError(printable(f"{output} exists. Remove it, or choose another name."))
+    # The spec may be read from another folder.
+    is_preset = hardware.strip().lower().replace("_", "-") in presets()
+    topology = {"cp": min(devices, values.MAX_RANKS), "hardware": hardware if is_preset else _absolute(hardware)}
+    data = with_overrides({"model": _absolute(model), "topology": topology}, overrides or (), origin := Origin())
+    fitter, lengths = _fitter(data, overrides or [], origin, batch)
+    tokens = _tokens(length, fitter)
+    if not fitter.meshes(devices, tokens or values.MAX_TOKENS):
+        raise SpecError(f"No dp x cp x tp of {devices:,} devices agrees with --set and --batch. Leave some out.")
+    found = fitter.longest(devices, top) if tokens is None else fitter.best(devices, tokens, top)
+    specs = [_spec_of(each, data, _as_read(fitter) | lengths) for each in found]
+    if output is not None and found:
+        write_whole(output, "# Written by `planner fit`.\n" + yaml.safe_dump(specs[0], sort_keys=False))
+    if json_format:
+        plans = [{"spec": spec, **figures(each.job)} for spec, each in zip(specs, found, strict=True)]
+        print(json.dumps({"plans": plans}))
+    elif found:
+        show(Text("\n").join(fit_lines(model, found, longest=tokens is None)))
+    if not found:
+        at = tokens or max(_SHORT, devices)
+        leanest, more = fitter.leanest(devices, at), fitter.on_more_devices(devices, at)
+        show(Text("\n").join(nothing_fits(model, leanest, more, any_length=tokens is None)), stderr=json_format)
+        raise typer.Exit(1)
+
+
+def _absolute(name: str) -> str:
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
+def _fitter(data: Any, overrides: list[str], origin: Origin, batch: int | None) -> tuple[Fitter, dict[KeyPath, Any]]:
+    """With the lengths that it gives to the sequences besides the decoder's."""
+    spec, _ = load(data, overrides)
+    try:
+        architecture = read_architecture(resolve(spec))
+    except UnknownSizeError as error:
+        raise SpecError(printable(f"The config.json has no usable {error}. Add --set config.{error}=N.")) from None
+    if not (spec.topology.device_memory or Machine.of(spec).hardware.memory_gib):
+        raise SpecError("The hardware file has no memory_gib. Add it, or --set topology.device_memory=80GiB.")
+    fixed = {path for typed in origin.typed for path in _leaves(data, typed)}
+    if batch is not None and ("training", "micro_batches") in fixed:
+        raise SpecError("--batch decides training.micro_batches. Give only one of them.")
+    lengths: dict[KeyPath, Any] = {
+        ("sequences", name, "length"): _OTHER_TOKENS * (sequence.feeds.merge if sequence.feeds else 1)
+        for name, sequence in spec.sequences.items()
+        if name != architecture.decoder.sequence and not (sequence.length or sequence.documents)
+    }
+    return Fitter(with_keys(spec, lengths), origin, architecture, fixed, batch), lengths
+
+
+def _leaves(data: Any, path: KeyPath) -> list[KeyPath]:
+    """The keys that `--set memory={offload: true}` and its like have typed."""
+    section = data
+    for key in path:
+        section = section.get(key) if isinstance(section, dict) else None
+    return [leaf for key in section for leaf in _leaves(data, (*path, key))] if isinstance(section, dict) else [path]
+
+
+def _tokens(length: str | None, fitter: Fitter) -> int | None:
+    name = fitter.architecture.decoder.sequence
+    shape = shape_of(fitter.spec.sequences[name], ("sequences", name))
+    try:
+        tokens = None if length is None else values.whole(1, values.MAX_TOKENS)(length)
+    except ValueError as error:
+        raise SpecError(printable(f"--length {error}")) from None
+    if shape is not None and tokens not in (None, shape.length):
+        raise SpecError(printable(f"--length is {tokens:,}, but sequences.{name} has {shape.length:,}. Give one."))
+    return tokens if shape is None else shape.length
+
+
+def _as_read(fitter: Fitter) -> dict[KeyPath, Any]:
+    """The keys of `--set` as numbers and switches, where they were typed as text."""
+    found: dict[KeyPath, Any] = {}
+    spec = fitter.spec.model_dump(mode="json")
+    for path in sorted(fitter.fixed):
+        value: Any = spec
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        if isinstance(value, int | list):
+            found[path] = value
+    return found
+
+
+def _spec_of(found: Found, data: dict[str, Any], given: dict[KeyPath, Any]) -> dict[str, Any]:
+    spec = copy.deepcopy(data)
+    chosen = {path: value for path, value in found.keys.items() if _DEFAULTS.get(str(path[-1])) != value}
+    for (*path, key), value in (chosen | given).items():
+        section = spec
+        for name in map(str, path):
+            section[name] = section.get(name) or {}
+            section = section[name]
+        section[str(key)] = value
+    return spec

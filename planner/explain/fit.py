@@ -1,0 +1,112 @@
+"""What `planner fit` found, in words."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from planner.explain.formatting import counted, format_bytes, format_seconds, line, table
+from planner.explain.job import describe_job, job_details, left_out_lines, memory_lines
+from planner.job.estimate import USABLE, Job
+from planner.job.fit import Found, Keys, with_keys
+from planner.spec.schema import Spec
+
+
+def fit_lines(model: str, found: list[Found], *, longest: bool) -> list[Text]:
+    best = found[0].job
+    spec, length = best.work.spec, _length(best)
+    lines = [line((model, "bold"), f", predicted on {best.work.hardware.name}: {describe_job(best)}")]
+    if longest:
+        lines.append(line(("The longest context that fits", "bold"), f" is {length:,} tokens."))
+    config = spec.config or {}
+    if (
+        isinstance(trained := config.get("text_config", config).get("max_position_embeddings"), int)
+        and trained < length
+    ):
+        lines.append(line((f"The model's max_position_embeddings is {trained:,}, so scale its positions.", "dim")))
+    rows = [["", "dp", "cp", "tp", "weights", "attention", "memory", "step", "tokens a second", "MFU", "saved by"]]
+    for number, each in enumerate(found, 1):
+        job, topology = each.job, each.job.work.spec.topology
+        strategies = "/".join(dict.fromkeys(str(layer.strategy) for layer in job.work.spec.attention.values()))
+        cells = (number, topology.dp, topology.cp, topology.tp, topology.weights, strategies if topology.cp > 1 else "")
+        figures = (format_bytes(job.peak.total), format_seconds(job.seconds), f"{job.tokens_per_second:,.0f}")
+        rows.append([*map(str, cells), *figures, f"{job.mfu:.0%}", ", ".join(_savings(job.work.spec)) or "nothing"])
+    lines += [Text(), *table(rows, "rrrrllrrrrl"), Text()]
+    for number, each in enumerate(found, 1):
+        lines.append(line(f"  {number}  {' '.join(_reasons(each, best))}"))
+    lines += [Text(), line(("The first", "bold")), *job_details(best), *left_out_lines(best)]
+    for text in lines:
+        text.rstrip()
+    return lines
+
+
+def nothing_fits(model: str, leanest: Job, more: Job, *, any_length: bool) -> list[Text]:
+    """more: the job on the fewest devices that would do, or else the leanest on the most."""
+    where = "at any length" if any_length else f"at {_length(leanest):,} tokens"
+    devices = f"{counted(leanest.devices, 'device')} ({leanest.work.hardware.name})"
+    lines = [line((f"{model} does not fit", "bold"), f" on {devices} {where}.")]
+    lines += [line(f"Too large: {_cause(leanest)}. The leanest job is predicted to need:"), *memory_lines(leanest)]
+    if more.fits:
+        lines.append(line(f"{more.devices:,} devices would do."))
+    else:
+        lines.append(line(f"No number of devices would do. Too large even on {more.devices:,}: {_cause(more)}."))
+    if _state(leanest) > leanest.peak.total / 2 and not leanest.work.lora:
+        lines.append(line("LoRA needs less: try --set training.lora_rank=16."))
+    return lines
+
+
+def _state(job: Job) -> float:
+    return sum(job.peak.parts[name] for name in ("weights", "gradients", "optimizer"))
+
+
+def _cause(job: Job) -> str:
+    if job.peak.total <= USABLE * (job.device_bytes or 0):
+        return f"the checkpoints, at {format_bytes(job.host_bytes)} of a node's host memory"
+    sizes = {
+        "the weights, gradients and optimizer state": _state(job),
+        "the saved activations": job.peak.parts.get("activations", 0),
+        "what one layer holds in backward": job.peak.parts.get("one layer", 0),
+        "the loss": job.peak.parts.get("loss", 0),
+        "the whole layers that FSDP2 gathers, and their gradients": job.peak.parts.get("buffers", 0),
+    }
+    name = max(sizes, key=sizes.__getitem__)
+    return f"{name}, at {format_bytes(sizes[name])} on a rank"
+
+
+def _length(job: Job) -> int:
+    return job.work.spec.sequences[job.work.architecture.decoder.sequence].length or 0
+
+
+def _savings(spec: Spec) -> list[str]:
+    memory = spec.memory
+    used = {
+        "checkpoint": memory.checkpoint == "layers",
+        "keep_attention": spec.topology.keep_attention,
+        "offload": memory.offload,
+        f"mlp_tiles {memory.mlp_tiles}": memory.mlp_tiles > 1,
+        f"head_rounds {memory.head_rounds}": memory.head_rounds > 1,
+    }
+    return [name for name, on in used.items() if on]
+
+
+def _reasons(found: Found, best: Job) -> Iterator[str]:
+    """Where it loses time, and what it would need without its dearest saving."""
+    job, spec = found.job, found.job.work.spec
+    if job is best:
+        part = max(job.parts, key=job.parts.__getitem__)
+        yield f"The fastest, with {job.parts[part] / job.seconds:.0%} of its time in {part}."
+    else:
+        extra = {name: each / job.tokens - best.parts.get(name, 0) / best.tokens for name, each in job.parts.items()}
+        slower = best.tokens_per_second / job.tokens_per_second - 1
+        yield f"{slower:.1%} slower for each token, most of it in {max(extra, key=extra.__getitem__)}."
+    plain: dict[str, Keys] = {
+        "rounds of heads": {("memory", "head_rounds"): 1},
+        "tiles": {("memory", "mlp_tiles"): 1},
+        "offload": {("memory", "offload"): False},
+        "checkpoints": {("memory", "checkpoint"): "none"},
+        "sharded weights": {("topology", "weights"): "replicated"},
+    }
+    for name, keys in plain.items():
+        other = Job.of(found.bound, with_keys(spec, keys), job.work.architecture)
+        if not other.fits:
+            yield f"Without {name} it would need {format_bytes(other.peak.total)}."
+            return

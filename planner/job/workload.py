@@ -1,0 +1,125 @@
+"""A model, the spec's keys and a rank's tokens: all that the memory and the time of a job follow from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from planner.job.architecture import Architecture, Layer, Stack
+from planner.job.attention import AttentionCost
+from planner.job.blocks import ADAPTER_ITEM, Attention, Setting, Weights, weights_of
+from planner.spec.hardware import Hardware
+from planner.spec.schema import ITEM_BYTES, Spec
+
+
+class Share(NamedTuple):
+    """Of one sequence, over all rows of a batch. tokens: on the fullest rank. total: on all CP ranks."""
+
+    tokens: float
+    total: float
+
+
+class Run(NamedTuple):
+    """Equal layers. weights: of one. is_unit: FSDP2 gathers each alone, where a tower's stay in the root."""
+
+    count: int  # type: ignore[assignment]
+    layer: Layer
+    at: Setting
+    weights: Weights
+    is_unit: bool
+
+    @property
+    def hidden(self) -> float:
+        """The bytes of a layer's input."""
+        return self.at.size(self.layer[0].width)
+
+    def attention(self) -> Iterator[AttentionCost]:
+        names = (block.layer_type for block in self.layer if isinstance(block, Attention))
+        return (self.at.attention[name] for name in names if name in self.at.attention)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """shares: a sequence that is absent has no tokens."""
+
+    spec: Spec
+    architecture: Architecture
+    hardware: Hardware
+    shares: Mapping[str, Share]
+    attention: Mapping[str, AttentionCost]
+
+    @property
+    def item(self) -> int:
+        return ITEM_BYTES[self.spec.dtype]
+
+    @property
+    def lora(self) -> int:
+        return self.spec.training.lora_rank or 0
+
+    @property
+    def trained_item(self) -> int:
+        """Of a trained parameter, and of its gradient."""
+        return max(self.item, ADAPTER_ITEM) if self.lora or self.spec.training.master_weights else self.item
+
+    @property
+    def data_ranks(self) -> int:
+        """dp x cp, over which the gradients are averaged."""
+        return self.spec.topology.cp * (self.spec.topology.dp or 1)
+
+    @property
+    def shards(self) -> int:
+        """`external` is taken for fully_shard on each layer."""
+        return 1 if self.spec.topology.weights == "replicated" else self.data_ranks
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.spec.topology.ranks_per_node or self.hardware.ranks_per_node
+
+    @property
+    def recomputes(self) -> bool:
+        return self.spec.memory.checkpoint == "layers"
+
+    def gathered_bytes(self, weights: Weights) -> float:
+        """As the computation reads them."""
+        return weights.frozen * self.item + weights.trained * (self.trained_item if self.lora else self.item)
+
+    def setting(self, stack: Stack) -> Setting:
+        share, sequence = self.shares.get(stack.sequence, Share(0, 0)), self.spec.sequences.get(stack.sequence)
+        gathered = share.total if sequence is not None and sequence.gather else share.tokens
+        tp = self.spec.topology.tp if stack is self.architecture.decoder else 1
+        return Setting(share.tokens, gathered, self.item, tp, self.lora, self.spec.memory.mlp_tiles, self.attention)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        found = []
+        for stack in self.architecture.stacks:
+            at, is_unit = self.setting(stack), stack is self.architecture.decoder
+            for count, layer in stack.runs:
+                found.append(Run(count, layer, at, weights_of(layer, tp=at.tp, lora=self.lora), is_unit))
+        return found
+
+    @cached_property
+    def head(self) -> Weights:
+        """Tensor parallelism cuts a head of its own. One that is also the embedding is cut with it."""
+        size = self.architecture.embedding / self.spec.topology.tp
+        return Weights(size, 0, 0) if self.lora else Weights(0, size, size)
+
+    @cached_property
+    def root(self) -> Weights:
+        """What is in no decoder layer: the embedding, the head and the towers."""
+        total = self.head if self.architecture.tied else self.head.plus(self.embedding)
+        for run in self.runs:
+            total = total.plus(run.weights, run.count * (not run.is_unit))
+        return total
+
+    @property
+    def embedding(self) -> Weights:
+        times = 1 if self.architecture.tied else self.spec.topology.tp
+        return Weights(*(times * each for each in self.head))
+
+    @cached_property
+    def weights(self) -> Weights:
+        total = self.root
+        for run in self.runs:
+            total = total.plus(run.weights, run.count * run.is_unit)
+        return total
