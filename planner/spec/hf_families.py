@@ -56,7 +56,7 @@ class Family:
     stacks: in the order in which they run. prefix: what a spec's patterns call the base model.
     heads: which of the runtime's sets of heads it has. balanced: the language head adds the experts' balance loss.
     mixing: the ends of the class names of its modules that look across tokens, and so must see shards.
-    patch: which of the runtime's patches its attention needs. numpy_draws: its code uses numpy's generator.
+    patch: which of the runtime's patches its attention needs.
 
     decoder: the family of `text_config`. open: that config may name another. text_defaults: for the usual one.
     towers: the reader of each tower that is split, by the name of the runtime's code for it.
@@ -68,12 +68,11 @@ class Family:
     read: Reader | None = None
     stacks: tuple[Stack, ...] = (Stack(),)
     prefix: str = "model"
-    heads: str = "decoder"
+    heads: str | None = "decoder"
     logits: Logits = Logits()
     balanced: bool = False
     mixing: tuple[str, ...] = ()
     patch: str | None = None
-    numpy_draws: bool = False
     decoder: str | None = None
     open: bool = False
     text_defaults: Config = field(default_factory=dict)
@@ -239,7 +238,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "vit": Family(text.read_vit, (_VIT,), "vit", "vit"),
     "t5": Family(text.read_t5, (_T5_ENCODER, _T5_DECODER), "", "t5", patch="bucket_bias"),
-    "whisper": Family(text.read_whisper, (_WHISPER_ENCODER, _WHISPER_DECODER), heads="whisper", numpy_draws=True),
+    "whisper": Family(text.read_whisper, (_WHISPER_ENCODER, _WHISPER_DECODER), heads="whisper"),
     "qwen2_vl": replace(
         _multimodal("qwen2"), towers={"patches": towers.read_qwen_vision(depth=32, embed_dim=1280)}, rotary=_TOKEN_TYPES
     ),

@@ -9,6 +9,7 @@ from torch import nn
 
 from planner import Plan
 from planner.backend import Compiled, compiled_of
+from runtime.adapters.diffusion import find_diffusion_model, wrap_diffusion
 from runtime.adapters.memory import prepare_memory
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
@@ -104,7 +105,10 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
 
         cut = prepare(compiled, model, pretrained)
     save_memory = prepare_memory(compiled, model, pretrained)
-    (wrap_plain if pretrained is None else wrap_pretrained)(compiled, model)
+    if find_diffusion_model(compiled, model) is not None:
+        wrap_diffusion(compiled, model)
+    else:
+        (wrap_plain if pretrained is None else wrap_pretrained)(compiled, model)
     if cut is not None:
         cut()
     save_memory()

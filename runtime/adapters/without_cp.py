@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from runtime.base.patching import OWN_ATTENTION, overrides_in
+from runtime.base.patching import OWN_ATTENTION, overrides_in, overrides_off
 
 
 @contextmanager
@@ -17,26 +17,13 @@ def without_cp(model: nn.Module) -> Iterator[None]:
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is {type(model).__name__}. Pass the model that runtime.apply returned.")
-    overrides = overrides_in(model)
-    if not overrides:
+    if not overrides_in(model):
         raise ValueError(
             f"This {type(model).__name__} was not wrapped by runtime.apply, so there is nothing to turn off. "
             "A model that calls runtime.attention itself takes a plan with cp: 1."
         )
-    switched = [
-        (module.config, vars(module)[OWN_ATTENTION]) for module in model.modules() if OWN_ATTENTION in vars(module)
-    ]
-    if switched:
-        from runtime.adapters.hf.internals import implementation_of, set_implementation  # transformers is optional.
-    before = [(config, implementation_of(config)) for config, _ in switched]
-    for override in overrides:
-        override.off += 1
-    try:
-        for config, implementation in switched:
-            set_implementation(config, implementation)
+    turn_off = overrides_off
+    if any(OWN_ATTENTION in vars(module) for module in model.modules()):
+        from runtime.adapters.hf.configs import switched_off as turn_off  # transformers is optional.
+    with turn_off(model):
         yield
-    finally:
-        for config, implementation in before:
-            set_implementation(config, implementation)
-        for override in overrides:
-            override.off -= 1

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from types import MethodType
 from typing import Any, cast
@@ -63,6 +64,18 @@ def remove_overrides(module: nn.Module) -> None:
 
 def overrides_in(model: nn.Module) -> list[Override]:
     return [override for module in model.modules() for override in vars(module).get(_OVERRIDES, ())]
+
+
+@contextmanager
+def overrides_off(model: nn.Module) -> Iterator[None]:
+    overrides = overrides_in(model)
+    for override in overrides:
+        override.off += 1
+    try:
+        yield
+    finally:
+        for override in overrides:
+            override.off -= 1
 
 
 def is_wrapped(module: nn.Module) -> bool:

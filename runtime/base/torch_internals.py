@@ -1,5 +1,6 @@
 """The private names of torch that seqplan uses. tests/runtime/base/test_torch_internals.py tries each of them."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -114,6 +115,17 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+@contextmanager
+def with_forward_hooks(module: nn.Module, tables: Sequence[dict[int, Any]]) -> Iterator[None]:
+    """Inside, the module has these tables in place of those that `forward_hooks` gives."""
+    before = forward_hooks(module)
+    vars(module).update(_forward_pre_hooks=tables[0], _forward_hooks=tables[1])
+    try:
+        yield
+    finally:
+        vars(module).update(_forward_pre_hooks=before[0], _forward_hooks=before[1])
+
+
 def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._backward_pre_hooks, module._backward_hooks
 
@@ -177,9 +189,21 @@ def not_traced(function: Function) -> Function:
     return cast(Function, call)
 
 
-def call_traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Inside `not_traced`, call a function under the `torch.compile` that was in force outside it, if any."""
-    if (callback := _SUSPENDED.get()) is None:
+def suspended_compiler() -> Any:
+    """Inside `not_traced`: the `torch.compile` that was in force outside it, or None."""
+    return _SUSPENDED.get()
+
+
+def compiler_of(compiled: Any) -> Any:
+    """The `torch.compile` behind a module's `CALL_OVERRIDE`, or behind the module that it returns."""
+    if isinstance(compiled, nn.Module):
+        return cast(Any, compiled).dynamo_ctx.callback
+    return getattr(inspect.getclosurevars(compiled).nonlocals.get("self"), "callback", None)
+
+
+def call_traced(callback: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a function under what `suspended_compiler` or `compiler_of` has given."""
+    if callback is None:
         return function(*args, **kwargs)
     frames: Any = torch._C._dynamo.eval_frame
     before = frames.set_eval_frame(callback)
@@ -206,6 +230,17 @@ def compiler_stance(stance: Any = "force_eager") -> Iterator[Any]:
 def is_flex_attention(function: object) -> bool:
     """Whether a function that reaches `__torch_function__` is the op behind `flex_attention`."""
     return type(function).__name__ == "FlexAttentionHOP"
+
+
+def is_identity_score_mod(score_mod: object) -> bool:
+    return score_mod is sys.modules["torch.nn.attention.flex_attention"]._identity
+
+
+def flex_mask_parts(block_mask: tuple[Any, ...]) -> tuple[Any, Tensor, tuple[int, int]]:
+    """Of the tuple that the op gets: its mask function or None, whether it lists each block, and their size."""
+    flex, size, mask_mod = sys.modules["torch.nn.attention.flex_attention"], block_mask[-3:-1], block_mask[-1]
+    blocks = flex.BlockMask.from_kv_blocks(*block_mask[2:6], BLOCK_SIZE=size).to_dense().bool()
+    return None if mask_mod is flex.noop_mask else mask_mod, blocks, size
 
 
 def without_dispatch_modes() -> AbstractContextManager[object]:

@@ -75,9 +75,7 @@ class TextInputs:
             # Some collators number the documents in the mask, from 1.
             starts |= _changes(mask.cpu().long().numpy(), real)
         if position_ids is None:
-            index = np.broadcast_to(np.arange(size[1]), size)
-            position_ids = torch.from_numpy(index - np.maximum.accumulate(index * starts, axis=1))
-            position_ids = to_device(position_ids, tokens.device)
+            position_ids = to_device(positions_in_documents(starts), tokens.device)
         else:
             check_shape("position_ids", position_ids, size, shared_rows=True)
             if general is None:
@@ -110,6 +108,12 @@ class TextInputs:
             name, targets[targets != ignore_index], classes, "the vocabulary" if shift else "the list of classes"
         )
         return targets
+
+
+def positions_in_documents(starts: Flags) -> Tensor:
+    """How far each token is from the start of its document, on the host."""
+    index = np.broadcast_to(np.arange(starts.shape[1]), starts.shape)
+    return torch.from_numpy(index - np.maximum.accumulate(index * starts, axis=1))
 
 
 def runs_of(flags: Flags) -> Runs:

@@ -1,10 +1,11 @@
 """One forward of a wrapped model, and the batch that it runs on. Shards carry both, so a recomputation finds them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from runtime.adapters.sharded.tensor import ShardedTensor
 from runtime.attn.api import attention
 from runtime.base.torch_internals import after_backward, backward_id
 from runtime.comm.sharding import RunningForward
+from runtime.parallel.fsdp_internals import sharded_parameters
 
 CURRENT: "ContextVar[Batch | None]" = ContextVar("seqplan_batch", default=None)
 """The batch of the running module, for functions that are given only plain tensors."""
@@ -45,15 +47,30 @@ def warn_once(compiled: Compiled, subject: str, message: str) -> None:
         warnings.warn(message, stacklevel=3)
 
 
+class Parameters:
+    """A model's parameters, with what FSDP2 puts in their places."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    @cached_property
+    def ids(self) -> set[int]:
+        return {*map(id, self._model.parameters()), *(id(each.whole) for each in sharded_parameters(self._model))}
+
+    @cached_property
+    def shapes(self) -> set[Sequence[int]]:
+        return {parameter.shape for parameter in self._model.parameters()}
+
+
 @dataclass(eq=False)
 class ForwardPass:
     """owner: the model's wrapper. labels: for each module, its name and class.
 
-    is_averaged: whether a leaf's gradient is averaged over the ranks. after_backward: called when one has finished.
+    after_backward: called when one has finished.
     modules: those that are running and see shards. saw_shards: all that have been given one.
     attended: the modules in which attention has run.
     local_depth: above 0 in code that runs on plain tensors, where no module is intercepted.
-    stance: torch.compile's from before the forward, which regions go back to.
+    stance: torch.compile's from before the forward, which regions go back to. compiler: what they then run under.
     mixed, gathered: for each sequence, the first op since its last attention that combined tokens, or communicated.
     """
 
@@ -61,13 +78,14 @@ class ForwardPass:
     monitor: Monitor
     streams: Streams
     labels: Mapping[nn.Module, str]
-    is_averaged: Callable[[Tensor], bool]
+    parameters: Parameters
     after_backward: Callable[["ForwardPass"], None]
     modules: list[nn.Module] = field(default_factory=list)
     attended: set[nn.Module | None] = field(default_factory=set)
     saw_shards: set[nn.Module] = field(default_factory=set)
     local_depth: int = 0
     stance: Any = None
+    compiler: Any = None
     mixed: dict[str, Event] = field(default_factory=dict)
     gathered: dict[str, Event] = field(default_factory=dict)
     kept: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
@@ -172,7 +190,10 @@ class Batch(ShardContext):
         return self.forward.streams.of_rank()
 
     def is_averaged(self, leaf: Tensor) -> bool:
-        return self.forward.is_averaged(leaf)
+        return id(leaf) in self.forward.parameters.ids
+
+    def is_weight_shape(self, shape: Sequence[int]) -> bool:
+        return shape in self.forward.parameters.shapes
 
     def entering_backward(self, *, communicates: bool) -> None:
         forward, running = self.forward, self.compiled.plan_state.get(RunningForward)

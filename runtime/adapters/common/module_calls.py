@@ -1,7 +1,8 @@
 """Intercept the calls of the modules that see shards: to name them, to split their input, or to run them as regions."""
 
+from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -10,11 +11,21 @@ from torch import Tensor, nn
 
 from runtime.adapters.common.forward_context import CURRENT, Batch
 from runtime.adapters.common.regions import Args, Kwargs
+from runtime.adapters.common.stock import is_tensor_parallel_hook
 from runtime.adapters.sharded.boundary import distribute
 from runtime.adapters.sharded.placement import Placement
 from runtime.adapters.sharded.tensor import ShardedTensor
 from runtime.base.patching import Forward
-from runtime.base.torch_internals import CALL_OVERRIDE, call_with_hooks, compiler_stance, not_traced
+from runtime.base.torch_internals import (
+    CALL_OVERRIDE,
+    call_with_hooks,
+    compiler_of,
+    compiler_stance,
+    forward_hooks,
+    is_compiled_wrapper,
+    not_traced,
+    with_forward_hooks,
+)
 from runtime.base.trees import map_tensors, tensors_in
 
 Body = Callable[[Batch, Forward, Args, Kwargs], Any]
@@ -49,6 +60,10 @@ class ModuleCall:
         self.owner, self.module, self.label, self.rule = owner, module, label, rule
         self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)
         vars(module)[CALL_OVERRIDE] = self
+        # A module that sees shards cannot be compiled, so the regions in it are.
+        source = module if is_compiled_wrapper(module) else self.compiled
+        is_sequential = isinstance(module, nn.Sequential)
+        self.compiler = compiler_of(source) if source is not None and (rule.body is None or is_sequential) else None
 
     @staticmethod
     def remove(module: nn.Module) -> None:
@@ -80,7 +95,15 @@ class ModuleCall:
 
     def _with_forward(self, body: Callable[..., Any], call: Forward, args: Args, kwargs: Kwargs) -> Any:
         attributes, forward = vars(self.module), self.module.forward
-        before = attributes.get("forward")
+        before, module = attributes.get("forward"), self.module
+        # Tensor parallelism takes only plain tensors, so its hooks run inside the body.
+        inner, outer = (
+            [
+                OrderedDict((k, h) for k, h in t.items() if is_tensor_parallel_hook(h) == inside)
+                for t in forward_hooks(module)
+            ]
+            for inside in (True, False)
+        )
 
         def restore() -> None:
             attributes.pop("forward", None)
@@ -88,11 +111,15 @@ class ModuleCall:
 
         def once(*args: Any, **kwargs: Any) -> Any:
             restore()
-            return body(forward, args, kwargs)
+            if not any(inner):
+                return body(forward, args, kwargs)
+            with with_forward_hooks(module, inner):
+                return body(call_with_hooks(module), args, kwargs)
 
         attributes["forward"] = once
         try:
-            return call(*args, **kwargs)
+            with with_forward_hooks(module, outer) if any(inner) else nullcontext():
+                return call(*args, **kwargs)
         finally:
             restore()
 
@@ -108,6 +135,8 @@ def _intercept(intercepted: ModuleCall, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(batch, Batch) or batch.forward.owner is not intercepted.owner or batch.forward.local_depth:
         return call(*args, **kwargs)
     forward = batch.forward
+    call = call if intercepted.compiler is None else call_with_hooks(module)
+    outer, forward.compiler = forward.compiler, intercepted.compiler or forward.compiler
     forward.modules.append(module)
     batch.monitor.modules.append(intercepted.label)
     try:
@@ -125,5 +154,6 @@ def _intercept(intercepted: ModuleCall, args: Args, kwargs: Kwargs) -> Any:
             f"tokens. {batch.monitor.local_advice()}"
         ) from error
     finally:
+        forward.compiler = outer
         forward.modules.pop()
         batch.monitor.modules.pop()

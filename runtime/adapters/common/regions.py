@@ -143,8 +143,16 @@ class Region:
 
     @staticmethod
     def _compiled(batch: Batch, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        with compiler_stance(batch.forward.stance):
-            return call_traced(call, args, kwargs)
+        forward = batch.forward
+        if forward.compiler is not None and isinstance(forward.modules[-1], nn.Sequential):
+            call, args = _enter, (call, *args)
+        with compiler_stance(forward.stance):
+            return call_traced(forward.compiler, call, args, kwargs)
+
+
+def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler begins no graph in torch's own code, but follows one into it."""
+    return call(*args, **kwargs)
 
 
 class TensorParallelRegion(Region):

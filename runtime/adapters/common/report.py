@@ -20,7 +20,8 @@ def report(model: nn.Module, survey: Survey, monitor: Monitor, called: set[nn.Mo
     """called: the modules that were given a shard."""
 
     def listed(modules: Iterable[nn.Module]) -> str:
-        counts = Counter(_pattern(survey.labels[module]) for module in modules if module in called)
+        largest_first = sorted(modules, key=lambda module: -sum(each.numel() for each in module.parameters()))
+        counts = Counter(_pattern(survey.labels[module]) for module in largest_first if module in called)
         return _shortened([f"{label} x {count}" if count > 1 else label for label, count in counts.items()])
 
     traffic: Counter[str] = Counter()

@@ -17,6 +17,7 @@ from runtime.adapters.common.multihead import multi_head_attention
 from runtime.adapters.sharded.boundary import from_local, to_local, to_whole
 from runtime.adapters.sharded.placement import Placement
 from runtime.adapters.sharded.tensor import ShardedTensor, split_dim
+from runtime.base.torch_internals import is_identity_score_mod
 
 # A score this low leaves a weight of exactly 0.
 _HIDDEN = -9984
@@ -65,7 +66,14 @@ class SdpaBatch(Batch):
             return self.sdpa(*args, **kwargs)
         if function is F.multi_head_attention_forward:
             return multi_head_attention(self.sdpa, args, kwargs)
-        return flex_attention(self, *args, **kwargs)
+        if not is_identity_score_mod(args[3]) and any(map(self.hides_pairs, self.compiled.shapes)):
+            raise ValueError(
+                f"{self.monitor.where()} gives flex_attention a score_mod, which would ignore the documents, padding "
+                "or masks of the plan. Put those in its block mask, or call runtime.attention with bias=."
+            )
+        out = flex_attention(self.sdpa, *args, **kwargs)
+        self.forward.attended.update(self.forward.modules)
+        return out
 
     def sdpa(
         self,

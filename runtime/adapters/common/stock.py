@@ -78,6 +78,12 @@ def has_caller_hooks(module: nn.Module) -> bool:
     return any(hook_origin(hook) == "caller" for table in forward_hooks(module) for hook in table.values())
 
 
+def is_tensor_parallel_hook(hook: Any) -> bool:
+    """Whether it takes part in turning a module's plain tensors into DTensors and back."""
+    source = str(getattr(hook, "__module__", ""))
+    return source.startswith(("torch.distributed.tensor", "runtime.parallel.tensor_parallel"))
+
+
 def hook_origin(hook: Any) -> Literal["plumbing", "library", "caller"]:
     packages = packages_of(hook)
     return "plumbing" if packages <= {*_PLUMBING} else "library" if packages <= _STOCK else "caller"

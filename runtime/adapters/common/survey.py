@@ -12,7 +12,13 @@ from runtime.adapters.common.forward_context import warn_once
 from runtime.adapters.common.hooks import LocalHook, hook_name, unwrap_hooks
 from runtime.adapters.common.module_calls import ModuleCall, ModuleRule, Owner
 from runtime.adapters.common.regions import EmbeddingRegion, ExpertsRegion, Region, TensorParallelRegion
-from runtime.adapters.common.stock import has_stock_forward, hook_origin, is_stock_experts, is_tokenwise
+from runtime.adapters.common.stock import (
+    has_stock_forward,
+    hook_origin,
+    is_stock_experts,
+    is_tensor_parallel_hook,
+    is_tokenwise,
+)
 from runtime.base.torch_internals import (
     CALL_OVERRIDE,
     backward_hooks,
@@ -137,6 +143,12 @@ class _Surveyor:
             survey.regions.append(module)
             self._warn(hooked)
         else:
+            if any(hook.__module__.startswith("torch.") for hook in _hooks(module) if is_tensor_parallel_hook(hook)):
+                sequence = next(iter(self.compiled.spec.sequences))
+                raise ValueError(
+                    f"{survey.labels[module]} is tensor-parallel, and so takes no shard, but its code is not stock. "
+                    f"If it treats each token alone, name it in sequences.{sequence}.local."
+                )
             survey.on_shards.append(module)
             survey.foreign |= not has_stock_forward(module)
         if rule.body is None or rule.inside_hooks:

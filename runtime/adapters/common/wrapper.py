@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from planner.backend import Compiled
 from runtime.adapters.common import survey
-from runtime.adapters.common.forward_context import CURRENT, Batch, ForwardPass
+from runtime.adapters.common.forward_context import CURRENT, Batch, ForwardPass, Parameters
 from runtime.adapters.common.offload import saving_local_parts
 from runtime.adapters.common.parameter_hooks import remove_parameter_hooks, serve_parameter_hooks
 from runtime.adapters.common.replicated import compare_ranks, first_ranks_generators
@@ -23,11 +23,16 @@ from runtime.adapters.common.survey import Policy, Survey
 from runtime.adapters.sharded.boundary import as_output
 from runtime.adapters.sharded.monitor import Monitor
 from runtime.base.patching import remove_overrides
-from runtime.base.torch_internals import compiler_stance, in_backward, next_node_number, running_node_number
+from runtime.base.torch_internals import (
+    compiler_stance,
+    in_backward,
+    next_node_number,
+    running_node_number,
+    suspended_compiler,
+)
 from runtime.base.trees import tensors_in
 from runtime.comm.bad_step import guarded_forward
 from runtime.comm.mesh import parallel_dims_of
-from runtime.parallel.fsdp_internals import sharded_parameters
 from runtime.parallel.grad_sync import Averager
 from runtime.parallel.weight_sync import Weights
 
@@ -110,7 +115,7 @@ class Wrapper:
             serve_parameter_hooks(self.model, parallel_dims.dp_cp)
         monitor = Monitor(parallel_dims.cp, guarded=compared.foreign, sequence=next(iter(self.compiled.spec.sequences)))
         streams = Streams(seed, parallel_dims.dp_cp.index, device)
-        forward = ForwardPass(self, monitor, streams, found.labels, _Averaged(self.model), self._report)
+        forward = ForwardPass(self, monitor, streams, found.labels, Parameters(self.model), self._report)
         monitor.on_mixing = forward.note_mixing
         try:
             with guarded_forward(parallel_dims, with_replicas=with_replicas), ExitStack() as stack:
@@ -119,11 +124,12 @@ class Wrapper:
                 stack.enter_context(streams.shared())
                 stack.enter_context(saving_local_parts())
                 # The compiler cannot trace shards. Regions go back to the caller's stance.
-                forward.stance = stack.enter_context(compiler_stance())
+                forward.stance, forward.compiler = stack.enter_context(compiler_stance()), suspended_compiler()
                 yield forward
                 monitor.check_in("the end of forward")
         finally:
             monitor.finished, monitor.on_mixing, monitor.on_row_position = True, None, None
+            monitor.mean_losses.clear()
         if not training:
             self._report(forward)
 
@@ -180,19 +186,6 @@ def facts_of(model: nn.Module, arguments: Mapping[str, Any]) -> dict[str, object
         if not isinstance(value, Tensor):
             facts |= {f"{name}[{index}]": x for index, x in enumerate(tensors_in(value))}
     return facts
-
-
-class _Averaged:
-    """Whether a leaf is one of the model's parameters, or what FSDP2 puts in the place of one."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._ids: set[int] | None = None
-
-    def __call__(self, leaf: Tensor) -> bool:
-        if self._ids is None:
-            self._ids = {*map(id, self._model.parameters()), *(id(p.whole) for p in sharded_parameters(self._model))}
-        return id(leaf) in self._ids
 
 
 def _map_fields(change: Callable[[Any], Any], value: Any) -> Any:

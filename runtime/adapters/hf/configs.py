@@ -1,7 +1,8 @@
 """A wrapped model's own copies of its configs, since other models may share the ones that it was built from."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,7 @@ from transformers import PreTrainedConfig
 
 from runtime.adapters.hf import attention_interface
 from runtime.adapters.hf.internals import implementation_of, is_implementation_key, set_implementation
-from runtime.base.patching import OWN_ATTENTION
+from runtime.base.patching import OWN_ATTENTION, overrides_off
 
 
 class Configs:
@@ -48,6 +49,21 @@ class Configs:
         """The model keeps its copies, with the changes that were made to them."""
         self.follow_originals()
         self.switch_back(self._model)
+
+
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Inside, the model has its own forward and its own attention."""
+    switched = [module for module in model.modules() if OWN_ATTENTION in vars(module)]
+    before = [(module.config, implementation_of(module.config)) for module in switched]
+    try:
+        for module in switched:
+            set_implementation(module.config, vars(module)[OWN_ATTENTION])
+        with overrides_off(model):
+            yield
+    finally:
+        for config, implementation in before:
+            set_implementation(config, implementation)
 
 
 def _is_setting(key: str, value: object) -> bool:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.common.batch_metadata import TextInputs
+from runtime.adapters.common.batch_metadata import Flags, TextInputs, positions_in_documents
 from runtime.adapters.common.forward_context import ForwardPass
 from runtime.adapters.common.sdpa import SdpaBatch
 from runtime.adapters.hf.internals import collected_outputs
@@ -24,6 +23,7 @@ class Run(SdpaBatch):
     ahead: the base model and the stacks that this batch was read for, until each has been called.
     skips_padding: no result is read at the padding. replicated: nothing is split, as in a step of generation.
     wants_whole: the code that calls a stack is to get plain whole tensors. latest: the last stack's own batch.
+    document_starts: as the outermost model was given them, which need not pass them on to its stack.
     chunked: the head's projection is to make no logits, and to leave its local input in `head_input`.
     biases: the position bias, or None, of each attention module that would build a dense one.
     fuse: for a multimodal model, from the base model's arguments to those with the towers' features put in.
@@ -46,6 +46,7 @@ class Run(SdpaBatch):
         self.masks: dict[str, Tensor] = {}
         self.ahead: set[nn.Module] = set()
         self.skips_padding, self.wants_whole, self.chunked, self.is_lenient = True, False, False, False
+        self.document_starts: Flags | None = None
         self.latest: Run | None = None
         self.head_input: Tensor | None = None
         self.biases: dict[nn.Module, nn.Module | None] = {}
@@ -63,9 +64,7 @@ class Run(SdpaBatch):
 
     def document_positions(self) -> Tensor:
         """[rows, tokens], on the host: how far each token of the last sequence is from the start of its document."""
-        starts = torch.from_numpy(self.inputs[self.last].starts)
-        index = torch.arange(starts.shape[1], device="cpu")
-        return index - (index * starts).cummax(1).values
+        return positions_in_documents(self.inputs[self.last].starts)
 
     def result(self, hidden: Tensor) -> Tensor:
         """What the head gets of the last stack's result."""

@@ -39,7 +39,8 @@ _HEADS: dict[str, dict[str, Head]] = {
 
 def head_of(family: Family, class_name: str) -> Head | None:
     """The head of one of the family's own classes, with what the family does to its logits and its loss."""
-    head = next((head for ending, head in _HEADS[family.heads].items() if class_name.endswith(ending)), None)
+    heads = {} if family.heads is None else _HEADS[family.heads]
+    head = next((head for ending, head in heads.items() if class_name.endswith(ending)), None)
     if isinstance(head, TokenHead) and head.is_language:
         return replace(head, logits=family.logits, balanced=family.balanced)
     return head

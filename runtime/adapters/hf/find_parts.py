@@ -1,11 +1,13 @@
 """Find a transformers model's stacks and towers, and the modules that a spec's patterns name in them."""
 
 import inspect
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from planner.backend import FAMILIES, Compiled, Family, Spec, Stack, either
 from runtime.adapters.common.stock import has_transformers_forward
@@ -29,6 +31,24 @@ def stock_name(module: nn.Module) -> str:
     return stock.__name__ if stock and type(module).forward is getattr(stock, "forward", None) else ""
 
 
+def find_family(model: Any) -> Family | None:
+    """A multimodal model that the table lacks may still hold the stock decoder of a family."""
+    if getattr(model.config, "add_cross_attention", False):
+        return None
+    family = FAMILIES.get(model.config.model_type)
+    if family is not None and not family.open:
+        return family
+    stack, *others = _text_stacks(model)
+    name = stack.config.model_type
+    decoder = FAMILIES.get(name)
+    if others or decoder is None or decoder.stacks != (Stack(),) or stock_name(stack) != MODEL_MAPPING_NAMES.get(name):
+        return None
+    if family is not None:
+        return replace(family, mixing=decoder.mixing)
+    is_read = getattr(model.config, "text_config", None) is stack.config
+    return replace(decoder, stacks=(Stack(splits=("inputs",)),), heads=None, decoder=name) if is_read else None
+
+
 def find_stacks(spec: Spec, model: Any, family: Family | None) -> list[SplitStack]:
     """In the order in which they run."""
     names, stacks = {module: name for name, module in model.named_modules()}, []
@@ -48,7 +68,7 @@ def find_stacks(spec: Spec, model: Any, family: Family | None) -> list[SplitStac
         if module is None or stack.sequence not in spec.sequences:
             continue
         name = ".".join(filter(None, (family.prefix, None if family.text_too else stack.module)))
-        known = bool(stock_name(module)) and _is_of_a_family(model, module, family)
+        known = bool(stock_name(module))
         if not known and (stack.takes != "text" or family.stacks[1:]):
             raise ValueError(f"{type(module).__name__} has a forward that seqplan does not know, and so cannot split.")
         stacks.append(SplitStack(stack, module, name, known, patch=_patch(module, family) if known else None))
@@ -65,16 +85,11 @@ def find_stacks(spec: Spec, model: Any, family: Family | None) -> list[SplitStac
     return stacks
 
 
-def _is_of_a_family(model: Any, stack: Any, family: Family) -> bool:
-    """The config of an `open` family may name any decoder."""
-    return not family.open or stack.config.model_type in FAMILIES
-
-
 def _patch(stack: Any, family: Family) -> str | None:
     return FAMILIES.get(stack.config.model_type, family).patch
 
 
-def _text_stacks(model: Any) -> list[nn.Module]:
+def _text_stacks(model: Any) -> list[Any]:
     """The innermost models that take token ids or embeddings and hold layers. The last is the decoder."""
 
     def holds_text_layers(module: nn.Module) -> bool:

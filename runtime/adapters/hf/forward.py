@@ -23,14 +23,16 @@ from runtime.adapters.hf.heads import Head, RowHead, Task, TokenHead, leaves_los
 from runtime.adapters.hf.inputs import (
     Arguments,
     argument_names,
+    document_starts,
     flat_choices,
     read_sequences,
     read_unknown,
     with_decoder_ids,
+    with_documents,
 )
 from runtime.adapters.hf.internals import OWN_LOSS, implementation_of
 from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
-from runtime.adapters.hf.own_loss import OwnLoss, loss_in
+from runtime.adapters.hf.own_loss import OwnLoss
 from runtime.adapters.hf.wrapper import PretrainedModel
 from runtime.adapters.sharded.boundary import as_input, to_whole
 from runtime.adapters.sharded.monitor import Event
@@ -114,6 +116,8 @@ class CPForward:
             agreed.facts |= self._facts(host)
             fused = self.fusion.read(device_batch(arguments, device)) if self.fusion else None
             host, inputs, task = self._read(host, fused)
+            if outer is not None and outer.document_starts is not None and not (fused and fused.text.starts.any()):
+                inputs = {name: with_documents(each, outer.document_starts, host) for name, each in inputs.items()}
             agreed.facts["the images and clips"] = towers = fused.shapes if fused else {}
             skips_padding = not (task.reads_padding or wrapped.state.survey.foreign)
             bind = partial(wrapped.bind, inputs, skips_padding=skips_padding)
@@ -147,18 +151,22 @@ class CPForward:
         with agreement(parallel_dims_of(wrapped.compiled), with_replicas=training) as agreed:
             arguments = by_keyword(original, args, kwargs)
             self._check(arguments, is_outermost=True, is_patch=is_patch)
-            agreed.facts |= self._facts(arguments)
+            agreed.facts |= self._facts(host := host_batch(arguments))
+            documents = document_starts(host)
+            if documents is not None and self.stacks[1:]:
+                raise ValueError("An encoder-decoder takes no packed documents. Give each pair a row of its own.")
         device = batch_device(model, arguments)
         args, kwargs = map_tensors(as_input, (args, kwargs))
         with self._forward_pass(None, agreed.seed, arguments, device, training) as forward:
             run = Run(forward, wrapped.compiled, wrapped.kinds, {}, self.stacks[-1].stack.sequence)
+            run.document_starts = documents
             # A subclass's own head may call any kernel.
             run.wants_whole = not wrapped.is_transformers_class
             loss = OwnLoss(run, model)
             with wrapped.using(run), loss.in_force():
                 output = original(*args, **kwargs)
                 is_stock = wrapped.has_stock_loss() and not is_patch
-                loss.check(loss_in(output, had_labels="labels" in arguments), is_stock=is_stock)
+                output = loss.joined(output, had_labels="labels" in arguments, is_stock=is_stock)
                 return wrapped.whole_outputs(run, output)
 
     @contextmanager

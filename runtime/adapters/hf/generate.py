@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList
 
+from runtime.adapters.common.forward_context import warn_once
 from runtime.adapters.hf.cached_forward import CachedForward, without_cache
+from runtime.adapters.hf.configs import switched_off
 from runtime.adapters.hf.forward import CPForward
 from runtime.adapters.hf.heads import TokenHead
 from runtime.adapters.hf.internals import STOPPING_CRITERIA
@@ -21,6 +23,7 @@ from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
 
 _MEND = "Generate inside runtime.without_cp(model)."
+_UNKNOWN_CACHE = "is of a type whose cache seqplan cannot split"
 # Each of these takes tokens back out of the cache.
 _ASSISTED = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
@@ -50,14 +53,17 @@ class Generation:
             return "is an encoder-decoder, whose cross-attention has no sharded KV cache"
         if len(entry.wrapped.compiled.spec.sequences) > 1 or entry.wrapped.media_arguments:
             return "reads other sequences beside its text, which generation does not split"
-        if entry.wrapped.family is None or entry.wrapped.family.mixing:
-            return "is of a type whose cache seqplan cannot split"
+        shares_keys = getattr(model.config, "num_kv_shared_layers", 0)
+        if entry.wrapped.family is None or entry.wrapped.family.mixing or shares_keys:
+            return _UNKNOWN_CACHE
         if not (isinstance(entry.head, TokenHead) and entry.head.shifts):
             return "has a head of its own, to which a sharded KV cache cannot be handed"
         return None
 
     def generate(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
         model: Any = self.entry.module
+        if self.refusal == _UNKNOWN_CACHE:
+            return self._unsplit(original, args, kwargs)
         if self.refusal:
             raise ValueError(f"A context-parallel {type(model).__name__} cannot generate: it {self.refusal}. {_MEND}")
         parallel_dims = parallel_dims_of(self.entry.wrapped.compiled)
@@ -80,6 +86,13 @@ class Generation:
             agreed.facts |= dict(sorted(plain.items()))
         with _first_ranks_draws(parallel_dims.cp_tp, model.device):
             return original(**kwargs | arguments)
+
+    def _unsplit(self, original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model, compiled = self.entry.module, self.entry.wrapped.compiled
+        message = f"{type(model).__name__} {_UNKNOWN_CACHE}, so each rank generates with all of the prompt and cache."
+        warn_once(compiled, "generation", message)
+        with _first_ranks_draws(parallel_dims_of(compiled).cp_tp, model.device), switched_off(model):
+            return original(*args, **kwargs)
 
     def stopping_criteria(self, original: Forward, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
         return _FirstRankStops(original(*args, **kwargs), parallel_dims_of(self.entry.wrapped.compiled).cp_tp)

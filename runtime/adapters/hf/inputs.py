@@ -1,6 +1,7 @@
 """Read the sequences of a batch from the arguments of a transformers model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from planner.backend import Stack
-from runtime.adapters.common.batch_metadata import PACKING_KWARGS, TextInputs, check_range, check_shape
+from runtime.adapters.common.batch_metadata import (
+    PACKING_KWARGS,
+    Flags,
+    TextInputs,
+    check_range,
+    check_shape,
+    positions_in_documents,
+)
 from runtime.adapters.hf.input_shapes import TOKENS_OF, checked
 from runtime.adapters.hf.masks import LazyMask
 from runtime.base.trees import tensors_in
@@ -80,6 +88,27 @@ def read_unknown(arguments: Arguments) -> TextInputs:
         if name in own and getattr(own[name], "shape", None) not in sizes:
             del own[name]
     return TextInputs.read(own, torch.empty(rows, length, 0, device="cpu"))
+
+
+def document_starts(arguments: Arguments) -> Flags | None:
+    """Where the packed documents of an unknown model's batch begin, or None if it has none."""
+    if getattr(arguments.get("inputs_embeds", arguments.get("input_ids")), "ndim", 0) < 2:
+        return None
+    starts = read_unknown(arguments).starts
+    return starts if starts.any() else None
+
+
+def with_documents(inputs: TextInputs, starts: Flags, arguments: Arguments) -> TextInputs:
+    """A stack's inputs, with the documents that the model around it was given."""
+    if inputs.starts.any() or inputs.general_mask is not None:
+        return inputs
+    if starts.shape != inputs.starts.shape:
+        raise ValueError(
+            f"The batch has packed documents in {list(starts.shape)} tokens, but the model hands its layers "
+            f"{list(inputs.starts.shape)}. Give each document a row of its own."
+        )
+    positions = inputs.position_ids if "position_ids" in arguments else positions_in_documents(starts)
+    return replace(inputs, starts=starts, position_ids=positions)
 
 
 def _as_text_arguments(own: Arguments) -> Arguments:

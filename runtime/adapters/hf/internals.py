@@ -60,6 +60,12 @@ def is_collecting_hook(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == output_capturing.__name__
 
 
+def loss_function_of(model: Any) -> Any:
+    """As `model.loss_function`, without its warning for a model that never calls it."""
+    stock = loss_utils.LOSS_MAPPING.get(getattr(model, "loss_type", ""), loss_utils.ForCausalLMLoss)
+    return getattr(model, OWN_LOSS, stock)
+
+
 def token_loss_shifts(function: Any) -> bool | None:
     """True for the stock loss of causal language models, False for that of masked ones, and None for any other."""
     return {loss_utils.ForCausalLMLoss: True, loss_utils.ForMaskedLMLoss: False}.get(function)

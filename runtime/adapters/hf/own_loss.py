@@ -9,9 +9,10 @@ from torch import Tensor
 
 from runtime.adapters.common.batch_metadata import host_batch
 from runtime.adapters.hf.context import Run
-from runtime.adapters.hf.internals import OWN_LOSS, token_loss_shifts
+from runtime.adapters.hf.internals import OWN_LOSS, loss_function_of, token_loss_shifts
 from runtime.adapters.sharded.boundary import to_whole
 from runtime.base.torch_internals import write_count
+from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
 from runtime.loss.cross_entropy import check_count, global_loss
 
@@ -24,13 +25,13 @@ class OwnLoss:
 
     def __init__(self, run: Run, model: Any) -> None:
         self._run, self._model = run, model
-        self._stock = model.loss_function if getattr(model, "loss_type", None) or OWN_LOSS in vars(model) else None
+        self._stock = loss_function_of(model)
         self._results: list[tuple[Tensor, int]] = []
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
         attributes = vars(self._model)
-        if self._stock is None or token_loss_shifts(self._stock) is None:
+        if token_loss_shifts(self._stock) is None:
             yield
             return
         before, attributes[OWN_LOSS] = attributes.get(OWN_LOSS), self
@@ -55,7 +56,7 @@ class OwnLoss:
         size = None if run is None else run.inputs[run.last].real.shape
         if run is None or logits.shape[:-1] != size or any(getattr(x, "shape", None) != size for x in given.values()):
             others |= {"shift_labels": shift_labels} if shifts else {}
-            return self._stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, **others)  # type: ignore[misc]
+            return self._stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, **others)
         compiled, classes = run.compiled, logits.shape[-1]
         check_count(compiled, num_items_in_batch)
         host = host_batch({name: to_whole(x) for name, x in given.items() if x is not None})
@@ -71,16 +72,30 @@ class OwnLoss:
         self._results.append((loss, write_count(loss)))
         return loss
 
-    def check(self, loss: object, *, is_stock: bool) -> None:
-        """loss: what the model returned as its loss. is_stock: its forward is transformers' own."""
-        if not isinstance(loss, Tensor) or any(loss is x and write_count(x) == n for x, n in self._results):
-            return
-        compiled, label = self._run.compiled, f"{type(self._model).__name__} computes a loss of its own"
-        parallel_dims, run = parallel_dims_of(compiled), self._run.latest
-        if parallel_dims.dp_cp.size > parallel_dims.cp.size and not parallel_dims.losses.averages_replicas:
+    def joined(self, output: Any, *, had_labels: bool, is_stock: bool) -> Any:
+        """The output, with the loss of all replicas. is_stock: the model's forward is transformers' own."""
+        loss = _loss_in(output, had_labels=had_labels)
+        if loss is None or any(loss is x and write_count(x) == writes for x, writes in self._results):
+            return output
+        self._check(is_stock=is_stock)
+        parallel_dims = parallel_dims_of(self._run.compiled)
+        if parallel_dims.dp_cp.size == parallel_dims.cp.size or parallel_dims.losses.averages_replicas:
+            return output
+        means = self._run.monitor.mean_losses
+        count = next((count for mean, count in means if mean.is_set_to(loss) and not write_count(loss)), None)
+        if count is None:
             raise ValueError(
-                f"{label}, which cannot be joined over replicas. Compute it from the outputs, or use dp 1."
+                f"{type(self._model).__name__} computes a loss of its own, which cannot be joined over replicas, as it "
+                "is more than one cross-entropy. Compute it from the outputs, or use dp 1."
             )
+        count = count.float()
+        total, counts = summed(parallel_dims.dp_cp, torch.stack([torch.where(count > 0, loss * count, 0), count]))
+        loss = (total / counts.detach().clamp(min=1e-30)).to(loss.dtype)
+        return type(output)(**{**output, "loss": loss}) if isinstance(output, dict) else (loss, *output[1:])
+
+    def _check(self, *, is_stock: bool) -> None:
+        compiled, run = self._run.compiled, self._run.latest
+        label = f"{type(self._model).__name__} computes a loss of its own"
         if compiled.spec.loss != type(compiled.spec.loss)():
             raise ValueError(f"{label}, which the spec's `loss` cannot change. Remove that section.")
         per_token = type(self._model).__name__.endswith(("ForMaskedLM", "ForTokenClassification"))
@@ -91,8 +106,7 @@ class OwnLoss:
             )
 
 
-def loss_in(output: Any, *, had_labels: bool) -> object:
-    if isinstance(output, dict):
-        return output.get("loss")
+def _loss_in(output: Any, *, had_labels: bool) -> Tensor | None:
     first = output[0] if had_labels and isinstance(output, tuple) and output else None
-    return first if isinstance(first, torch.Tensor) and not first.ndim else None
+    loss = output.get("loss") if isinstance(output, dict) else first if getattr(first, "ndim", 1) == 0 else None
+    return loss if isinstance(loss, Tensor) else None

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from planner.backend import DEFAULT_SEQUENCE, FAMILIES, Compiled, Family, SpecError, describe
+from planner.backend import DEFAULT_SEQUENCE, Compiled, Family, SpecError, describe
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.families import head_of
+from runtime.adapters.hf.find_parts import find_family, find_stacks, find_towers, stock_name
 from runtime.adapters.hf.find_parts import find_pretrained as find_pretrained
-from runtime.adapters.hf.find_parts import find_stacks, find_towers, stock_name
 from runtime.adapters.hf.forward import CPForward
 from runtime.adapters.hf.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
@@ -25,7 +25,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     if others:
         raise ValueError(f"{type(outer).__name__} holds several transformers models. Apply a plan to each of them.")
     _refuse_prefix_tuning(outer)
-    family = None if getattr(model.config, "add_cross_attention", False) else FAMILIES.get(model.config.model_type)
+    family = find_family(model)
     compiled = _with_config(compiled, model, family)
     stacks = find_stacks(compiled.spec, model, family)
     _check_tensors(compiled, model, family, stacks)
@@ -40,7 +40,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     if fusion is not None or (known and family and family.decoder is None):
         switched = [model]
     wrapped.configs.switch(() if family and family.mixing else switched)
-    is_base = known and stock_name(base).endswith("Model")
+    is_base = known and family is not None and family.heads is not None and stock_name(base).endswith("Model")
     entries = {base: CPForward(wrapped, base, stacks, is_base, fusion=fusion)}
     if model is not base or head is not None:
         entries[model] = CPForward(wrapped, model, stacks, head is not None, head, fusion=fusion)
@@ -68,7 +68,8 @@ def _with_config(compiled: Compiled, model: Any, family: Family | None) -> Compi
     """Where no family describes the model, its config only guides the layout, and may be of no use."""
     config = model.config.to_dict()
     if family is None:
-        config.pop("model_type", None)
+        for part in (config, config.get("text_config") or {}):
+            part.pop("model_type", None)
         try:
             compiled.with_spec(compiled.user_spec.model_copy(update={"attention": {}})).with_config(config)
         except SpecError:

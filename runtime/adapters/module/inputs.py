@@ -65,6 +65,8 @@ def _documents(compiled: Compiled, arguments: dict[str, Any], sequence: str, len
     for name, x in arguments.items():
         if not (name.endswith("position_ids") and isinstance(x, Tensor)):
             continue
+        if name != "position_ids" and not _counts_tokens(x):
+            continue
         unlisted = {x.ndim - 1: sequence} if sequences == 1 and x.shape[-1:] == (length,) else {}
         dims = token_dims(compiled, name) if name in compiled.spec.tensors else unlisted
         if not dims:
@@ -76,3 +78,9 @@ def _documents(compiled: Compiled, arguments: dict[str, Any], sequence: str, len
                 rows = [[stop - start for start, stop in pairwise(row)] for row in edges]
                 return rows if any(row != rows[0] for row in rows) else rows[0]
     return None
+
+
+def _counts_tokens(positions: Tensor) -> bool:
+    """Other ids end in the same word, such as GLM's `block_position_ids`. They repeat above 0, or never rise."""
+    steps = torch.atleast_1d(positions).diff()
+    return bool((steps > 0).any() and not ((steps == 0) & (torch.atleast_1d(positions)[..., 1:] > 0)).any())

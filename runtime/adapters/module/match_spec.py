@@ -25,10 +25,10 @@ class Structure:
         spec = compiled.spec
         _check_entries(compiled, model)
         structure = cls(
-            _named(model, "attention.{}.modules", {name: kind.modules for name, kind in spec.attention.items()}),
-            _named(model, "sequences.{}.modules", {name: own.modules for name, own in spec.sequences.items()}),
-            _named(model, "sequences.{}.gather", {name: own.gather for name, own in spec.sequences.items()}),
-            _named(model, "sequences.{}.local", {name: own.local for name, own in spec.sequences.items()}),
+            named_modules(model, "attention.{}.modules", {name: kind.modules for name, kind in spec.attention.items()}),
+            named_modules(model, "sequences.{}.modules", {name: own.modules for name, own in spec.sequences.items()}),
+            named_modules(model, "sequences.{}.gather", {name: own.gather for name, own in spec.sequences.items()}),
+            named_modules(model, "sequences.{}.local", {name: own.local for name, own in spec.sequences.items()}),
         )
         structure._check_overlaps(model)
         return structure
@@ -40,7 +40,8 @@ class Structure:
                 raise ValueError(f"The spec both splits {name} and gathers around it. Narrow one of the patterns.")
 
 
-def _named(model: nn.Module, key: str, patterns: dict[str, tuple[str, ...] | None]) -> dict[nn.Module, str]:
+def named_modules(model: nn.Module, key: str, patterns: dict[str, tuple[str, ...] | None]) -> dict[nn.Module, str]:
+    """The entry whose patterns name each module. key: the spec's key, with {} for the entry."""
     found: dict[nn.Module, str] = {}
     for entry, own in patterns.items():
         for pattern in own or ():

@@ -1,6 +1,6 @@
 """What a shard needs of the forward that made it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -27,6 +27,10 @@ class ShardContext:
 
     def is_averaged(self, leaf: Tensor) -> bool:
         """Whether something averages this leaf's `.grad` over the ranks after backward."""
+        return False
+
+    def is_weight_shape(self, shape: Sequence[int]) -> bool:
+        """Whether a plain gradient of this shape may be one that a region has left, which differs by rank."""
         return False
 
     def attention_function(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from runtime.base.torch_internals import default_store, in_backward
 from runtime.comm.transport import Group
 
@@ -27,9 +29,10 @@ class Monitor:
     """One for each forward of a wrapped model. Its shards keep it alive, so backward has it too.
 
     modules: those that are running and see shards, outermost first. op: the running op, and
-    sequence: that of its tokens.
+    sequence: that of its tokens. origin: the module that made its operand.
     guarded: the model holds code that might read a shard on one rank alone, so the ranks check in with each other.
     traffic: the bytes of the whole tensors that each op has communicated.
+    mean_losses: each mean cross-entropy of the running forward, and the weight of its targets.
     watches_integers: ops on ids and positions count as mixing too.
     on_mixing: told of each op in forward that combines different tokens, and whether it communicated.
     on_row_position: told of each op in forward that combines a shard with a whole tensor that has a value per token.
@@ -38,7 +41,9 @@ class Monitor:
     def __init__(self, group: Group, *, guarded: bool = False, sequence: str = "text") -> None:
         self.group, self.guarded, self.sequence = group, guarded and group.size > 1, sequence
         self.modules: list[str] = []
+        self.origin = "the model"
         self.op, self.finished, self.watches_integers = "", False, False
+        self.mean_losses: list[tuple[Tensor, Tensor]] = []
         self.traffic: Counter[Event] = Counter()
         self.on_mixing: Callable[[Event, bool], None] | None = None
         self.on_row_position: Callable[[Event], None] | None = None
@@ -92,7 +97,7 @@ class Monitor:
             if time.monotonic() > deadline:
                 store.add(key, -1)
                 raise ValueError(
-                    f"Rank {self.group.members[self.group.index]} reads a shard that was kept from a module's forward "
+                    f"Rank {self.group.members[self.group.index]} reads a shard that was kept from {self.origin} "
                     f"({op}), and the other ranks did not within {_LONE_READ_SECONDS} s. {self._mend()}"
                 )
             time.sleep(0.001)

@@ -49,7 +49,8 @@ def lookup(op: Any) -> Entry:
     twin = getattr(getattr(torch.ops.aten, pure, None), schema.overload or "default", op)
     if found is None and op.is_view:
         found = RULES["<view>"]
-    if found is None and torch.Tag.pointwise in (*op.tags, *twin.tags):
+    # torch gives `equal` that tag too, though it compares whole tensors.
+    if found is None and torch.Tag.pointwise in (*op.tags, *twin.tags) and pure != "equal":
         found = RULES["<random>" if torch.Tag.nondeterministic_seeded in op.tags else "<pointwise>"]
     has_rule = schema.namespace == "aten" and schema.written in ((), schema.arguments[:1])
     has_rule &= torch.Tag.inplace_view not in op.tags

@@ -73,6 +73,8 @@ class ShardedTensor(Tensor):
     source: tuple[Tensor, int] | None = None
     # `local` times the group's size, as a region's backward leaves it and as the next one takes it.
     scaled: Tensor | None = None
+    # The module that was running when it was made.
+    origin: str | None = None
     _local: Tensor
 
     @property
@@ -167,6 +169,7 @@ def split(context: ShardContext, local: Tensor, dim: int, placement: Placement, 
     x = wrapper_tensor(ShardedTensor, shape, strides, 0, local.dtype, local.device)
     x._local, x.axis, x.placement, x.context = local, dim, placement, context
     x.shared = Storage((local, dim, placement, shape, strides))
+    x.origin = context.monitor.modules[-1] if context.monitor.modules else None
     return x
 
 
@@ -176,7 +179,7 @@ def view_of(
     """A view that shares the storage of `base`, and has the shape, strides and dtype of `like`."""
     x = wrapper_tensor(ShardedTensor, like.shape, like.stride(), int(like.storage_offset()), like.dtype, device)
     x._local, x.axis, x.placement, x.context, x.shared = local, dim, placement, base.context, base.shared
-    base.shared.viewed = True
+    x.origin, base.shared.viewed = base.origin, True
     return x
 
 
@@ -222,6 +225,7 @@ def whole(x: Any, op: str | None = None) -> Any:
         return x.local
     if x.source is not None and not x.shared.writes and write_count(x.source[0]) == x.source[1]:
         return x.source[0].clone()
+    monitor.origin = x.origin or monitor.origin
     monitor.communicates(x.nbytes, mixes=holds_activations(x), op=op)
     return in_order(redistribute(x.local, x.axis, x.placement, None), order_of(x))
 
@@ -259,7 +263,7 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op.decompose(*args, **kwargs)
     first = args[0] if args and isinstance(args[0], ShardedTensor) else _shards(args, kwargs)[0]
     monitor = first.context.monitor
-    monitor.op = entry.spoken
+    monitor.op, monitor.origin = entry.spoken, first.origin or monitor.origin
     if first.axis is not None:
         monitor.sequence = first.placement.table.sequence
     leaf = accumulating_leaf() if schema.name in _STORING else None

@@ -27,4 +27,7 @@ def nll_loss(op: Any, *args: Any) -> Any:
     if reduction == _NONE:
         return split(context, loss, dim, placement), count
     loss, count = whole(summed(context, loss)), whole(summed(context, count))
-    return loss / count if reduction == _MEAN else loss, count
+    loss = loss / count if reduction == _MEAN else loss
+    if reduction == _MEAN and not context.monitor.finished:
+        context.monitor.mean_losses.append((loss, count))
+    return loss, count

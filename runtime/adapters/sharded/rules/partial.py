@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from runtime.adapters.sharded.registry import LINEAR_RULES, rule
-from runtime.adapters.sharded.tensor import is_sharded, is_unreduced, partial_mean, split_dim, whole
-from runtime.base.torch_internals import op_schema
+from runtime.adapters.sharded.tensor import first_split, is_sharded, is_unreduced, partial_mean, split_dim, whole
+from runtime.base.torch_internals import in_backward, op_schema
 
 
 @rule("_to_copy clone neg sum mul div slice_backward select_backward", LINEAR_RULES)
@@ -22,7 +23,15 @@ def linear_in_first(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 def add(op: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
     """A plain tensor is its own mean. So is the gradient that a region gives a weight, though it differs by rank."""
     in_place = bool(op_schema(op).written)
-    if not isinstance(b, Tensor) or split_dim(a) is not None or split_dim(b) is not None:
+    if not isinstance(b, Tensor):
+        return NotImplemented
+    if (found := first_split((a, b))) is not None:
+        # Such a gradient cannot be cut, so the weight's other one is gathered.
+        sums_gradients = (
+            not (in_place or torch.is_grad_enabled() or (is_sharded(a) and is_sharded(b))) and in_backward()
+        )
+        if sums_gradients and a.shape == b.shape and found[0].context.is_weight_shape(a.shape):
+            return op(whole(a), whole(b), *args, **kwargs)
         return NotImplemented
     if not (is_unreduced(a) or (is_unreduced(b) and not in_place)):
         return NotImplemented

@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 @rule("""<pointwise> _to_copy copy fill zero zeros_like ones_like empty_like full_like masked_fill where floor_divide
     complex polar softplus_backward elu_backward leaky_relu_backward hardtanh_backward hardswish hardswish_backward
-    hardsigmoid_backward mish_backward native_dropout_backward _pin_memory""")
+    hardsigmoid_backward native_dropout_backward _pin_memory""")
 def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     lead, ndim, writes = None, 0, bool(op_schema(op).written)
     for x in args:
@@ -42,9 +42,9 @@ def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(split(lead.context, each, ndim - from_end, placement, order) for each in out)
 
 
-@rule("equal is_same_size is_set_to")
-def compares_whole_tensors(op: Any, a: Tensor, b: Tensor) -> Any:
-    return a.shape == b.shape if op is aten.is_same_size.default else NotImplemented
+@rule("is_same_size")
+def is_same_size(op: Any, a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape
 
 
 @rule("_conj _neg_view")
