@@ -201,7 +201,12 @@ def compiler_of(compiled: Any) -> Any:
     return getattr(inspect.getclosurevars(compiled).nonlocals.get("self"), "callback", None)
 
 
-def call_traced(callback: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Inside `not_traced`, call a function under the `torch.compile` that was in force outside it, if any."""
+    return call_under(suspended_compiler(), function, args, kwargs)
+
+
+def call_under(callback: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a function under what `suspended_compiler` or `compiler_of` has given."""
     if callback is None:
         return function(*args, **kwargs)

@@ -14,7 +14,7 @@ from runtime.adapters.sharded.placement import Placement
 from runtime.adapters.sharded.rules.indexing import check_indices
 from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded, split_dim
 from runtime.base.patching import Forward
-from runtime.base.torch_internals import call_traced, compiler_stance, subclasses_off, write_count
+from runtime.base.torch_internals import call_under, compiler_stance, subclasses_off, write_count
 from runtime.base.trees import map_tensors, tensors_in
 
 Args = tuple[Any, ...]
@@ -147,7 +147,7 @@ class Region:
         if forward.compiler is not None and isinstance(forward.modules[-1], nn.Sequential):
             call, args = _enter, (call, *args)
         with compiler_stance(forward.stance):
-            return call_traced(forward.compiler, call, args, kwargs)
+            return call_under(forward.compiler, call, args, kwargs)
 
 
 def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

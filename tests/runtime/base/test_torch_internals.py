@@ -81,7 +81,7 @@ def test_the_compiler_can_be_suspended_found_and_resumed():
     compilers = [internals.compiler_of(wrapped), internals.compiler_of(vars(in_place)[internals.CALL_OVERRIDE])]
     compilers.append(torch.compile(lambda: suspended(), backend=backend)())
     for compiler, function in zip(compilers, (lambda y: y.sin(), lambda y: y.cos(), lambda y: y.exp()), strict=True):
-        internals.call_traced(compiler, function, (x,), {})
+        internals.call_under(compiler, function, (x,), {})
     assert len(graphs) == 3
 
 
