@@ -62,6 +62,10 @@ def test_the_allocator_sees_the_memory_that_explain_predicts():
     assert [float(row[-1]) for row in found] == pytest.approx([1] * 4, abs=0.2)
 
 
+def test_the_manual_has_todays_predictions_of_published_runs():
+    assert run_module("benchmarks.job.published") in (ROOT / "docs" / "job.md").read_text()
+
+
 def test_scale():
     printed = run_module("benchmarks.scale", "--ranks", 4, "--shrink", 32, "--repeats", 1)
     assert [row[0] for row in rows(printed)] == ["balanced", "contiguous"]

@@ -30,6 +30,9 @@ EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 
 LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 LATENT |= {"num_key_value_heads": 8, "head_dim": 8, "n_routed_experts": 8, "n_group": 1, "topk_group": 1}
 LATENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 96, "first_k_dense_replace": 1}
+VISION = {"model_type": "siglip_vision_model", "hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 4}
+VISION |= {"num_attention_heads": 4, "image_size": 32, "patch_size": 2, "vision_use_head": False}
+PATCHES = 256
 CHECKPOINT = {"checkpoint": "layers"}
 ALL_KEYS = CHECKPOINT | {"offload": True, "mlp_tiles": 8, "head_rounds": 2}
 
@@ -44,16 +47,22 @@ class Case:
     memory: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     documents: int = 1
+    images: int = 0
 
     def config(self) -> transformers.PretrainedConfig:
-        return transformers.AutoConfig.for_model(self.family, **SIZES | self.sizes, pad_token_id=None)
+        text = transformers.AutoConfig.for_model(self.family, **SIZES | self.sizes, pad_token_id=None)
+        if not self.images:
+            return text
+        features = {"vision_feature_layer": -1, "vision_feature_select_strategy": "full", "image_token_index": 1}
+        return transformers.LlavaConfig(text_config=text, vision_config=VISION, **features)
 
     def plan(self) -> planner.Plan:
         topology = {"cp": RANKS, "hardware": "cpu", "strategy": "ring"} | self.topology
         topology["dp"] = RANKS // topology["cp"] // topology.get("tp", 1)
         spec = {"config": self.config().to_dict(), "dtype": self.dtype, "topology": topology}
         text = {"documents": [self.length // self.documents] * self.documents, "layout": "zigzag"}
-        return planner.compile(spec | {"sequences": {"text": text}, "memory": self.memory, "training": self.training})
+        sequences = {"text": text} | ({"vision": {"documents": [PATCHES] * self.images}} if self.images else {})
+        return planner.compile(spec | {"sequences": sequences, "memory": self.memory, "training": self.training})
 
 
 CASES = {
@@ -76,6 +85,7 @@ CASES = {
     "experts": Case("qwen3_moe", EXPERTS),
     "latent, experts, tiles": Case("deepseek_v3", LATENT, memory=CHECKPOINT | {"mlp_tiles": 4}),
     "gemma3, two micro-batches": Case("gemma3_text", {"sliding_window": 256}, training={"micro_batches": 2}),
+    "vision tower": Case(images=12),
     "hybrid, all keys": Case("lfm2", {"full_attn_idxs": [1, 3]}, memory=ALL_KEYS),
     "sharded, all keys, bfloat16": Case(
         dtype="bfloat16", length=8192, memory=ALL_KEYS, topology={"weights": "sharded"}
@@ -90,7 +100,8 @@ def _bytes(tensors: list[Tensor]) -> int:
 
 
 def _model(case: Case) -> nn.Module:
-    model = transformers.AutoModelForCausalLM.from_config(case.config(), dtype=getattr(torch, case.dtype)).train()
+    auto = transformers.AutoModelForImageTextToText if case.images else transformers.AutoModelForCausalLM
+    model = auto.from_config(case.config(), dtype=getattr(torch, case.dtype)).train()
     if rank := case.training.get("lora_rank"):
         import peft
 
@@ -100,8 +111,13 @@ def _model(case: Case) -> nn.Module:
 
 def _batch(case: Case) -> dict[str, Any]:
     ids = torch.arange(case.length)[None]
-    tokens, positions = ids * 7 % case.config().vocab_size, ids % (case.length // case.documents)
-    return {"input_ids": tokens, "labels": tokens, "position_ids": positions, "use_cache": False}
+    tokens, positions = (
+        2 + ids * 7 % (case.config().get_text_config().vocab_size - 2),
+        ids % (case.length // case.documents),
+    )
+    tokens[:, : PATCHES * case.images] = 1
+    images = {"pixel_values": torch.ones(case.images, 3, 32, 32)} if case.images else {}
+    return {"input_ids": tokens, "labels": tokens, "position_ids": positions, "use_cache": False, **images}
 
 
 def measured_bytes(case: Case) -> int:

@@ -40,7 +40,7 @@ def assumed_decoder(given: Config) -> tuple[Decoder, list[str]]:
         notes += [f"Counted the layers of type {own} as full attention." for own in others]
         notes += [f"Left out the layers of type {own}." for own in MIXERS if own in listed]
     mask = "two-sided" if encoder else "causal"
-    every = "" if listed else f", with a window of {config['sliding_window']}" * windowed + " in every layer"
+    every = "" if listed else f", with a window of {config.get('sliding_window')}" * windowed + " in every layer"
     notes.append(f"Assumed {mask} attention{every}. runtime.apply follows what the model really does.")
     decoder = Decoder(
         modules=None,

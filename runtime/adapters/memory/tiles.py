@@ -118,7 +118,7 @@ class _InTiles:
 
         def run(*tile: Tensor) -> Any:
             with context():
-                return original(*tile)
+                return original(*(tensor.contiguous() for tensor in tile))
 
         results, draws = [], not _is_norm(self.module)
         for tile in zip(*(tensor.split(size, dim) for tensor in tensors), strict=True):

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from planner.backend import Compiled, load
+from runtime.adapters.memory.host_copies import Offloader
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.tools.checking.attention import check_attention
@@ -35,8 +36,9 @@ def survey(ranks: int, device: torch.device, tokens: int) -> Iterator[Finding]:
     group = parallel_dims_of(survey_plan(ranks)).cp
     for name, mode in KERNEL_MODES.items():
         yield _on_all_ranks(group, f"kernel: {name}", partial(_try_mode, mode, device))
+    yield _on_all_ranks(group, "transfer: offload and back", partial(_try_offload, device))
     if ranks == 1:
-        yield Finding("transfers", "not tried: start two ranks or more with torchrun", True)
+        yield Finding("transfers between ranks", "not tried: start two ranks or more with torchrun", True)
         return
     for name, transfer in TRANSFERS.items():
         yield _on_all_ranks(group, f"transfer: {name}", partial(_try_transfer, transfer, group, device))
@@ -72,6 +74,18 @@ def _try_mode(mode: KernelMode, device: torch.device) -> tuple[bool, str]:
 def _try_transfer(transfer: Transfer, group: Group, device: torch.device) -> tuple[bool, str]:
     ok = transfer(group, device)
     return ok, "exact" if ok else "other numbers arrived than were sent"
+
+
+def _try_offload(device: torch.device) -> tuple[bool, str]:
+    """`memory.offload` on a few layers, whose inputs must come back bit for bit."""
+    start = torch.linspace(0, 1, 1 << 20, device=device, requires_grad=True)
+    x, offloader = 2 * start, Offloader()
+    for _ in range(3):
+        with offloader.saving([x]):
+            x = x.sin()
+    got, wanted = (torch.autograd.grad(each.sum(), start)[0] for each in (x, (2 * start).sin().sin().sin()))
+    ok = torch.equal(got, wanted)
+    return ok, "exact" if ok else "other numbers came back from the host"
 
 
 def _try_strategy(compiled: Compiled, device: torch.device, tokens: int) -> tuple[bool, str]:

@@ -28,6 +28,27 @@ def _broadcast(group: Group, device: torch.device) -> bool:
     return torch.equal(group.broadcast(own), first)
 
 
+def _all_gather(group: Group, device: torch.device) -> bool:
+    wanted = torch.stack([_message(rank, 0, 1001, device, torch.bfloat16) for rank in range(group.size)])
+    table = torch.zeros_like(wanted)
+    table[group.index] = wanted[group.index]
+    return torch.equal(group.fill_rows(table), wanted)
+
+
+def _all_to_all(group: Group, device: torch.device) -> bool:
+    """Of uneven sizes, and with nothing from the first rank to the last."""
+
+    def between(source: int, target: int) -> Tensor:
+        size = _uneven(source, target, group.size) * (not _first_to_last(source, target, group.size))
+        return _message(source, target, size, device, torch.bfloat16)
+
+    sends = [between(group.index, peer) for peer in range(group.size)]
+    wanted = [between(peer, group.index) for peer in range(group.size)]
+    received = torch.zeros_like(torch.cat(wanted))
+    group.all_to_all("check", torch.cat(sends), [*map(len, sends)], received, [*map(len, wanted)])()
+    return torch.equal(received, torch.cat(wanted))
+
+
 def _send_and_receive(size_of: Callable[[int, int, int], int], group: Group, device: torch.device) -> bool:
     """size_of(source, target, ranks): the elements of a message, or 0 for none."""
     me, peers = group.index, [peer for peer in range(group.size) if peer != group.index]
@@ -58,6 +79,8 @@ _SUMMED = (torch.float32, torch.bfloat16, torch.int64)
 TRANSFERS: dict[str, Transfer] = {
     **{f"all-reduce of {str(dtype).removeprefix('torch.')}": partial(_all_reduce, dtype) for dtype in _SUMMED},
     "broadcast": _broadcast,
+    "all-gather": _all_gather,
+    "uneven all-to-all": _all_to_all,
     "8 MiB around a ring": partial(_send_and_receive, _around_a_ring),
     "to all peers in one batch": partial(_send_and_receive, _uneven),
     "one way, the others idle": partial(_send_and_receive, _first_to_last),

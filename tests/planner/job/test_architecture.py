@@ -22,6 +22,7 @@ MODELS = {
     "qwen3_moe": FEW_LAYERS,
     "llama4_text": FEW_LAYERS,
     "gpt2": {},
+    "bloom": {},
     "llava": {},
 }
 

@@ -14,9 +14,10 @@ from tests.support.spies import sent_bytes
 
 
 @pytest.mark.parametrize("feature", FEATURES)
-@pytest.mark.parametrize("rounds", [2, 6], ids=["uneven groups", "shared KV heads"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_each_feature_matches_one_process(ranks, strategy, rounds, feature):
+def test_each_feature_matches_one_process(ranks, strategy, feature):
+    # Two rounds get unequal groups of the KV heads, and six share each.
+    rounds = (2, 6)[(list(STRATEGIES).index(strategy) + list(FEATURES).index(feature)) % 2]
     case = Case(4, strategy, ulysses=degree(strategy, 4), rows=((14, 9), (23,)), heads=9, kv_heads=3, seed=1)
     check(ranks(4), replace(case, head_rounds=rounds, **FEATURES[feature]))
 

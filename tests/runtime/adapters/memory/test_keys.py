@@ -7,14 +7,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from typer.testing import CliRunner
 
+import planner
 import runtime
 from examples.small_gpt import GPT
-from runtime.adapters.common.wrapper import Wrapper
+from planner.cli.main import app
 from runtime.adapters.memory import host_copies
 from tests.support.families import assert_same_step, batch_of
 from tests.support.grids import STRATEGIES, degree
 from tests.support.models import assert_close, assert_same_gradients, tiny, token_ids
+from tests.support.multimodal import batch_of_rows, one_large, tiny_multimodal
 from tests.support.spies import computed_pairs
 from tests.support.stack import plan_of, step, swept, with_lora
 
@@ -102,6 +105,43 @@ def test_all_keys_on_experts_latents_and_recurrences(ranks, family):
     ranks(2).run(of_family, family)
 
 
+def with_images(family):
+    model, reference = (tiny_multimodal(family) for _ in range(2))
+    assert_same_step(wrapped(model, ALL_KEYS), reference, batch_of_rows(family, one_large(family)))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
+def test_all_keys_with_a_vision_tower(ranks, family):
+    ranks(2).run(with_images, family)
+
+
+def compiled_layers():
+    model, reference = wrapped(tiny(), ALL_KEYS), tiny()
+    step(torch.compile(model, backend="aot_eager"), reference)
+    assert_same_gradients(model, reference)
+    torch.compiler.reset()
+
+
+@pytest.mark.sweep
+def test_all_keys_under_torch_compile(ranks):
+    ranks(2).run(compiled_layers)
+
+
+def from_a_fitted_spec(path):
+    model, reference = runtime.apply(planner.compile(path), tiny()), tiny()
+    step(model, reference)
+    assert_same_gradients(model, reference)
+
+
+def test_apply_runs_the_spec_that_fit_writes_for_the_longest_context(ranks, tmp_path):
+    tiny().config.save_pretrained(tmp_path)
+    options = ["--devices", "2", "--hardware", "cpu", "--set", "topology.device_memory=8MiB"]
+    assert CliRunner().invoke(app, ["fit", str(tmp_path), *options, "-o", str(tmp_path / "spec.yaml")]).exit_code == 0
+    assert "head_rounds" in (tmp_path / "spec.yaml").read_text()
+    ranks(2).run(from_a_fitted_spec, tmp_path / "spec.yaml")
+
+
 def in_any_order():
     model, reference = wrapped(tiny(), ALL_KEYS), tiny()
     for each in (model, reference):
@@ -112,7 +152,7 @@ def in_any_order():
     assert_same_gradients(model, reference)
     with torch.no_grad():
         assert_close(model.eval()(token_ids(1, 16)).logits, reference.eval()(token_ids(1, 16)).logits)
-    Wrapper.within(model)[0].remove()
+    runtime.remove(model)
     assert not model.is_activation_checkpointing
 
 
