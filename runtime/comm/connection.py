@@ -94,6 +94,10 @@ class Connection:
     def size(self) -> int:
         return len(self.members)
 
+    @property
+    def peers(self) -> list[int]:
+        return [member for index, member in enumerate(self.members) if index != self.index]
+
     def begin(self, step: str) -> None:
         """Call this before each transfer."""
         self.reopen(step)
@@ -218,8 +222,7 @@ class Connection:
 
     def _find_lost(self, peers: Iterable[int], error: Exception) -> Failure:
         """A roll call: whoever sees the transfer fail says so, and closes the group, so that the others see it too."""
-        others = [member for member in self.members if member != self.members[self.index]]
-        lost = sorted(set(peers))
+        others, lost = self.peers, sorted(set(peers))
 
         def absent(ranks: list[int]) -> list[int]:
             return [rank for rank in ranks if not store().check([self._key("alive", rank)])]
@@ -239,7 +242,7 @@ class Connection:
         """gloo has no abort. But when a receive times out, it closes all connections of the group."""
         self.closed_by = failure
         if self.handle is not None and backends_of(self.handle).get("cpu") == "gloo":
-            for member in set(self.members) - {self.members[self.index]}:
+            for member in self.peers:
                 with suppress(RuntimeError):
                     work: Any = dist.irecv(torch.empty(1, device="cpu"), member, self.handle, _UNUSED_TAG)
                     work.wait(timedelta(milliseconds=1))
@@ -274,6 +277,11 @@ class Stage:
         self.given_up.clear()
         for connection in self._groups(with_replicas):
             connection.reopen(step)
+
+    def attempt(self, step: str, handle: dist.ProcessGroup, call: Callable[[], Any]) -> Any:
+        """`Connection.attempt`, for a call that torch makes of one of the groups."""
+        found = next((each for each in self._within_replica if each.handle is handle), None)
+        return call() if found is None else found.attempt(step, found.peers, call)
 
     def give_up(self, failure: Failure) -> Failure:
         """End the step on all ranks. Returns the first cause, which may be another rank's."""

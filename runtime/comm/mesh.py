@@ -98,18 +98,17 @@ class ParallelDims:
 
     def _new_weights_mesh(self) -> DeviceMesh:
         mesh = self.mesh
-        if self._given is not None and self.tp.size == 1:
+        names = [name for name in mesh.mesh_dim_names or () if name not in ("tp", *_OUTER_AXES)]
+        axes = tuple(name for name in names if mesh[name].size() > 1) or tuple(names[:1])
+        if self.tp.size == 1 and (self._given is not None or axes[1:]):
             group = self._new_group("dp", "cp")
             group.shared, handle = True, group.handle or self._handle("dp", "cp")
             return DeviceMesh.from_group(handle, mesh.device_type, mesh_dim_names=("dp_cp",))
-        names = [name for name in mesh.mesh_dim_names or () if name not in ("tp", *_OUTER_AXES)]
-        axes = tuple(name for name in names if mesh[name].size() > 1) or tuple(names[:1])
         if not axes[1:]:
             return mesh[axes]
         flat = mesh[axes]._flatten()
         flat.get_group().set_timeout(self._timeout)
-        # torch may hand back the default group, which is not ours to close.
-        if self._given is None and flat.get_group() is not dist.group.WORLD and self.stage is not None:
+        if self._given is None and self.stage is not None:
             group = Group(self.dp_cp.members, self.dp_cp.index, flat.get_group(), self._timeout, shared=True)
             self.stage.add(group, within_replica=False)
         return flat

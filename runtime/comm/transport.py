@@ -63,7 +63,7 @@ class Group(Connection):
             return [value]
         values = [None] * self.size
         self.begin(step)
-        self.attempt(step, self._peers, dist.all_gather_object, values, value, self.handle)
+        self.attempt(step, self.peers, dist.all_gather_object, values, value, self.handle)
         self.pending -= 1
         # torch orders a group's ranks by their global rank.
         by_rank = dict(zip(sorted(self.members), values, strict=True))
@@ -107,20 +107,16 @@ class Group(Connection):
         landing = received if wire == received.device else torch.empty_like(received, device=wire)
         on_gloo = self._begin(step, wire)
         start = partial(dist.all_to_all_single, group=self.handle, async_op=True)
-        handles = [self.attempt(step, self._peers, start, landing, sent.to(wire), receives, sends)]
+        handles = [self.attempt(step, self.peers, start, landing, sent.to(wire), receives, sends)]
 
         def wait() -> None:
             handle = handles.pop()
-            self.attempt(step, self._peers, partial(self.wait_for_collective, handle) if on_gloo else handle.wait)
+            self.attempt(step, self.peers, partial(self.wait_for_collective, handle) if on_gloo else handle.wait)
             self.pending -= 1
             if landing is not received:
                 received.copy_(landing)
 
         return wait
-
-    @property
-    def _peers(self) -> list[int]:
-        return [member for index, member in enumerate(self.members) if index != self.index]
 
     def _begin(self, step: str, wire: torch.device) -> bool:
         """Whether gloo carries the transfer, so that the host waits for it."""
@@ -135,9 +131,9 @@ class Group(Connection):
         wire = tensor.to(self._wire_device(tensor.device)).contiguous()
         if self._begin(step, wire.device):
             work = call(wire, group=self.handle, async_op=True)
-            self.attempt(step, self._peers, self.wait_for_collective, work)
+            self.attempt(step, self.peers, self.wait_for_collective, work)
         else:
-            self.attempt(step, self._peers, partial(call, wire, group=self.handle))
+            self.attempt(step, self.peers, partial(call, wire, group=self.handle))
         self.pending -= 1
         return wire.to(tensor.device)
 

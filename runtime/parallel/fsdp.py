@@ -17,9 +17,10 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from runtime.base.patching import Override, is_wrapped
 from runtime.base.torch_internals import in_backward
+from runtime.comm.consistency import agreement
 from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
-from runtime.parallel.fsdp_internals import is_fully_sharded, reduce_unused_parameters, within_root
+from runtime.parallel.fsdp_internals import is_fully_sharded, name_failures, reduce_unused_parameters, within_root
 
 
 def check_shardable(model: nn.Module) -> None:
@@ -39,13 +40,24 @@ def shard(parallel_dims: ParallelDims, model: nn.Module, pretrained: Any) -> Non
     entries = [m for m in model.modules() if is_wrapped(m) and m not in inside] if pretrained is not None else []
     for module in (*units, model):
         reduce_unused_parameters(fully_shard(module, mesh=parallel_dims.weights_mesh, reshard_after_forward=True))
+        if parallel_dims.stage is not None:
+            name_failures(module, parallel_dims.stage)
     if pretrained is None and parallel_dims.dp > 1:
         _compare_calls(parallel_dims.dp_cp, model, units)
+    meet = partial(_meet_before_gathering, parallel_dims)
+    model.register_forward_pre_hook(meet, prepend=True)
     for module in dict.fromkeys((model, *entries)):
-        module.forward = Override(module.forward, partial(within_root, model, module))
+        module.forward = Override(module.forward, partial(within_root, model, module, meet))
     vars(model).setdefault("no_sync", _Pause(model).no_sync)
     if pretrained is not None and _has_towers(pretrained) and units:
         units[0].register_forward_pre_hook(_needing_gradient, prepend=True)
+
+
+def _meet_before_gathering(parallel_dims: ParallelDims, *_: object) -> None:
+    """Ranks that have begun a backward which this one left out must hear of it before FSDP2 waits for them."""
+    if not in_backward():
+        with agreement(parallel_dims, with_replicas=True):
+            pass
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runtime.base.patching import Forward
 from runtime.base.versions import require
+from runtime.comm.connection import Stage
 from runtime.comm.transport import Group
 
 _RESUME = "_seqplan_resume"
@@ -108,6 +109,23 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
                 holder.mp_policy = policy
 
 
+class _NamedCollective:
+    """One of FSDP2's collectives, whose failure names the step and the rank that caused it."""
+
+    def __init__(self, stage: Stage, step: str, stock: Any) -> None:
+        self._stage, self._step, self._stock, self.allocate = stage, step, stock, stock.allocate
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self._stage.attempt(self._step, arguments["group"], partial(self._stock, **arguments))
+
+
+def name_failures(unit: Any, stage: Stage) -> None:
+    """Otherwise a rank whose peer has failed raises gloo's own error, which a loop that skips bad batches misses."""
+    for group in unit._get_fsdp_state()._fsdp_param_groups:
+        group._all_gather_comm = _NamedCollective(stage, "gather weights", group._all_gather_comm)
+        group._reduce_scatter_comm = _NamedCollective(stage, "average gradients", group._reduce_scatter_comm)
+
+
 def reset_after_failure(model: nn.Module, reopen: Callable[[], None], *, drop_gradients: bool) -> None:
     """Leave the step that FSDP2 was in. Before the next forward, `reopen` the groups and hand FSDP2 the new ones."""
     units: list[Any] = list(filter(is_fully_sharded, model.modules()))
@@ -160,13 +178,17 @@ def _without_views(output: Any) -> Any:
     return tree_map_only(is_view, Tensor.clone, output) if any(map(is_view, tree_leaves(output))) else output
 
 
-def within_root(root: Any, module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """A forward with the root's weights gathered, whichever module the caller enters by, and freed even if it fails."""
+def within_root(root: Any, module: nn.Module, meet: Forward, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """A forward with the root's weights gathered, whichever module the caller enters by, and freed even if it fails.
+
+    meet: called before they are gathered.
+    """
     if _RESUME in vars(root):
         vars(root)[_RESUME]()
     state = root._get_fsdp_state()
     opens, output = state._training_state.name == "IDLE", None
     if opens:
+        meet()
         args, kwargs = state._pre_forward(root, args, kwargs)
     try:
         output = original(*args, **kwargs)

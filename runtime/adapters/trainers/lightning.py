@@ -1,12 +1,15 @@
 """Make Lightning's `Trainer` and `Fabric` count replicas, and wrap the model where they would put DDP around it."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import SequentialSampler
 
 from planner.backend import Compiled
 from runtime.adapters.trainers.models import (
@@ -22,6 +25,7 @@ from runtime.adapters.trainers.models import (
 )
 from runtime.adapters.trainers.replicas import deal_generators, share_generators
 from runtime.adapters.trainers.subclassing import mix_in
+from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.parallel.grad_sync import Averager
@@ -161,19 +165,32 @@ class _TrainerStrategy(_Strategy):
     def setup(self, trainer: Any) -> None:
         if self.parallel_dims.dp == 1:
             trainer._accelerator_connector.use_distributed_sampler = False
+        elif not isinstance((connector := trainer._data_connector)._resolve_sampler, Override):
+            connector._resolve_sampler = Override(connector._resolve_sampler, _shuffled_only_if_asked)
         if self._seqplan.spec.topology.weights == "sharded":
             # The weights must have their dtype before FSDP2 takes them.
             self.precision_plugin.convert_module(self.lightning_module)
+        else:
+            self.model_to_device()
         self._split(self.lightning_module, is_container=True)
         if holds_dtensors(self.lightning_module) and trainer.state.fn != "fit":
             # The stock setup would broadcast the shards of the first rank.
             self.accelerator.setup(trainer)
-            self._stock.model_to_device()
+            self.model_to_device()
             self._stock.setup_precision_plugin()
             return
         self._stock.setup(trainer)
         for optimizer in self.optimizers:
             fit_optimizer(optimizer)
+
+    def model_to_device(self) -> None:
+        if not self._seqplan_has_engine:
+            with _cut_weights_in_place(self.lightning_module):
+                self._stock.model_to_device()
+
+    def teardown(self) -> None:
+        with _cut_weights_in_place(self.lightning_module):
+            self._stock.teardown()
 
     def configure_ddp(self) -> None:
         """The wrapped model averages its own gradients."""
@@ -228,6 +245,22 @@ class _NoSync:
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[None]:
         return no_sync_of_parts(module) if enabled else nullcontext()
+
+
+@contextmanager
+def _cut_weights_in_place(model: nn.Module | None) -> Iterator[None]:
+    """Inside, `.to` and `.cpu` pass over the parts with cut weights, which belong on the device of their mesh."""
+    parts = [] if model is None else [part for part in model.modules() if Averager.plan_of(part) is not None]
+    with ExitStack() as stack:
+        for part in filter(holds_dtensors, parts):
+            stack.enter_context(patch.object(part, "_apply", return_value=part))
+        yield
+
+
+def _shuffled_only_if_asked(original: Forward, dataloader: Any, shuffle: bool, **options: Any) -> Any:
+    """On several ranks Lightning shuffles every training loader, and in one process only those that ask for it."""
+    is_in_order = isinstance(getattr(dataloader, "sampler", None), SequentialSampler)
+    return original(dataloader, shuffle=shuffle and not is_in_order, **options)
 
 
 def _networks(module: nn.Module) -> list[nn.Module]:

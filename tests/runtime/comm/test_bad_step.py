@@ -107,7 +107,7 @@ def test_a_model_that_calls_attention_itself_survives(ranks, size, dp):
 def skip_bad_batches(topology, faults, accumulates):
     """The loop of the manual. A fault is (step, rank, where), and every other step must be that of one process."""
     model, reference, dp, skipped = tiny(), tiny(), topology.get("dp", 1), []
-    fault = Fault()
+    fault, caught = Fault(), RuntimeError if "tp" in topology else torch.OutOfMemoryError
     model.model.layers[1].input_layernorm.register_forward_hook(lambda _, __, x: fault(x))
     runtime.apply(plan_of({"hooks": "local"}, timeout=91, **topology), model)
     for step in range(max(each[0] for each in faults) + 2):
@@ -120,7 +120,7 @@ def skip_bad_batches(topology, faults, accumulates):
             with model.no_sync() if accumulates else contextlib.nullcontext():
                 loss = model(**batch).loss
                 (fault.fail() if at == "loss" else loss).backward()
-        except torch.OutOfMemoryError:
+        except caught:
             assert time.monotonic() - start < SECONDS
             skipped.append(step)
             continue

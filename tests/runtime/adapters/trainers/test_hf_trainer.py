@@ -192,7 +192,8 @@ def with_speedups(folder, topology, option):
             stack.callback(torch.compiler.reset)
             stack.enter_context(patch.object(torch, "compile", partial(counting, torch.compile, graphs)))
         elif dist.is_initialized():
-            changes |= {"use_liger_kernel": True}
+            # The interpreter passes a kernel Python's own floats, which Liger's SwiGLU does not take.
+            changes |= {"use_liger_kernel": True, "liger_kernel_config": {"swiglu": False}}
             stack.callback(vars(modeling_llama).update, dict(vars(modeling_llama)))
             # The interpreter has no libdevice.
             stack.enter_context(

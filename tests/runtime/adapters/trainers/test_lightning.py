@@ -62,7 +62,7 @@ def with_trainer(topology, folder):
             if dist.is_initialized():
                 runtime.apply(plan_of(**topology), trainer)
             module, rows = module_of(logs), 4 // trainer.world_size
-            # At dp 2 Lightning shuffles a training loader by a sampler of its own, unless it is sequential.
+            # At dp 2 Lightning would shuffle by a sampler of its own, in another order.
             train = DataLoader(samples(16, 0), rows, shuffle="dp" not in topology)
             trainer.fit(module, train, DataLoader(samples(8, 1), rows), ckpt_path=resume)
             logs.extend((key, float(value)) for key, value in sorted(trainer.callback_metrics.items()))

@@ -149,7 +149,7 @@ def is_per_process(key):
         swept(dpo, DP_CP, {}),
         swept(dpo, SHARDED, {"loss_type": "ipo"}),
         (grpo, CP, {"samples": True}),
-        swept(grpo, DP_CP, {"lora": True}),
+        swept(grpo, DP_CP, {"lora": True, "gradient_accumulation_steps": 1}),
         swept(grpo, CP, {"steps_per_generation": 4, "num_iterations": 2, "loss_type": "grpo"}),
         swept(reward, CP, {"lora": True}),
         swept(reward, DP_CP, {}),
