@@ -13,7 +13,7 @@ from runtime.adapters.diffusion import find_diffusion_model, wrap_diffusion
 from runtime.adapters.memory import prepare_memory
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
-from runtime.base.versions import require_for_wrapping
+from runtime.base.versions import is_at_least, require_for_wrapping
 from runtime.parallel.fsdp_internals import is_fully_sharded
 
 Target = TypeVar("Target")
@@ -91,7 +91,7 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
     if topology.weights == "replicated" and any(map(is_fully_sharded, model.modules())):
         raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
     # transformers is optional, and a model of its making has imported it already.
-    if "transformers" in sys.modules:
+    if "transformers" in sys.modules and is_at_least("transformers", "5.27"):
         from runtime.adapters.hf.wrap import find_pretrained, wrap_pretrained
 
         pretrained = next(iter(find_pretrained(model)), None)

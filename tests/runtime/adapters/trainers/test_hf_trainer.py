@@ -84,10 +84,10 @@ def results(trainer, resume=None):
     return logs, trainer.state.global_step
 
 
-def on_ranks(topology, folder, resume=None, **changes):
+def on_ranks(topology, folder, resume=None, spec=None, **changes):
     with launched(), computed_pairs() as pairs:
         trainer = trainer_of(folder, topology.get("dp", 1), **changes)
-        runtime.apply(plan_of(**topology), trainer)
+        runtime.apply(plan_of(spec, **topology), trainer)
         found = results(trainer, resume)
     return *found, {name: whole(x).clone() for name, x in trainer.model.state_dict().items()}, sum(pairs)
 
@@ -130,6 +130,14 @@ def test_16_samples_on_4_ranks_at_cp_2_take_each_sample_once(ranks, tmp_path):
 )
 def test_logs_steps_and_weights_match_one_process(ranks, tmp_path, topology, changes):
     compare(ranks(4).run(on_ranks, topology, tmp_path / "ranks", **changes), tmp_path / "one", **changes)
+
+
+@pytest.mark.sweep
+def test_the_memory_keys_go_with_the_trainers_own_checkpointing(ranks, tmp_path):
+    spec = {"memory": {"checkpoint": "layers", "offload": True, "mlp_tiles": 2, "head_rounds": 2}}
+    changes = {"count": 8, "gradient_checkpointing": True}
+    found = ranks(2).run(on_ranks, {"cp": 2, "weights": "sharded"}, tmp_path / "ranks", spec=spec, **changes)
+    compare(found, tmp_path / "one", **changes)
 
 
 def predict_a_stream(folder, dp):
