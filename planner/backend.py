@@ -1,6 +1,7 @@
 """What the runtime uses of the planner, besides its public names. None of it is public, and all of it may change."""
 
 from planner.binding.feature_routing import FeatureRouting, Features
+from planner.binding.mixers import halo_of, pieces_of, states_of
 from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
 from planner.cost.machine import LARGE_BLOCK, LARGE_TILE, Floats, Work, pair_flops
@@ -10,10 +11,12 @@ from planner.handles import owner_of
 from planner.ir.bands import ALL_ROWS
 from planner.ir.batch_shape import Row, Shape
 from planner.ir.ranges import Ints, RangeTable, expand, ints
-from planner.ir.steps import Attend, Merge, Messages, ShardSpec, Step, Transfer, Value
+from planner.ir.steps import Attend, Expand, Merge, Messages, ShardSpec, Step, Transfer, Value
+from planner.masks.structured import tree_of
 from planner.plan import compiled_of
 from planner.schedule.actions import Action, actions
 from planner.schedule.passes import Pass
+from planner.schedule.pieces import NOWHERE, Pieces
 from planner.spec import values
 from planner.spec.files import write_whole
 from planner.spec.hardware import FORMAT, VERSION, Hardware
@@ -34,11 +37,13 @@ __all__ = [
     "ITEM_BYTES",
     "LARGE_BLOCK",
     "LARGE_TILE",
+    "NOWHERE",
     "VERSION",
     "Action",
     "Attend",
     "Attention",
     "Compiled",
+    "Expand",
     "Family",
     "FeatureRouting",
     "Features",
@@ -52,6 +57,7 @@ __all__ = [
     "Messages",
     "Packer",
     "Pass",
+    "Pieces",
     "RangeTable",
     "Row",
     "Sequence",
@@ -74,13 +80,17 @@ __all__ = [
     "either",
     "expand",
     "gather_step",
+    "halo_of",
     "ints",
     "load",
     "owner_of",
     "pair_flops",
     "pair_of",
+    "pieces_of",
     "printable",
+    "states_of",
     "suggest",
+    "tree_of",
     "values",
     "verify_layer_type",
     "write_whole",

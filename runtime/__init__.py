@@ -16,6 +16,9 @@ from runtime.comm.sharding import gather, positions, shard, to_head_shards, to_t
 from runtime.kernels import kernels_used
 from runtime.loss.cross_entropy import cross_entropy
 from runtime.loss.log_probs import log_probs
+from runtime.mixers.convolution import causal_conv
+from runtime.mixers.delta_rule import delta_rule
+from runtime.mixers.mamba2 import mamba2_scan
 from runtime.parallel.grad_sync import average_gradients
 from runtime.parallel.packed_batches import packed_batches
 from runtime.parallel.sampler import sampler
@@ -26,13 +29,16 @@ __all__ = [
     "apply",
     "attention",
     "average_gradients",
+    "causal_conv",
     "check",
     "clip_grad_norm_",
     "core_attention",
     "cross_entropy",
+    "delta_rule",
     "gather",
     "kernels_used",
     "log_probs",
+    "mamba2_scan",
     "mesh",
     "model_log_probs",
     "packed_batches",

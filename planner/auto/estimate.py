@@ -1,4 +1,4 @@
-"""A quick and hopeful price of each strategy on one layout, from totals alone. It tells what is worth walking."""
+"""A quick and hopeful price of each strategy on one layout, from totals alone. It tells what is worth simulating."""
 
 from typing import NamedTuple
 
@@ -35,6 +35,9 @@ class Estimate:
         self._remote = layer.needs - self._own
         # Elements of one key's k and v, and of all of a rank's q.
         self._key: Floats = kv_heads.astype(np.float64) * rows * (sizes.head_dim + sizes.value_dim)
+        self._sent_key = self._key
+        if sizes.latent_dim and degree == 1:
+            self._sent_key = np.full(len(heads), float(rows * (sizes.latent_dim + sizes.rope_dim)))
         self._query_cells = layer.query_table.sizes() * heads * float(rows)
         in_node = self._own.joined(machine.node, int(machine.node[-1]) + 1).take(machine.node)
         self._far = (self._remote - in_node).sizes()
@@ -54,8 +57,8 @@ class Estimate:
             passing = int(((self._remote.stop - self._remote.start) * hops).mean() * len(hops) / len(own))
             carried = np.maximum(remote, min(passing, rounds * int(own.max()) // 2))
             far = carried * bool(far.any())
-        fetch = self._wire(self._key * (carried - far), self._key * far)
-        back = self._wire(self._key * (remote - self._far), self._key * self._far)
+        fetch = self._wire(self._sent_key * (carried - far), self._sent_key * far)
+        back = self._wire(self._sent_key * (remote - self._far), self._sent_key * self._far)
         # Each round adds its results to the sums of about half of the queries, in a call of its own.
         none = np.zeros(len(own))
         each_round = self._kernel(Work(none + 1, none, none, none, self._query_cells / 2, *[none] * 5))
@@ -69,7 +72,7 @@ class Estimate:
         pairs = self._work.pairs
         return Price(
             seconds=float(np.maximum(busy + bare, wire).max()) + exchange_seconds,
-            sent=float(((2 * carried + remote) * self._key + exchanged).max()) * machine.item,
+            sent=float(((2 * carried + remote) * self._sent_key + exchanged).max()) * machine.item,
             memory=self._memory(self._key * own, self._key * held, rounds),
             work=float(pairs.max() * len(pairs) / max(sum(pairs.tolist()), 1)),
             rounds=rounds,
@@ -98,7 +101,7 @@ class Estimate:
         seconds = seconds + 6 * (machine.links[0].latency_us * 1e-6 + host * (not machine.host_runs_ahead))
         return whole * (degree - 1) / degree, float(seconds.max())
 
-    def _memory(self, keys: Floats, borrowed: Floats, rounds: int) -> float:
+    def _memory(self, keys: Floats, fetched: Floats, rounds: int) -> float:
         """Backward holds more than forward."""
         item, accum_item, sizes = self._machine.item, self._machine.accum_item, self._sizes
         q, out = self._query_cells * sizes.head_dim, self._query_cells * sizes.value_dim
@@ -107,7 +110,7 @@ class Estimate:
             + out * item * (2 + (self._degree > 1))
             + keys * (item + accum_item + item * (rounds == 0))
         )
-        return float((own + borrowed * (accum_item + item * (2 if rounds < 2 else 5))).max())
+        return float((own + fetched * (accum_item + item * (2 if rounds < 2 else 5))).max())
 
 
 def _hops(layer: Layer, remote: RangeTable) -> Ints:

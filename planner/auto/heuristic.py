@@ -4,7 +4,7 @@
 - The degree of `hybrid`: the largest divisor of cp below cp that divides the KV heads, up to 8.
 - Layout: `contiguous` where that is already even, which is under Ulysses, with a full mask over one document, or
   with a window of at most an eighth of a rank's share. Otherwise `zigzag`, or `balanced` if the documents are too
-  short to be cut for every rank.
+  short to be cut for every rank. Mixers take `balanced` too, which cuts few documents and counts an indexer's work.
 """
 
 from planner.auto import options
@@ -31,6 +31,9 @@ def by_rule(spec: Spec, sequence: str, shape: Shape) -> Option:
         if layout == "zigzag" and shape.packed:
             lopsided = named_layout(layout, shape, cp, degree).sizes().max() > 1.1 * shape.length / cp + 2
             layout = "balanced" if lopsided and layers else "contiguous" if lopsided else layout
+        kinds = {mixer.kind for mixer in spec.mixers.values() if mixer.sequence == sequence}
+        if "sparse_attention" in kinds or (kinds and layout == "zigzag" and (shape.packed or not layers)):
+            layout = "balanced"
     return Option(layout, degree, strategies)
 
 

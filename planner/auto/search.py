@@ -9,6 +9,7 @@ from planner.auto.estimate import Estimate, Price
 from planner.auto.options import Option
 from planner.binding.bound_plan import BoundPlan
 from planner.cost.machine import Machine
+from planner.cost.mixers import price_mixer
 from planner.cost.prediction import predict
 from planner.ir.batch_shape import Shape
 from planner.ir.ranges import RangeTable
@@ -174,10 +175,13 @@ class Search:
         layers = [self._layer_types[layer_type].layers or 1 for layer_type in self._priced]
         seconds = [count * price.seconds for count, price in zip(layers, prices, strict=True)]
         tokens = self._placed[option.layout, option.degree].layout(self._sequence).sizes()
+        mixer_seconds, mixer_sent = self._placed[option.layout, option.degree].derived(
+            _mixers, self._machine, self._sequence
+        )
         return Alternative(
             option,
-            seconds=sum(seconds),
-            sent=sum(count * price.sent for count, price in zip(layers, prices, strict=True)),
+            seconds=sum(seconds) + mixer_seconds,
+            sent=sum(count * price.sent for count, price in zip(layers, prices, strict=True)) + mixer_sent,
             memory=max(price.memory for price in prices),
             work=sum(time * price.work for time, price in zip(seconds, prices, strict=True)) / (sum(seconds) or 1),
             tokens=int(tokens.max()) * len(tokens) / int(tokens.sum()),
@@ -214,3 +218,13 @@ class Search:
             spec = spec.model_copy(update={"attention": attention})
             self._placed[layout, degree] = BoundPlan(spec, self._origin, self._shapes, {})
         return self._placed[layout, degree]
+
+
+def _mixers(placed: BoundPlan, machine: Machine, sequence: str) -> tuple[float, float]:
+    """The seconds and the bytes of all of a sequence's mixers. They follow the layout, and no strategy."""
+    seconds = sent = 0.0
+    for name, mixer in placed.spec.mixers.items():
+        if mixer.sequence == sequence:
+            price, layers = price_mixer(placed, machine, name), mixer.layers or 1
+            seconds, sent = seconds + layers * price.seconds, sent + layers * float(price.sent.max())
+    return seconds, sent

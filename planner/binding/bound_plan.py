@@ -72,7 +72,8 @@ class BoundPlan:
     def gaps(self) -> list[str]:
         """A message for each length and shape that is left for a batch or a model to fill in."""
         needs: list[Callable[[], object]] = [partial(self.shape, name) for name in self.spec.sequences]
-        needs += [partial(self.heads, name) for name in self.spec.attention] or [partial(self.attention_name, None)]
+        needs += [partial(self.heads, name) for name in self.spec.attention]
+        needs += [partial(self.attention_name, None)] * (not self.spec.attention and not self.spec.mixers)
         found = []
         for need in needs:
             try:
@@ -157,6 +158,7 @@ class BoundPlan:
             topology.inner_ring,
             topology.buffer_tokens,
             cp_ranks_in_a_node(topology),
+            latent=bool(heads.latent_dim) and self.degree(name) == 1,
         )
 
     def schedule(self, name: str, sizes: Heads | None = None) -> Schedule:

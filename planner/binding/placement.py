@@ -14,9 +14,10 @@ from planner.layouts.balanced import AttentionWorkload, balanced_layout, near_re
 from planner.layouts.by_document import subgroup_layout, tower_layout
 from planner.layouts.named import named_layout, with_equal_shards
 from planner.masks import BoundMask
+from planner.masks.structured import mask_bands
 from planner.schedule.strategies import exchange_degree
 from planner.spec.resolve import cp_of
-from planner.spec.schema import Spec
+from planner.spec.schema import Attention, Spec
 
 
 class LayoutProblem(NamedTuple):
@@ -66,9 +67,10 @@ def _balanced(problem: LayoutProblem, sequence: str, layout_of: Callable[[str], 
     split = [name for name in bound if degree_of(spec, name) < cp]
     as_queries = [name for name in split if sequences_of(spec, name)[0] == sequence]
     as_keys = [name for name in split if sequences_of(spec, name)[1] == sequence]
-    degree = gcd(cp, *(degree_of(spec, name) for name in as_queries or as_keys))
-    if as_queries or not as_keys:
-        workloads = [_workload(problem, name) for name in as_queries]
+    sparse = _sparse_workloads(problem, sequence)
+    degree = 1 if sparse else gcd(cp, *(degree_of(spec, name) for name in as_queries or as_keys))
+    if as_queries or sparse or not as_keys:
+        workloads = [*(_workload(problem, name) for name in as_queries), *sparse]
         balance = balanced_layout if shape.is_tree else _balancer(spec, sequence)
         return balance(shape, workloads, cp // degree).split_evenly(degree)
     work = [
@@ -113,3 +115,22 @@ def _workload(problem: LayoutProblem, name: str) -> AttentionWorkload:
         lengths = (ints([problem.shapes[sequence].length]) for sequence in sequences_of(problem.spec, name))
         mask = mask.intersect(problem.masks[name].lower(*lengths))
     return AttentionWorkload.of(layer, mask, rows=problem.batch_size, general=name in problem.masks)
+
+
+def _sparse_workloads(problem: LayoutProblem, sequence: str) -> list[AttentionWorkload]:
+    """An indexer scores all earlier tokens, with no backward. Attention then costs what a window of `top_k` does.
+
+    Other mixers cost the same for each token, and the balanced layout evens out the tokens anyway.
+    """
+    shape, workloads = problem.shapes[sequence], []
+    for name, mixer in problem.spec.mixers.items():
+        if mixer.sequence != sequence or mixer.kind != "sparse_attention":
+            continue
+        layers, latent = mixer.layers or 1, (mixer.latent_dim or 0) + (mixer.rope_dim or 0)
+        index_cost = (mixer.index_heads or 0) * (mixer.index_dim or 0) // 3
+        for window, cost in ((None, index_cost), (mixer.top_k, 2 * (mixer.heads or 0) * latent)):
+            layer = Attention(sequence=sequence, kv_sequence=sequence, mask="causal", window=window)
+            mask = mask_bands(name, layer, shape, shape)
+            copies = problem.batch_size // len(shape.rows)
+            workloads += [AttentionWorkload(mask, layers * cost * copies, layers * latent, False, False)] * bool(cost)
+    return workloads

@@ -6,7 +6,7 @@ import numpy as np
 
 from planner.cost.machine import Floats
 from planner.cost.step_costs import StepCosts
-from planner.ir.steps import Attend, Transfer, Value
+from planner.ir.steps import Attend, Expand, Transfer, Value
 from planner.schedule.actions import actions
 from planner.schedule.passes import Pass
 
@@ -42,6 +42,8 @@ def peak_bytes(plan: Pass, costs: StepCosts) -> Floats:
         elif isinstance(step, Attend):
             now += allocate(step.writes, sums=True)
             passing = _results_of_a_call(step, costs)
+        elif isinstance(step, Expand):
+            now += allocate(step.writes, sums=step.backward)
         else:
             now += allocate(step.reads, sums=True)
             # The merge hands on the tensors that it read, unless it must round them.

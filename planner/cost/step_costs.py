@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from planner.cost.counts import LayerStats
 from planner.cost.machine import Floats, Machine, Work, sum_by
 from planner.ir.ranges import Ints
-from planner.ir.steps import Attend, Merge, ShardSpec, Tiles, Transfer, Value
+from planner.ir.steps import Attend, Expand, Merge, ShardSpec, Tiles, Transfer, Value
 
 
 class Traffic(NamedTuple):
@@ -56,15 +56,23 @@ class StepCosts:
             self._work[step.tiles] = Work.of(tiles, heads, kv_heads, rows=rows, strip=strip, packed=packed)
         return self._work[step.tiles]
 
-    def seconds(self, step: Attend | Merge) -> Floats:
+    def seconds(self, step: Attend | Merge | Expand) -> Floats:
         """Without the host's time. Triton's kernels close the softmax themselves, so their merge is free."""
         machine = self.machine
         if isinstance(step, Attend):
             return machine.kernel_seconds(self.work(step), self.stats.sizes, backward=step.backward)
+        if isinstance(step, Expand):
+            sizes, cells = self.stats.sizes, self.cells(step.keys)
+            flops = 2 * cells * sizes.latent_dim * (sizes.head_dim - sizes.rope_dim + sizes.value_dim)
+            rate = 1e12 * machine.hardware.kernel.nearest(machine.dtype)[1].forward.tflops
+            copies = machine.copy_seconds(2 * cells * (sizes.head_dim + sizes.value_dim) * machine.item)
+            return flops * (1 + step.backward) / rate + copies
         moved = self.elements(step.reads[0]) * (machine.accum_item + machine.item)
         return machine.copy_seconds(moved * (not machine.triton))
 
-    def host_seconds(self, step: Attend | Merge) -> Floats:
+    def host_seconds(self, step: Attend | Merge | Expand) -> Floats:
+        if isinstance(step, Expand):
+            return self.machine.host_seconds(launches=6 if step.backward else 4)
         if isinstance(step, Merge):
             return self.machine.host_seconds(launches=0 if self.machine.triton else 3)
         launches = self.work(step).launches(backward=step.backward, triton=self.machine.triton)

@@ -11,13 +11,14 @@ from planner.errors import printable
 from planner.explain.choices import choice_json
 from planner.explain.feature_routing import routing_json
 from planner.explain.job import job_json
+from planner.explain.mixers import mixers_json
 from planner.explain.predictions import prediction_json, step_seconds
 from planner.explain.steps import step_line
 from planner.ir.bands import Bands
 from planner.ir.steps import Attend, Messages, Step, Transfer
 from planner.spec.resolve import cp_of
 
-_FILLS = {"attend": "#d8ecd3", "merge": "#d8ecd3", "split": "#eeeeee", "gather": "#eeeeee"}
+_FILLS = {"attend": "#d8ecd3", "merge": "#d8ecd3", "expand": "#d8ecd3", "split": "#eeeeee", "gather": "#eeeeee"}
 _TRANSFER_FILL = "#d6e6f7"
 
 
@@ -49,7 +50,8 @@ def as_json(compiled: Compiled, *, rank: int | None = None) -> dict[str, Any]:
             "predicted": prediction_json(compiled, name),
         }
     predicted = {"hardware": machine_of(compiled).hardware.name, "step_seconds": step_seconds(compiled)}
-    return {"sequences": sequences, "attention": attention, "predicted": predicted, **job_json(compiled)}
+    layers = {"attention": attention, **mixers_json(compiled)}
+    return {"sequences": sequences, **layers, "predicted": predicted, **job_json(compiled)}
 
 
 def _step(stats: LayerStats, step: Step, rank: int | None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from planner.explain.ascii_art import mask_picture, ranks_a_symbol, token_bar
 from planner.explain.feature_routing import handover_lines
 from planner.explain.formatting import colour, counted, few, format_bytes, format_number, line, table
 from planner.explain.job import job_lines
+from planner.explain.mixers import mixer_lines
 from planner.explain.predictions import predictions
 from planner.explain.steps import step_line
 from planner.masks import BoundMask, Slices
@@ -31,7 +32,8 @@ def overview(compiled: Compiled) -> list[Text]:
         stats = LayerStats.of(compiled, name)
         lines += [Text(), attention_title(compiled, name), *_steps(compiled, name, stats)]
         lines += [Text(), *_mask_and_balance(compiled, name, stats)]
-    return [*lines, *handover_lines(compiled), Text(), *predictions(compiled), *job_lines(compiled)]
+    lines += [*mixer_lines(compiled), *handover_lines(compiled)]
+    return [*lines, Text(), *predictions(compiled), *job_lines(compiled)]
 
 
 def title(compiled: Compiled) -> Text:
@@ -50,6 +52,7 @@ def attention_title(compiled: Compiled, name: str) -> Text:
         strategy += f" (ulysses {degree} x {cp // degree})"
     heads = f"{sizes.heads} / {sizes.kv_heads} heads of {sizes.head_dim}"
     heads += f" ({sizes.value_dim} for values)" * (sizes.value_dim != sizes.head_dim)
+    heads += f" from a latent of {sizes.latent_dim} + {sizes.rope_dim}" * bool(sizes.latent_dim)
     facts = [counted(layer.layers or 1, "layer"), _describe_mask(layer, compiled.masks.get(name)), heads]
     if len(compiled.spec.sequences) > 1:
         facts.insert(1, " on ".join(dict.fromkeys(compiled.sequences_of(name))))

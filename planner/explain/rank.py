@@ -9,7 +9,9 @@ from planner.compiled import Compiled
 from planner.cost.counts import LayerStats
 from planner.explain.feature_routing import handover_lines
 from planner.explain.formatting import counted, format_bytes, format_number, line, spans, table
+from planner.explain.mixers import mixer_lines
 from planner.explain.overview import attention_title, title
+from planner.explain.steps import step_line
 from planner.ir.bands import ALL_ROWS
 from planner.ir.steps import Attend, Transfer
 from planner.schedule.actions import actions
@@ -30,7 +32,7 @@ def rank_steps(compiled: Compiled, rank: int) -> list[Text]:
         for label, plan in (("forward", stats.schedule.forward), ("backward", stats.schedule.backward)):
             sent = format_bytes(stats.sent_bytes(plan)[rank])
             lines += table([[label, "", f"sends {sent}"], *_rows(stats, plan, rank)], "lll")
-    return [*lines, *handover_lines(compiled, rank)]
+    return [*lines, *mixer_lines(compiled, rank), *handover_lines(compiled, rank)]
 
 
 def _rows(stats: LayerStats, plan: Pass, rank: int) -> Iterator[list[str]]:
@@ -40,7 +42,7 @@ def _rows(stats: LayerStats, plan: Pass, rank: int) -> Iterator[list[str]]:
         elif isinstance(step, Attend):
             details = list(_tiles(stats, step, rank))
         else:
-            details = ["partial results, by log-sum-exp"]
+            details = [step_line(stats, step).what]
         yield [verb, step.name, details[0]]
         yield from (["", "", detail] for detail in details[1:])
 

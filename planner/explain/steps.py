@@ -7,7 +7,7 @@ import numpy as np
 from planner.cost.counts import LayerStats
 from planner.explain.formatting import counted, format_bytes, format_number
 from planner.ir.ranges import total_by
-from planner.ir.steps import Attend, ShardSpec, Step, Transfer
+from planner.ir.steps import Attend, Expand, ShardSpec, Step, Transfer
 
 
 class StepLine(NamedTuple):
@@ -27,10 +27,12 @@ def step_line(stats: LayerStats, step: Step) -> StepLine:
     if isinstance(step, Attend):
         ranks = stats.tiles(step).rank
         tiles = int(total_by(ranks, np.ones_like(ranks), stats.ranks).max())
-        borrowed = [shard_spec.name for shard_spec in (step.queries, step.keys) if shard_spec.remote]
-        what = f"{counted(tiles, 'tile')} on {' and '.join(borrowed) or 'own keys'}"
+        remote = [shard_spec.name for shard_spec in (step.queries, step.keys) if shard_spec.remote]
+        what = f"{counted(tiles, 'tile')} on {' and '.join(remote) or 'own keys'}"
         cost = f"{format_number(max(stats.step_pairs(step)))} pairs"
         return StepLine(step.name, what, _shape(stats, step.queries, "q"), cost)
+    if isinstance(step, Expand):
+        return StepLine(step.name, "keys and values, from the latents", _shape(stats, step.keys, "k"), "")
     return StepLine(step.name, "partial results, by log-sum-exp", _shape(stats, step.queries, "out"), "")
 
 

@@ -49,10 +49,10 @@ class ShardSpec:
 
 @dataclass(frozen=True, eq=False)
 class RemoteShard:
-    """Whose tokens a holding borrows. Results and gradients go straight back there.
+    """Whose tokens a rank has fetched. Results and gradients go straight back there.
 
-    links: from each owner to each borrower, whichever way the tokens travel.
-    used: the tokens that the borrower computes with, where it only passes others on.
+    links: from each owner to each rank that fetches, whichever way the tokens travel.
+    used: the tokens that a rank computes with, where it only passes others on.
     """
 
     owner: ShardSpec
@@ -61,7 +61,7 @@ class RemoteShard:
 
 
 class Value(NamedTuple):
-    """One tensor of one holding: `k`, `v`, `q`, `out`, `lse`, the unmerged `part`, or a gradient such as `dk`."""
+    """One tensor under one shard spec: `k`, `v`, `q`, `out`, `lse`, the unmerged `part`, or a gradient such as `dk`."""
 
     tensor: str
     shard_spec: ShardSpec
@@ -190,10 +190,31 @@ class Merge:
         return values(("out", "lse"), self.queries)
 
 
-Step = Transfer | Attend | Merge
+@dataclass(frozen=True, eq=False)
+class Expand:
+    """Latent attention: make keys and values of some latents, or in backward make their gradients of those."""
+
+    name: str
+    latents: ShardSpec
+    keys: ShardSpec
+    backward: bool = False
+    kind = "expand"
+
+    @cached_property
+    def reads(self) -> list[Value]:
+        return values(LATENTS, self.latents) + values(("dk", "dv") * self.backward, self.keys)
+
+    @cached_property
+    def writes(self) -> list[Value]:
+        return values(LATENT_GRADIENTS, self.latents) if self.backward else values(KEYS, self.keys)
+
+
+Step = Transfer | Attend | Merge | Expand
 
 QUERIES = ("q",)
 KEYS = ("k", "v")
+LATENTS = ("latent", "rope")
+LATENT_GRADIENTS = ("dlatent", "drope")
 PARTIAL = ("part", "part_lse")
 BACKWARD_QUERIES = ("q", "out", "lse", "dout")
 

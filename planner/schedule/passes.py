@@ -18,6 +18,7 @@ from planner.ir.steps import (
     reverse,
     values,
 )
+from planner.schedule.latents import Latents
 from planner.schedule.strategies import STRATEGIES
 from planner.schedule.strategies.placed_layer import Layer
 from planner.schedule.strategies.ulysses import exchange
@@ -34,18 +35,23 @@ class Pass:
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """outer: the layer as the caller holds it. inner: as it is within the all-to-all, if there is one."""
+    """outer: the layer as the caller holds it. inner: as it is within the all-to-all, if there is one.
+
+    latents: set where the caller's k and v are latents, which travel in place of the keys and values.
+    """
 
     outer: Layer
     inner: Layer
     enter: tuple[Transfer, ...]
     rounds: tuple[Step, ...]
     leave: tuple[Transfer, ...]
+    latents: Latents | None = None
 
     @classmethod
     def build(cls, layer: Layer, strategy: str, degree: int) -> "Schedule":
         enter, inner, leave = exchange(layer, degree)
-        return cls(layer, inner, tuple(enter), tuple(STRATEGIES[strategy](inner)), tuple(leave))
+        latents = Latents() if layer.latent else None
+        return cls(layer, inner, tuple(enter), tuple(STRATEGIES[strategy](inner)), tuple(leave), latents)
 
     @property
     def mask(self) -> Bands:
@@ -62,18 +68,19 @@ class Schedule:
 
     @property
     def saved(self) -> list[Value]:
-        """What backward needs of forward. It follows the rank's share: borrowed tokens are fetched again."""
-        return [*_operands(self.inner), *self.kept]
+        """What backward needs of forward. It follows the rank's share: remote tokens are fetched again."""
+        saved = (*_operands(self.inner), *self.kept)
+        return list(self.latents.values(saved) if self.latents else saved)
 
     @cached_property
     def forward(self) -> Pass:
         steps = (*self.enter, *_with_returns(self.rounds), Merge("merge", self.inner.queries), *self.leave)
-        return Pass(steps, _operands(self.outer), (self.result, *self.saved))
+        return self._pass(steps, _operands(self.outer), (self.result, *self.saved))
 
     @cached_property
     def replay(self) -> Pass:
         """Forward again, for a recomputation that was handed `kept`."""
-        return Pass((*self.enter, *self.leave), (*_operands(self.outer), *self.kept), self.forward.outputs)
+        return self._pass((*self.enter, *self.leave), (*_operands(self.outer), *self.kept), self.forward.outputs)
 
     @cached_property
     def backward(self) -> Pass:
@@ -85,7 +92,12 @@ class Schedule:
         gradients = (Value("dq", self.outer.queries), *values(("dk", "dv"), self.outer.keys))
         # The gradient of the sinks is taken from `dout` where the merge ran.
         outputs = (*gradients, Value("dout", self.inner.queries))
-        return Pass(steps, (*self.saved, Value("dout", self.outer.queries)), outputs)
+        return self._pass(steps, (*self.saved, Value("dout", self.outer.queries)), outputs)
+
+    def _pass(self, steps: tuple[Step, ...], inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> Pass:
+        if self.latents is None:
+            return Pass(steps, inputs, outputs)
+        return Pass(tuple(self.latents.steps(steps)), self.latents.values(inputs), self.latents.values(outputs))
 
 
 def _operands(layer: Layer) -> tuple[Value, ...]:
@@ -108,20 +120,20 @@ def _again(step: Step) -> Step:
 
 
 def _with_returns(rounds: tuple[Step, ...]) -> list[Step]:
-    """After the last step that computes on borrowed tokens, send what it wrote to their owners."""
+    """After the last step that computes on remote tokens, send what it wrote to their owners."""
     last = {value.shard_spec: step for step in rounds if isinstance(step, Attend) for value in step.writes}
     steps: list[Step] = []
     for step in rounds:
         steps.append(step)
         if isinstance(step, Attend):
-            borrowed = (held for held in (step.queries, step.keys) if held.remote and last.get(held) is step)
-            steps += [_return(step, shard_spec) for shard_spec in borrowed]
+            remote = (held for held in (step.queries, step.keys) if held.remote and last.get(held) is step)
+            steps += [_return(step, shard_spec) for shard_spec in remote]
     return steps
 
 
 def _return(step: Attend, shard_spec: ShardSpec) -> Transfer:
     remote = shard_spec.remote
-    assert remote is not None, "only a borrowed holding has somewhere to return to"
+    assert remote is not None, "only a remote shard has somewhere to return to"
     tensors = tuple(value.tensor for value in step.writes if value.shard_spec is shard_spec)
     label = {PARTIAL: "parts", ("dq",): "dq"}.get(tensors, "dkv")
     return Transfer(

@@ -9,21 +9,34 @@ from planner.spec.lengths import shape_of
 from planner.spec.schema import Attention, Sequence, Spec, Topology
 
 DEFAULT_SEQUENCE = "text"
+_CONVOLUTION = ("conv_width", "conv_channels")
+# For each kind of mixer, the keys that it needs, and those that it may have, all or none.
+_MIXER_KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "convolution": (_CONVOLUTION, ()),
+    "delta_rule": (("heads", "key_dim", "value_dim"), _CONVOLUTION),
+    "mamba2": (("heads", "key_dim", "value_dim"), _CONVOLUTION),
+    "mamba": (("heads", "key_dim"), _CONVOLUTION),
+    "sparse_attention": (("heads", "top_k", "latent_dim", "rope_dim"), ("index_heads", "index_dim")),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Heads:
-    """The sizes of a layer type on one tensor-parallel rank."""
+    """The sizes of a layer type on one tensor-parallel rank. latent_dim: 0 where the keys and values travel."""
 
     heads: int
     kv_heads: int
     head_dim: int
     value_dim: int
+    latent_dim: int = 0
+    rope_dim: int = 0
 
     def width(self, tensor: str) -> int:
         """The last dim of a tensor that a step names."""
         if tensor.endswith("lse"):
             return 1
+        if tensor.endswith(("latent", "rope")):
+            return self.latent_dim if tensor.endswith("latent") else self.rope_dim
         return self.head_dim if tensor in ("q", "k", "dq", "dk") else self.value_dim
 
     def in_rounds(self, rounds: int) -> list["Heads"]:
@@ -44,7 +57,8 @@ def heads_of(layer: Attention, tp: int) -> Heads | None:
     if layer.heads is None or layer.head_dim is None:
         return None
     kv_heads = layer.kv_heads or layer.heads
-    return Heads(layer.heads // tp, kv_heads // tp, layer.head_dim, layer.value_dim or layer.head_dim)
+    dims = (layer.head_dim, layer.value_dim or layer.head_dim, layer.latent_dim or 0, layer.rope_dim or 0)
+    return Heads(layer.heads // tp, kv_heads // tp, *dims)
 
 
 def cp_of(spec: Spec, sequence: str | None) -> int:
@@ -71,12 +85,15 @@ def resolve(spec: Spec) -> Spec:
         kv_sequence = layer.kv_sequence or sequence
         mask = layer.mask or ("causal" if kv_sequence == sequence and not _looks_ahead(layer) else "full")
         attention[name] = layer.model_copy(update={"sequence": sequence, "kv_sequence": kv_sequence, "mask": mask})
-    resolved = spec.model_copy(update={"sequences": sequences, "attention": attention})
+    mixers = {name: m.model_copy(update={"sequence": m.sequence or only}) for name, m in spec.mixers.items()}
+    resolved = spec.model_copy(update={"sequences": sequences, "attention": attention, "mixers": mixers})
     problems = [*_topology_problems(resolved), *_strategy_key_problems(resolved), *_memory_problems(resolved)]
     for name in sequences:
         problems += _sequence_problems(resolved, name)
     for name in attention:
         problems += _attention_problems(resolved, name)
+    for name in mixers:
+        problems += _mixer_problems(resolved, name)
     problems += _tensor_problems(resolved, named=bool(spec.sequences))
     if problems:
         raise ProblemsError(*problems)
@@ -174,6 +191,10 @@ def _attention_problems(spec: Spec, name: str) -> Iterator[Problem]:
     for sequence, key in named.items():
         if sequence is not None and sequence not in spec.sequences:
             yield Problem((*at, key), f"is {sequence}, which is not in sequences. {suggest(sequence, spec.sequences)}")
+    if (layer.latent_dim is None) != (layer.rope_dim is None):
+        yield Problem(at, "has only one of latent_dim and rope_dim. Latent attention needs both.")
+    if layer.latent_dim and layer.kv_heads not in (None, layer.heads):
+        yield Problem((*at, "kv_heads"), "differs from heads, but a latent makes a key for each head. Remove it.")
     if layer.mask == "causal" and isinstance(layer.window, tuple) and layer.window[1] > 0:
         yield Problem((*at, "window"), "reaches to the right, where a causal mask hides all. Use `mask: full`.")
     if layer.heads and layer.kv_heads and layer.heads % layer.kv_heads:
@@ -191,6 +212,19 @@ def _attention_problems(spec: Spec, name: str) -> Iterator[Problem]:
             yield Problem((*at, "chunk"), "is defined only within one sequence. Remove it, or kv_sequence.")
         if layer.mask == "prefix_lm":
             yield Problem((*at, "mask"), "is prefix_lm, which is defined only within one sequence. Use full.")
+
+
+def _mixer_problems(spec: Spec, name: str) -> Iterator[Problem]:
+    mixer, at = spec.mixers[name], ("mixers", name)
+    if mixer.sequence not in spec.sequences:
+        yield Problem((*at, "sequence"), f"is {mixer.sequence or 'missing'}. Use {either(spec.sequences)}.")
+    needed, optional = _MIXER_KEYS[mixer.kind]
+    given = {key for key, value in mixer if value is not None} - {"kind", "sequence", "layers"}
+    needed += optional * bool(given.intersection(optional))
+    for key in (key for key in needed if key not in given):
+        yield Problem((*at, key), f"is missing. A {mixer.kind} layer needs {', '.join(needed)}.")
+    for key in sorted(given.difference(needed)):
+        yield Problem((*at, key), f"has no meaning for a {mixer.kind} layer. Remove it.")
 
 
 def _tensor_problems(spec: Spec, *, named: bool) -> Iterator[Problem]:

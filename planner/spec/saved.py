@@ -13,7 +13,8 @@ _KEYS = ("format", "version", "spec")
 
 
 def dump_plan(spec: Spec) -> str:
-    data = {"format": _FORMAT, "version": _VERSION, "spec": spec.model_dump(mode="json", exclude_none=True)}
+    keys = spec.model_dump(mode="json", exclude_none=True, exclude=set() if spec.mixers else {"mixers"})
+    data = {"format": _FORMAT, "version": _VERSION, "spec": keys}
     return json.dumps(data, indent=2) + "\n"
 
 

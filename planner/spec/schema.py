@@ -35,6 +35,7 @@ _Hooks = Literal["whole", "local"]
 _Padding = Literal["left", "right"]
 _Checkpoint = Literal["none", "layers"]
 _Optimizer = Literal["adamw", "adamw_8bit", "adafactor", "sgd"]
+_MixerKind = Literal["convolution", "delta_rule", "mamba2", "mamba", "sparse_attention"]
 
 Strategy = Annotated[
     _Strategy,
@@ -177,6 +178,10 @@ class Attention(Section):
     """The size of a query or key head."""
     value_dim: Size | None = None
     """The size of a value head. Default: head_dim."""
+    latent_dim: Size | None = None
+    """For latent attention (MLA), the size of the latent that travels in place of the keys and values."""
+    rope_dim: Size | None = None
+    """For latent attention, the last part of each key, which all heads share and which travels with the latent."""
     mask: Annotated[_Mask, _choice(_Mask)] | None = None
     """Default: causal, or full for cross-attention. Documents never see each other."""
     window: Window | None = None
@@ -197,6 +202,37 @@ class Attention(Section):
         """The keys on the window's longer side, the query's own included."""
         sides = self.reach[:1] if self.mask == "causal" else self.reach
         return None if None in sides else 1 + max(side or 0 for side in sides)
+
+
+class Mixer(Section):
+    """A type of layer that mixes tokens without dense attention. Its sizes are those on one tensor-parallel rank."""
+
+    kind: Annotated[_MixerKind, _choice(_MixerKind, gated_delta_rule="delta_rule", kda="delta_rule")]
+    """A causal convolution alone, a recurrence that may follow one, or attention to an indexer's choice."""
+    sequence: str | None = None
+    """Default: the only one."""
+    layers: Size | None = None
+    """How many such layers the model has. Default: 1."""
+    conv_width: Size | None = None
+    """The tokens that the convolution sees, the current one included."""
+    conv_channels: Size | None = None
+    """The channels of the convolution."""
+    heads: Size | None = None
+    """The heads of the state or of attention. For mamba, the channels."""
+    key_dim: Size | None = None
+    """The size of a key. For mamba and mamba2, the state size."""
+    value_dim: Size | None = None
+    """The size of a value. For mamba2, the head dim."""
+    top_k: TokenCount | None = None
+    """For sparse_attention, the keys that a query attends to."""
+    latent_dim: Size | None = None
+    """For sparse_attention, the size of the latent from which keys and values are made."""
+    rope_dim: Size | None = None
+    """For sparse_attention, the size of the rotary key that all heads share."""
+    index_heads: Size | None = None
+    """The indexer's heads. Left out where the layer takes an earlier layer's choice."""
+    index_dim: Size | None = None
+    """The size of the indexer's one key."""
 
 
 class Tensor(Section):
@@ -261,6 +297,7 @@ class Spec(Section):
     topology: Topology
     sequences: dict[str, Sequence] = Field(default_factory=dict)
     attention: dict[str, Attention] = Field(default_factory=dict)
+    mixers: dict[str, Mixer] = Field(default_factory=dict)
     tensors: dict[str, Tensor] = Field(default_factory=dict)
     loss: Loss = Field(default_factory=Loss)
     memory: Memory = Field(default_factory=Memory)

@@ -20,7 +20,7 @@ _EXPECTED = {
     "bool_type": "true or false",
     "bool_parsing": "true or false",
 }
-_EXAMPLES = {"topology": "topology: {cp: 2}", "cp": "cp: 2", "dims": "dims: [batch, text]"}
+_EXAMPLES = {"topology": "topology: {cp: 2}", "cp": "cp: 2", "dims": "dims: [batch, text]", "kind": "kind: delta_rule"}
 
 
 def validate(model: type[Model], data: Any, at: KeyPath = (), *, noun: str = "a spec") -> Model:

@@ -14,6 +14,7 @@ from planner.schedule.passes import Pass
 from planner.spec.resolve import Heads
 from planner.verify.coverage import check_coverage
 from planner.verify.flow import check_order, check_results_arrive
+from planner.verify.mixers import check_mixer
 from planner.verify.tables import Tables
 from planner.verify.transfers import check_transfers
 
@@ -26,6 +27,11 @@ def verify(bound: BoundPlan) -> None:
         check_transfers(Pass(routing.steps, (), ()), Tables(bound.spec.topology.cp))
     for name in bound.spec.attention:
         verify_layer_type(bound, name, bound.heads(name))
+    for name in bound.spec.mixers:
+        try:
+            check_mixer(bound, name)
+        except VerificationError as error:
+            raise VerificationError(f"mixers.{name}: {error}") from None
 
 
 def verify_layer_type(bound: BoundPlan, name: str, heads: Heads) -> None:

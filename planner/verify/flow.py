@@ -1,11 +1,13 @@
 """Each step finds its inputs complete, and all that it computes reaches the outputs."""
 
 from collections import defaultdict
+from functools import reduce
 from graphlib import CycleError, TopologicalSorter
+from operator import or_
 
 from planner.errors import VerificationError
 from planner.ir.ranges import RangeTable
-from planner.ir.steps import Attend, Step, Transfer, Value
+from planner.ir.steps import Attend, Expand, Step, Transfer, Value
 from planner.schedule.actions import actions, predecessors
 from planner.schedule.passes import Pass
 from planner.verify.tables import Tables
@@ -40,7 +42,7 @@ def check_results_arrive(plan: Pass, tables: Tables) -> None:
         for value in step.reads:
             readers[value].append(step)
     for step in plan.steps:
-        if isinstance(step, Transfer) and step.combine == "copy":
+        if (isinstance(step, Transfer) and step.combine == "copy") or (isinstance(step, Expand) and not step.backward):
             continue
         carried = set()
         for value in (value for value in step.writes if value not in plan.outputs):
@@ -48,15 +50,18 @@ def check_results_arrive(plan: Pass, tables: Tables) -> None:
                 raise VerificationError(f"{_named(value)} from '{step.name}' is used {len(readers[value])} times.")
             if isinstance(carrier := readers[value][0], Transfer) and carrier not in carried:
                 carried.add(carrier)
-                _check_carried(step, value, carrier, tables)
+                _check_carried(plan, step, value, carrier, tables)
 
 
-def _check_carried(step: Step, value: Value, carrier: Transfer, tables: Tables) -> None:
+def _check_carried(plan: Pass, step: Step, value: Value, carrier: Transfer, tables: Tables) -> None:
     ranks, shard_spec = tables.ranks, value.shard_spec
     written = tables.held(shard_spec)
     if isinstance(step, Attend):
         tiles = tables.tiles(step.tiles)
         written = tiles.queries(ranks) if shard_spec is step.queries else tiles.keys(ranks)
+    if isinstance(step, Expand):
+        attends = (each for each in plan.steps if isinstance(each, Attend) and each.keys is step.keys)
+        written = reduce(or_, (tables.tiles(each.tiles).keys(ranks) for each in attends))
     sends = tables.messages(carrier)[0]
     # The sends do not overlap, so counting the (token, head) pairs that they carry is enough.
     carried = sends._replace(tokens=sends.tokens & written.take(sends.sender))

@@ -38,13 +38,18 @@ class Wanted(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """All of a call that is not a tensor with a gradient. rank: the global one, which seeds the dropout."""
+    """All of a call that is not a tensor with a gradient. rank: the global one, which seeds the dropout.
+
+    up_projection, dup_projection: for one pass of latent attention, that weight and the sum of its gradient.
+    """
 
     program: Program
     wire: Wire
     rank: int
     scores: ScoreMod
     kernel_state: dict[Hashable, dict[Hashable, Any]] = field(default_factory=dict)
+    up_projection: Tensor | None = None
+    dup_projection: Tensor | None = None
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, keep: dict[str, Any] | None = None
@@ -109,7 +114,10 @@ class Job:
             sinks = sinks[program.rank_schedule.heads].to(accum_dtype(program.traits.dtype)).contiguous()
         seed = derive_seed(scores.seed, self.rank) if scores.dropout else 0
         store = program.store(steps, inputs)
-        return program.run(steps, Frame(self.wire, store, scores, seed, sinks, self.kernel_state, dbias or []))
+        latents = (self.up_projection, self.dup_projection)
+        return program.run(
+            steps, Frame(self.wire, store, scores, seed, sinks, self.kernel_state, dbias or [], *latents)
+        )
 
 
 def _zero_total(bias: Tensor) -> Tensor:

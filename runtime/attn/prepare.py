@@ -3,7 +3,8 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,10 @@ _MOST_VERIFIED_RANKS = 64
 
 
 class Options(NamedTuple):
-    """The keyword arguments of `runtime.attention`, unchecked. seed: for dropout, where it is drawn already."""
+    """The keyword arguments of `runtime.attention`, unchecked. seed: for dropout, where it is drawn already.
+
+    up_projection: for latent attention, whose k and v are then the latent and the rotary key.
+    """
 
     name: str | None
     scale: float | None
@@ -40,6 +44,7 @@ class Options(NamedTuple):
     keep: dict[str, Any] | None = None
     return_lse: bool = False
     seed: int | None = None
+    up_projection: Tensor | None = None
 
 
 class _Compared(set[str]):
@@ -74,11 +79,16 @@ def prepare(
             compiled = _with_documents(compiled, name, options.cu_seqlens)
         cache = compiled.binding_state.get(_AttentionCache)
         operands = (name, parallel_dims.cp.index, *((t.shape, t.dtype, t.device) for t in (q, k, v)))
+        if (up_projection := options.up_projection) is not None:
+            operands += (up_projection.shape,)
         if operands not in cache.checked:
-            cache.checked[operands] = _check_operands(compiled, name, q, k, v, order)
+            check = _check_operands if up_projection is None else partial(_check_latents, len(up_projection))
+            cache.checked[operands] = check(compiled, name, q, k, v, order)
         sizes = cache.checked[operands]
         scores, sinks = _score_mod(compiled, name, q, options), read_sinks(options.sinks, sizes.heads, q.device)
-        program = program_of(compiled, name, sizes, len(q), Traits.of(q, v, scores, sinks))
+        traits = Traits.of(q, v, scores, sinks)
+        traits = replace(traits, value_dim=sizes.value_dim) if sizes.latent_dim else traits
+        program = program_of(compiled, name, sizes, len(q), traits)
         if facts is not None:
             _verify_first_binding(compiled, name, sizes)
             facts |= {"the plan": compiled.spec.model_dump_json(exclude={"model"}), "the documents": compiled.shapes}
@@ -147,14 +157,14 @@ def _check_operands(compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tens
     layer, tp = compiled.spec.attention[name], compiled.spec.topology.tp
     stated = (layer.heads, layer.kv_heads or layer.heads, layer.head_dim, layer.value_dim or layer.head_dim)
     labels = ("heads", "kv_heads", "head_dim", "value_dim")
-    for key, got, want, share in zip(labels, astuple(sizes), stated, (tp, tp, 1, 1), strict=True):
+    for key, got, want, share in zip(labels, astuple(sizes)[:4], stated, (tp, tp, 1, 1), strict=True):
         if want is not None and got != want // share:
             raise ValueError(
                 f"attention.{name}.{key} is {want}{f' over tp {tp}' if share > 1 else ''}, but read in the order "
                 f"{order!r} the tensors have {got}. Mend the spec, or pass order=."
             )
     fits = len(q) == len(k) and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]
-    if not fits or 0 in (len(q), *astuple(sizes)) or sizes.heads % sizes.kv_heads:
+    if not fits or 0 in (len(q), *astuple(sizes)[:4]) or sizes.heads % sizes.kv_heads:
         shapes = ", ".join(f"{label} {list(t.shape)}" for label, t in zip("qkv", (q, k, v), strict=True))
         raise ValueError(
             f"q, k and v do not fit each other: as [batch, tokens, heads, dim] they are {shapes}. They need the same "
@@ -165,6 +175,16 @@ def _check_operands(compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tens
     for label, tensor, sequence in zip("qk", (q, k), compiled.sequences_of(name), strict=True):
         check_local_tokens(compiled, sequence, label, tensor.shape[1])
     return sizes
+
+
+def _check_latents(
+    expanded_width: int, compiled: Compiled, name: str, q: Tensor, latent: Tensor, rope: Tensor, order: str
+) -> Heads:
+    heads, head_dim, rope_dim = *q.shape[2:], rope.shape[3]
+    k, v = (
+        latent[..., :1].expand(-1, -1, heads, dim) for dim in (head_dim, expanded_width // heads - head_dim + rope_dim)
+    )
+    return replace(_check_operands(compiled, name, q, k, v, order), latent_dim=latent.shape[3], rope_dim=rope_dim)
 
 
 def _planned_mask(compiled: Compiled, name: str, device: torch.device) -> Tensor | None:

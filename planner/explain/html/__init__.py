@@ -12,6 +12,7 @@ from planner.explain.html import heatmaps
 from planner.explain.html.markup import Markup, tag
 from planner.explain.html.timeline import timeline
 from planner.explain.job import job_lines
+from planner.explain.mixers import mixer_rows, mixer_summary, mixer_title
 from planner.explain.overview import attention_title, sequence_title, title
 from planner.explain.predictions import describe_choice, describe_hardware, step_seconds
 
@@ -63,6 +64,8 @@ def as_html(compiled: Compiled) -> str:
         parts += [tag("h2", sequence_title(compiled, name).plain), heatmaps.token_layout(compiled, name)]
     for name in compiled.spec.attention:
         parts += _attention(compiled, name)
+    for name in compiled.spec.mixers:
+        parts += _mixer(compiled, name)
     for name in assumed_routings(compiled):
         parts += _handover(compiled, name)
     for name in compiled.choices:
@@ -85,6 +88,13 @@ def _attention(compiled: Compiled, name: str) -> Iterator[Markup]:
         class_="row",
     )
     yield timeline(found)
+
+
+def _mixer(compiled: Compiled, name: str) -> Iterator[Markup]:
+    yield tag("h2", mixer_title(compiled, name).plain)
+    for step, what, sent in mixer_rows(compiled, name)[1:]:
+        yield tag("p", tag("b", f"{step}: "), f"{what}. A rank sends up to {sent}.")
+    yield tag("p", mixer_summary(compiled, name), class_="note")
 
 
 def _handover(compiled: Compiled, sequence: str) -> Iterator[Markup]:

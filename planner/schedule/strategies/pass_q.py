@@ -18,7 +18,7 @@ def split_pass_q(layer: Layer) -> tuple[Layer, Layer | None]:
     mask = layer.mask
     # In a square band or a tall one, a ring has at least as many queries to send as keys.
     wide = np.flatnonzero(mask.k1 - mask.k0 > mask.q1 - mask.q0)
-    if not len(wide) or layer.rings.shape[1] == 1:
+    if not len(wide) or layer.rings.shape[1] == 1 or layer.latent:
         return layer, None
     numbered = replace(layer, mask=mask.select(wide)._replace(row=np.arange(len(wide))))
     here, there = numbered, numbered.flipped()

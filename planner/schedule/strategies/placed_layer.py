@@ -16,6 +16,7 @@ class Layer:
     """mask: the visible pairs, by global position.
     rings: [groups, members]. The ranks of a group hold the same heads and, between them, every key that they see.
     inner_ring, buffer_tokens: as in the spec. node: how many consecutive CP ranks share a node, where that is known.
+    latent: latents travel in place of the keys and values, and are far smaller than any query.
     """
 
     mask: Bands
@@ -25,6 +26,7 @@ class Layer:
     inner_ring: int | None = None
     buffer_tokens: int | None = None
     node: int | None = None
+    latent: bool = False
     _work_of: dict[int, Bands] = field(default_factory=dict, init=False)
 
     @property
@@ -95,7 +97,7 @@ class Layer:
         return Attend(name, self.queries, keys, self.tiles(keys))
 
     def attend_own(self) -> list[Attend]:
-        """The steps on a rank's own keys, for a strategy that goes on to borrow others."""
+        """The steps on a rank's own keys, for a strategy that goes on to fetch others."""
         early, late = halves(self.own_tiles, self.ranks)
         steps = [Attend("attend 0", self.queries, self.keys, early)]
         return steps if late is None else [*steps, Attend("attend own", self.queries, self.keys, late, deferred=True)]

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from planner.backend import Attend, Merge, Pass, ShardSpec, Transfer, Value, actions
+from planner.backend import Attend, Expand, Merge, Pass, ShardSpec, Transfer, Value, actions
+from runtime.attn.lowering.latents import expanded, latent_gradients
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.online_softmax import accum_dtype
 from runtime.comm.exchange import Exchange, Wire
@@ -26,6 +27,7 @@ class Frame:
 
     seed: for dropout. It differs from rank to rank. sinks: of the rank's heads, in the dtype of sums.
     kernel_state: what kernels carry from forward to backward. dbias: the sums of the bias's gradients.
+    up_projection, dup_projection: under latent attention, that weight and the sum of its gradient.
     scratch: what one instruction leaves for a later one, such as a transfer in flight.
     """
 
@@ -36,6 +38,8 @@ class Frame:
     sinks: Tensor | None
     kernel_state: dict[Hashable, dict[Hashable, Any]]
     dbias: list[Tensor | None]
+    up_projection: Tensor | None = None
+    dup_projection: Tensor | None = None
     scratch: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -65,6 +69,8 @@ class Lowering(ABC):
         for verb, step, frees in actions(steps):
             if isinstance(step, Transfer):
                 ops = self.start(step) if verb == "start" else self.wait(step)
+            elif isinstance(step, Expand):
+                ops = self.expand_backward(step) if step.backward else [partial(self._expand, step)]
             else:
                 ops = self.attend(step) if isinstance(step, Attend) else self.merge(step)
             instructions.append(Instruction(f"{verb} {step.name}", ops, frees))
@@ -85,6 +91,21 @@ class Lowering(ABC):
 
     @abstractmethod
     def merge(self, step: Merge) -> list[Op]: ...
+
+    @abstractmethod
+    def expand_backward(self, step: Expand) -> list[Op]: ...
+
+    def _expand(self, step: Expand, frame: Frame) -> None:
+        assert frame.up_projection is not None, "a schedule with latents runs with their projection"
+        sizes, (latent, rope) = self.schedule.sizes, map(frame.store.read, step.reads)
+        keys = expanded(latent, rope, frame.up_projection, sizes.heads, sizes.head_dim)
+        frame.store.tensors.update(zip(step.writes, keys, strict=True))
+
+    @staticmethod
+    def latent_gradients(step: Expand, frame: Frame) -> tuple[Tensor, Tensor]:
+        assert frame.up_projection is not None, "a schedule with latents runs with their projection"
+        latent, rope, dk, dv = map(frame.store.read, step.reads)
+        return latent_gradients(latent, rope, dk, dv, frame.up_projection, frame.dup_projection)
 
     def exchange(self, step: Transfer) -> Exchange:
         """Backward fetches keys with the same step as forward."""

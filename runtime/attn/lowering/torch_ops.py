@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from planner.backend import Attend, Merge, Transfer
+from planner.backend import Attend, Expand, Merge, Transfer
 from runtime.attn.lowering.base import Frame, Lowering, Op
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.online_softmax import EMPTY_LSE, Partial
@@ -66,6 +66,13 @@ class TorchLowering(Lowering):
             store.tensors[lse] = result.lse.masked_fill_(result.lse == -torch.inf, EMPTY_LSE)
 
         return [merge]
+
+    def expand_backward(self, step: Expand) -> list[Op]:
+        def add(frame: Frame) -> None:
+            for value, gradient in zip(step.writes, self.latent_gradients(step, frame), strict=True):
+                frame.store.running(value).add_(gradient)
+
+        return [add]
 
 
 def _whole(tensor: Tensor, heads: slice) -> Tensor:

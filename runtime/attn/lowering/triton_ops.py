@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.backend import Attend, Merge, Pass, Transfer, Value
+from planner.backend import Attend, Expand, Merge, Pass, Transfer, Value
 from runtime.attn.lowering.base import Frame, Instruction, Lowering, Op
 from runtime.attn.lowering.triton_copies import Copy
 from runtime.attn.lowering.triton_sums import RunningSum
@@ -116,6 +116,14 @@ class TritonLowering(Lowering):
                 frame.store.tensors[whole] = frame.store.tensors[part]
 
         return [rename]
+
+    def expand_backward(self, step: Expand) -> list[Op]:
+        ops: list[Op] = []
+        total = self._sum(step.writes, ops)
+        if total.tokens:
+            add = total.adds_tokens(slice(0, total.tokens))
+            ops.append(lambda frame: add(frame, self.latent_gradients(step, frame)))
+        return ops
 
     def _sum(self, values: Sequence[Value], ops: list[Op]) -> RunningSum:
         """The sum that an instruction writes. The first such instruction allocates it, and the last closes it."""

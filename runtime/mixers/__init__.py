@@ -1,0 +1,1 @@
+"""Layers that mix tokens without dense attention: convolutions, recurrences and sparse attention."""
