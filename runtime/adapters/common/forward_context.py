@@ -20,6 +20,7 @@ from runtime.adapters.sharded.monitor import Event, Monitor
 from runtime.adapters.sharded.placement import Placement, Placements
 from runtime.adapters.sharded.tensor import ShardedTensor
 from runtime.attn.api import attention
+from runtime.attn.latent import latent_attention
 from runtime.base.torch_internals import after_backward, backward_id
 from runtime.comm.sharding import RunningForward
 from runtime.parallel.fsdp_internals import sharded_parameters
@@ -176,7 +177,8 @@ class Batch(ShardContext):
     ) -> Tensor:
         """`runtime.attention` for a module, on this rank's [batch, heads, tokens, dim] tensors."""
         self.monitor.check_in(f"the attention of {self.forward.labels.get(module, 'the model')}")  # type: ignore[arg-type]
-        out: Tensor = attention(Plan(compiled), q, k, v, name=name, keep=self._keep(module), **options)
+        attend: Any = latent_attention if "up_projection" in options else attention
+        out: Tensor = attend(Plan(compiled), q, k, v, name=name, keep=self._keep(module), **options)
         self.forward.attended.update((module, *self.forward.modules))
         return out
 

@@ -10,10 +10,11 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from planner.backend import Attention, Compiled, Row, Shape
 from runtime.adapters.common.batch_metadata import PACKING_KWARGS
-from runtime.adapters.common.forward_context import CURRENT
+from runtime.adapters.common.forward_context import CURRENT, warn_once
 from runtime.adapters.common.found_attention import MaskRule, Tokens, heads_of, plan_call
 from runtime.adapters.common.sdpa import AttentionCall, DenseMask, plan_dense
 from runtime.adapters.hf.context import RUN_KEYWORD, Run
+from runtime.adapters.hf.latents import Latents, up_projection
 from runtime.adapters.hf.masks import LazyMask, MaskNote, lazy_mask, note_of
 from runtime.adapters.sharded.boundary import as_input, to_whole
 from runtime.adapters.sharded.placement import Placement
@@ -48,7 +49,7 @@ def register() -> None:
 def _attention(
     module: nn.Module,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | Latents,
     value: Tensor,
     attention_mask: object = None,
     *,
@@ -60,8 +61,12 @@ def _attention(
     position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    given_run, latents = others.pop(RUN_KEYWORD, None), None
+    if isinstance(key, Latents):
+        latents = _sent_latents(module, key, *_batch_of(module, (query, key.latent), attention_mask, given_run))
+        key, value = key.expand(key.latent, key.rope) if latents is None else key.shaped_like_keys(module, query)
     with subclasses_off():
-        run, is_local = _batch_of(module, (query, key, value), attention_mask, others.pop(RUN_KEYWORD, None))
+        run, is_local = _batch_of(module, (query, key, value), attention_mask, given_run)
         mask = None if isinstance(attention_mask, Run) else attention_mask
         options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
         options |= {"bias": run.biases.get(module, position_bias), QUERY_SCALE: others.pop(QUERY_SCALE, None)}
@@ -77,8 +82,19 @@ def _attention(
         # Without a mask, eager attention hides nothing, whatever the module says of itself.
         causal = bool(causal) and mask is None and vars(module).get(OWN_ATTENTION) != "eager"
         call = AttentionCall(query, key, value, causal, DenseMask(), options)
-        out = (_on_local_tensors if is_local else _on_shards)(run, module, call, mask)
+        out = _on_local_tensors(run, module, call, mask, latents) if is_local else _on_shards(run, module, call, mask)
         return out.transpose(1, 2).contiguous(), None
+
+
+def _sent_latents(module: nn.Module, latents: Latents, run: Run, is_local: bool) -> Latents | None:
+    """None where keys and values must be made at once. A cache holds those."""
+    if run.keeps_cache:
+        return None
+    if is_local and up_projection(module) is not None:
+        return latents
+    reason = f"{run.forward.labels[module]} holds code, hooks or an adapter that must see its keys and values"
+    warn_once(run.compiled, "latents", f"{reason}, so those travel in place of the much smaller latents.")
+    return None
 
 
 def _batch_of(module: nn.Module, operands: tuple[Tensor, ...], mask: object, given: object) -> tuple[Run, bool]:
@@ -94,7 +110,7 @@ def _batch_of(module: nn.Module, operands: tuple[Tensor, ...], mask: object, giv
     return run.latest or run, is_local
 
 
-def _on_local_tensors(run: Run, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
+def _on_local_tensors(run: Run, module: nn.Module, call: AttentionCall, mask: object, latents: Latents | None) -> Tensor:
     """On a rank without tokens the tensors hold a filler, which attention must not see."""
     q, k, v = call.q, call.k, call.v
     if run.replicated:
@@ -102,6 +118,10 @@ def _on_local_tensors(run: Run, module: nn.Module, call: AttentionCall, mask: ob
     sequences = run.compiled.sequences_of(run.layer_types[module]) if module in run.layer_types else (run.last,) * 2
     queries, keys = map(run.placement, sequences)
     compiled, name, options = _plan(run, module, call, mask, queries, keys)
+    if latents is not None and any(options.get(key) is not None for key in ("mask", "bias", "sinks", "softcap")):
+        k, v = latents.expand(latents.latent, latents.rope)
+    elif latents is not None:
+        k, v, options["up_projection"] = latents.latent, latents.rope, up_projection(module)
     q, k, v = (x if own.count else x[:, :, :0] for x, own in ((q, queries), (k, keys), (v, keys)))
     out = run.attend(module, compiled, name, _scaled(run, q, options), k, v, **options)
     return out if queries.count else F.pad(out, (0, 0, 0, call.q.shape[2]))

@@ -64,6 +64,24 @@ class ShardedLayer(CacheLayerMixin):
         )
 
 
+class StatesLayer(ShardedLayer):
+    """The last layer of a hybrid model's cache. It holds the states of all mixers, which every rank has whole."""
+
+    def __init__(self, states: DynamicCache, rows: int) -> None:
+        self.states, self._rows, self.shard, self.is_initialized = states, rows, None, True
+
+    def reset(self) -> None:
+        self.states.reset()
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        rows = torch.arange(self._rows)[torch.as_tensor(indices).cpu()]
+        self.states.reorder_cache(rows)  # type: ignore[arg-type]
+        self._rows = len(rows)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(self._rows).repeat_interleave(repeats))
+
+
 class UnusableCache(DynamicCache):
     """What a forward returns where it could keep no cache. With None, the next token would pass for a new prompt."""
 

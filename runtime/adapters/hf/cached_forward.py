@@ -9,11 +9,13 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from runtime.adapters.common.batch_metadata import check_shape
-from runtime.adapters.hf.cache_layers import ShardedLayer, UnusableCache, shards_of
+from runtime.adapters.hf.cache_layers import ShardedLayer, StatesLayer, UnusableCache, shards_of
 from runtime.adapters.hf.decode_context import Filling, Prefill, Step
 from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
 from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.mixers import is_mixer
+from runtime.adapters.hf.token_mixing import can_split
 from runtime.attn.decode.kv_cache import KVCache
 from runtime.base.patching import Forward, by_keyword
 from runtime.base.torch_internals import not_traced
@@ -33,7 +35,9 @@ class CachedForward:
     @property
     def refusal(self) -> str | None:
         """Why this model can keep no cache, whatever the prompt."""
-        for module, name in self.entry.stacks[-1].gathered.items():
+        stack, hooks = self.entry.stacks[-1], self.entry.wrapped.compiled.spec.hooks
+        whole = {m: name for name, m in stack.module.named_modules() if is_mixer(m) and not can_split(m, hooks)}
+        for module, name in (whole | stack.gathered).items():
             return (
                 f"{name} ({type(module).__name__}) is recurrent, or mixes tokens outside attention, and a sharded KV "
                 "cache cannot keep its state. Pass use_cache=False, or generate inside runtime.without_cp(model)."
@@ -59,7 +63,7 @@ class CachedForward:
         tail = kept if isinstance(kept, int) and kept > 0 and not torch.is_grad_enabled() else None
         arguments["return_dict"] = True
         if shards:
-            output = self._step(original, arguments, shards)
+            output = self._step(original, arguments, shards, getattr(cache.layers[-1], "states", None))
         else:
             output, cache = self._prefill(original, arguments, cache, tail)
         fields = dict(output) | {"cache": cache}
@@ -74,7 +78,8 @@ class CachedForward:
         if cache is not None and self.refusal:
             raise ValueError(self.refusal)
         wanted = cache is not None or arguments.get("use_cache", getattr(config, "use_cache", False))
-        filling = Filling(self.refusal) if wanted else None
+        has_mixers = any(map(is_mixer, self.entry.module.modules()))
+        filling = Filling(self.refusal, DynamicCache(config=config) if has_mixers else None) if wanted else None
         # Gathered modules and these outputs need the whole prompt.
         if self.refusal or any(arguments.get(name, getattr(config, name, False)) for name in _WHOLE_OUTPUTS):
             tail = None
@@ -92,9 +97,11 @@ class CachedForward:
             return output, UnusableCache(filling.refusal)
         filled = DynamicCache() if cache is None else cache
         filled.layers, filled.layer_class_to_replicate = [*map(ShardedLayer, filling.shards)], None
+        if filling.states is not None:
+            filled.layers.append(StatesLayer(filling.states, len(output.logits)))
         return output, filled
 
-    def _step(self, original: Forward, arguments: Arguments, shards: list[KVCache]) -> Any:
+    def _step(self, original: Forward, arguments: Arguments, shards: list[KVCache], states: Any) -> Any:
         tokens, past = tokens_of_text(self.entry.module.config, arguments), shards[0].length
         seen, total = arguments.pop("attention_mask", None), past + tokens.shape[1]
         if isinstance(seen, Tensor) and seen.shape != (len(tokens), total):
@@ -106,7 +113,7 @@ class CachedForward:
             check_shape("attention_mask", seen, (len(tokens), total))
             arguments["attention_mask"], seen = seen[:, past:], seen.to(tokens.device, torch.bool)
         arguments.setdefault("position_ids", torch.arange(past, total, device=tokens.device)[None])
-        make_run = partial(Step, shards=shards, seen=seen)
+        make_run = partial(Step, shards=shards, states=states, seen=seen)
         return original(**arguments, **{VARIANT_KEYWORD: replace(self.entry, make_run=make_run).forward})
 
 

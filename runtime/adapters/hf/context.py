@@ -31,7 +31,7 @@ class Run(SdpaBatch):
     unserved: a keyword of an attention call that only the model's own attention code knows.
     """
 
-    replicated = False
+    replicated = keeps_cache = False
 
     def __init__(
         self,

@@ -17,11 +17,12 @@ _UNPLANNED = "The model's attention is not that of its plan, so no cache was kep
 class Filling:
     """What a prompt leaves behind: a cache for each attention module, in their order, or the reason for none.
 
+    states: a cache of transformers' own for the mixers, which is the same on every rank, or None without any.
     It is no dataclass, since FSDP2's mixed precision would hand each layer a copy.
     """
 
-    def __init__(self, refusal: str | None) -> None:
-        self.refusal, self.shards = refusal, list[KVCache]()
+    def __init__(self, refusal: str | None, states: Any) -> None:
+        self.refusal, self.shards, self.states = refusal, list[KVCache](), states
 
 
 class Prefill(Run):
@@ -33,6 +34,11 @@ class Prefill(Run):
         if filling is not None:
             refusals = (cache_refusal(self.compiled, name) for name in self.layer_types.values())
             filling.refusal = filling.refusal or next(filter(None, refusals), None)
+            self.keeps_cache = filling.refusal is None
+
+    def states_to_fill(self, mixer: nn.Module) -> Any:
+        """A recomputation must not fill them again."""
+        return self.filling.states if self.filling and self.keeps_cache and mixer not in self.forward.attended else None
 
     def attend(
         self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
@@ -53,10 +59,11 @@ class Prefill(Run):
 class Step(Run):
     """shards: the cache of each attention module, in the order in which they run. seen: [rows, all tokens so far]."""
 
-    replicated = True
+    replicated = keeps_cache = True
 
-    def __init__(self, *args: Any, shards: list[KVCache], seen: Tensor | None) -> None:
+    def __init__(self, *args: Any, shards: list[KVCache], states: Any, seen: Tensor | None) -> None:
         super().__init__(*args)
+        self.states = states
         self.shards, self.seen, self._past, self._calls = shards, seen, shards[0].length, 0
         if self.compiled.shape(self.last).packed:
             raise ValueError("The position_ids of the new tokens fall or repeat. They must go on from the cache's.")

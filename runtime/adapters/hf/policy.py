@@ -16,6 +16,8 @@ from runtime.adapters.common.stock import class_name, has_stock_forward, has_sto
 from runtime.adapters.common.survey import MakeRegion, Policy
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.internals import is_collecting_hook
+from runtime.adapters.hf.mixers import MixerRegion, is_mixer
+from runtime.adapters.hf.token_mixing import can_split
 from runtime.adapters.hf.regions import FeedForwardRegion, LayerRegion, ProjectionRegion
 from runtime.adapters.sharded.placement import Placement
 from runtime.adapters.sharded.tensor import split_dim
@@ -41,10 +43,18 @@ class PretrainedPolicy(Policy):
         local: set[nn.Module],
         projection: nn.Module | None,
         unsplit: set[nn.Module],
+        hooks: str | None,
     ) -> None:
         self._kinds, self._local, self._projection, self._unsplit = kinds, local, projection, unsplit
         self._mixing = family.mixing if family else ()
         self._gathered = {module: found.stack.sequence for found in stacks for module in found.gathered}
+        self._mixers: dict[nn.Module, str] = {}
+        for found in stacks:
+            for module in (m for m in found.module.modules() if m not in self._gathered):
+                if can_split(module, hooks):
+                    self._mixers[module] = found.stack.sequence
+                elif found.known and is_mixer(module):
+                    self._gathered[module] = found.stack.sequence
         self._layers, self._cuts = set(towers), dict[nn.Module, str]()
         self._tables: set[nn.Module] = set()
         for found in (found for found in stacks if found.known):
@@ -60,10 +70,14 @@ class PretrainedPolicy(Policy):
     def rule(self, module: nn.Module) -> ModuleRule:
         if module in self._gathered:
             return ModuleRule(body=GatheredModule(self._gathered[module]), inside_hooks=True)
+        if module in self._mixers:
+            return ModuleRule(cut=partial(_padding_mask, self._mixers[module]))
         sequence = self._cuts.get(uncompiled(module))
         return ModuleRule(cut=None if sequence is None else partial(_hidden_states, sequence))
 
     def vouched(self, module: nn.Module) -> MakeRegion | None:
+        if module in self._mixers:
+            return partial(MixerRegion, module)
         if module not in self._local:
             return None
         return partial(LayerRegion, takes_batch=_takes_keywords(module)) if module in self._layers else VouchedRegion
@@ -118,3 +132,10 @@ def _hidden_states(sequence: str, batch: Batch, args: Args, kwargs: Kwargs) -> l
     if x is None or split_dim(x) is not None or sequence not in batch.compiled.shapes:
         return []
     return [(x, 1, batch.placement(sequence))] if x.shape[1] == batch.compiled.shape(sequence).length else []
+
+
+def _padding_mask(sequence: str, batch: Batch, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
+    """A mixer zeroes its padded tokens by a mask of [rows, tokens]."""
+    length = batch.compiled.shapes[sequence].length if sequence in batch.compiled.shapes else None
+    masks = (x for x in tensors_in((args, kwargs)) if x.shape[1:] == (length,) and split_dim(x) is None)
+    return [(x, 1, batch.placement(sequence)) for x in masks]

@@ -15,6 +15,7 @@ from runtime.adapters.hf.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.internals import takes_any_attention
 from runtime.adapters.hf.patches import install_patch
+from runtime.adapters.hf.token_mixing import install_token_mixing
 from runtime.adapters.hf.wrapper import PretrainedModel
 from runtime.base.patching import override_forward
 
@@ -36,6 +37,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     family = family and replace(family, read=None, towers={})
     wrapped = PretrainedModel(compiled, outer, model, family, stacks, head, fusion)
     wrapped.install()
+    install_token_mixing(model)
     switched = [found.module for found in stacks if takes_any_attention(found.module)]
     if fusion is not None or (known and family and family.decoder is None):
         switched = [model]

@@ -80,7 +80,7 @@ class PretrainedModel(Wrapper):
         unsplit = entries if splits_head else set(model.modules()) - inside - {m for t in towers for m in t.modules()}
         projection = model.get_output_embeddings() if splits_head else None
         local = find_local(spec, model, self.stacks)
-        return PretrainedPolicy(self.family, self.stacks, towers, self.kinds, local, projection, unsplit)
+        return PretrainedPolicy(self.family, self.stacks, towers, self.kinds, local, projection, unsplit, spec.hooks)
 
     @cached_property
     def fingerprint(self) -> str:

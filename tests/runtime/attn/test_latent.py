@@ -33,7 +33,7 @@ def differences(strategy, layout, rows):
     expected = dense_attention(q, torch.cat([k, rope.expand(-1, HEADS, -1, -1)], 3), v, visible)
     wanted = (expected.detach(), *torch.autograd.grad(expected, leaves, dout))
     with sent_bytes() as forward, computed_pairs() as pairs:
-        out = latent_attention(compiled, *(runtime.shard(plan, x, 2) for x in whole), weight, name="decoder")
+        out = latent_attention(plan, *(runtime.shard(plan, x, 2) for x in whole), weight, name="decoder")
     with sent_bytes() as backward:
         found = torch.autograd.grad(out, leaves, runtime.shard(plan, dout, 2))
     for gradient in found:

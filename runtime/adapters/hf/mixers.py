@@ -1,0 +1,183 @@
+"""Split the convolutions and recurrences of transformers' models, on the models' own functions.
+
+Such a module is token-wise but for a few functions of its file. So its own forward runs on the rank's tokens, with
+split forms of those functions in their place. They call the originals, which pick a fused kernel where one is installed.
+"""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from planner import Plan
+from runtime.adapters.common.forward_context import CURRENT, Batch
+from runtime.adapters.common.regions import Args, Kwargs, LocalCall
+from runtime.adapters.common.stock import class_name, has_stock_methods, has_transformers_forward, is_tokenwise
+from runtime.adapters.hf.decode_context import Prefill, Step
+from runtime.adapters.hf.regions import LayerRegion
+from runtime.adapters.sharded.tensor import ShardedTensor
+from runtime.base.patching import Forward, is_wrapped
+from runtime.base.torch_internals import not_traced
+from runtime.mixers.convolution import causal_conv, last_tokens
+from runtime.mixers.delta_rule import delta_rule
+from runtime.mixers.mamba import selective_scan
+from runtime.mixers.mamba2 import mamba2_scan
+
+_CONVOLUTION = "causal_conv1d_forward"
+_DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+# Each would run the convolution and the scan in one kernel. Where it returns None, the module takes them one by one.
+_FUSED = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
+# The files whose mixers a test compares with one process.
+SPLIT_FILES = (
+    *("qwen3_next", "qwen3_5", "qwen3_5_moe", "olmo_hybrid", "kimi_linear", "lfm2", "lfm2_moe"),
+    *("nemotron_h", "falcon_h1", "granitemoehybrid", "bamba", "mamba2", "mamba", "falcon_mamba", "jamba"),
+)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The call of a module on this rank's tokens. A rank without any is given one filler token."""
+
+    module: nn.Module
+    batch: Batch
+    sequence: str
+    is_empty: bool
+
+    def real(self, x: Tensor, dim: int = 1) -> Tensor:
+        return x.narrow(dim, 0, 0) if self.is_empty else x
+
+    def filled(self, x: Tensor, dim: int = 1) -> Tensor:
+        return F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, 1)) if self.is_empty else x
+
+
+SPLIT: ContextVar[Split | None] = ContextVar("seqplan_split", default=None)
+
+
+class MixerRegion(LayerRegion):
+    """A mixer, or sparse attention. The override on its forward finds the call in `SPLIT`."""
+
+    def __init__(self, module: nn.Module, *, draws: bool = True, hooked: bool = False) -> None:
+        super().__init__(takes_batch=False, hooked=hooked)
+        self._module = module
+
+    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+        shape = batch.compiled.shapes.get(lead.placement.table.sequence)
+        return lead.ndim == 3 and lead.axis == 1 and shape is not None and shape.length == lead.placement.size
+
+    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        batch, placement = local.batch, local.placement
+        batch.monitor.check_in(batch.monitor.where())
+        token = SPLIT.set(Split(self._module, batch, placement.table.sequence, not placement.count))
+        try:
+            output = super().run(local, call, args, kwargs)
+        finally:
+            SPLIT.reset(token)
+        batch.forward.attended.add(self._module)
+        return output
+
+
+def stock_forward(module: nn.Module) -> Any:
+    """The function behind the class's forward, without its decorators."""
+    return inspect.unwrap(type(module).forward)
+
+
+def is_mixer(module: nn.Module) -> bool:
+    """Whether the class that it is, or comes from, is one of transformers' with a causal convolution."""
+    classes = (cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models."))
+    functions = (inspect.unwrap(vars(cls)["forward"]) for cls in classes if "forward" in vars(cls))
+    return any(_CONVOLUTION in function.__code__.co_names for function in functions)
+
+
+def is_unchanged(module: nn.Module, files: tuple[str, ...]) -> bool:
+    """Whether the module and all in it are the stock code of one of these files, or known to be token-wise."""
+    file = class_name(module).rpartition(".")[0]
+
+    def is_stock(inner: nn.Module) -> bool:
+        in_file = class_name(inner).startswith(f"{file}.") and has_transformers_forward(inner)
+        return (in_file and has_stock_methods(inner)) or type(inner) is nn.Conv1d or is_tokenwise(inner)
+
+    named = file in [f"transformers.models.{name}.modeling_{name}" for name in files]
+    is_as_written = getattr(stock_forward(module), "__module__", None) == file and "_hf_hook" not in vars(module)
+    return named and is_as_written and is_wrapped(module) and all(map(is_stock, module.modules()))
+
+
+def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of a function that finds other values under some global names. Its file stays as it is."""
+    names = function.__globals__ | changes
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+@not_traced
+def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """The override on a mixer's forward."""
+    split, run = SPLIT.get(), CURRENT.get()
+    if isinstance(run, Step) and module in run.forward.labels:
+        return original(*args, **kwargs | {"cache": run.states})
+    if split is None or split.module is not module:
+        return original(*args, **kwargs)
+    if isinstance(run := split.batch, Prefill) and (states := run.states_to_fill(module)) is not None:
+        kwargs["cache"] = states
+    forward = stock_forward(module)
+    return with_globals(forward, _split_functions(split, forward.__globals__))(module, *args, **kwargs)
+
+
+def _split_functions(split: Split, names: dict[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = dict.fromkeys(_FUSED, lambda *args, **kwargs: None)
+    changes[_CONVOLUTION] = partial(_convolution, split, names[_CONVOLUTION])
+    changes |= {name: partial(_delta_rule, split, names[name]) for name in _DELTA_RULES if name in names}
+    for outer, inner, replacement in (
+        ("mamba2_scan_forward", "mamba2_chunk_scan", _mamba2_scan),
+        ("mamba_scan_forward", "mamba_selective_scan", _selective_scan),
+    ):
+        if outer in names:
+            changes[outer] = with_globals(_function_of(names[outer]), {inner: partial(replacement, split, names[inner])})
+    return changes
+
+
+def _function_of(name: Any) -> Any:
+    """With `kernels` installed, a function that a hub kernel may replace is a module."""
+    return inspect.unwrap(type(name).forward if isinstance(name, nn.Module) else name)
+
+
+def _convolution(
+    split: Split, original: Forward, conv1d: Any, x: Tensor, cache: Any, layer_idx: int, **options: Any
+) -> Tensor:
+    compiled, x = split.batch.compiled, split.real(x, 2)
+    if cache is not None:
+        tail = last_tokens(compiled, split.sequence, x.mT, conv1d.kernel_size[0]).mT
+        original(conv1d, tail, cache, layer_idx, **options)
+
+    def conv(x: Tensor) -> Tensor:
+        result: Tensor = original(conv1d, x, None, layer_idx, **options)
+        return result
+
+    width = (conv1d.kernel_size[0] - 1) * options.get("dilation", 1) + 1
+    return split.filled(causal_conv(Plan(compiled), conv, x, width=width, sequence=split.sequence), 2)
+
+
+def _delta_rule(split: Split, scan: Forward, q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any) -> Any:
+    tensors = map(split.real, (q, k, v, g, beta))
+    out, state = delta_rule(Plan(split.batch.compiled), scan, *tensors, sequence=split.sequence, **options)
+    return split.filled(out), state
+
+
+def _mamba2_scan(split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any) -> Any:
+    x, dt, B, C = map(split.real, (x, dt, B, C))
+    result = mamba2_scan(Plan(split.batch.compiled), scan, x, dt, A, B, C, sequence=split.sequence, **options)
+    return (split.filled(result[0]), result[1]) if isinstance(result, tuple) else split.filled(result)
+
+
+def _selective_scan(
+    split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *, z: Tensor, **options: Any
+) -> Any:
+    x, dt, B, C, z = (split.real(each, 2) for each in (x, dt, B, C, z))
+    result = selective_scan(split.batch.compiled, split.sequence, scan, x, dt, A, B, C, z=z, **options)
+    return (split.filled(result[0], 2), result[1]) if isinstance(result, tuple) else split.filled(result, 2)
