@@ -2,6 +2,7 @@
 
 from planner.binding.feature_routing import FeatureRouting, Features
 from planner.binding.mixers import halo_of, pieces_of, states_of
+from planner.binding.prefixes import PADDING, Fold, fold, interleaved_layout, unfold_step
 from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
 from planner.cost.machine import LARGE_BLOCK, LARGE_TILE, Floats, Work, pair_flops
@@ -38,6 +39,7 @@ __all__ = [
     "LARGE_BLOCK",
     "LARGE_TILE",
     "NOWHERE",
+    "PADDING",
     "VERSION",
     "Action",
     "Attend",
@@ -48,6 +50,7 @@ __all__ = [
     "FeatureRouting",
     "Features",
     "Floats",
+    "Fold",
     "Hardware",
     "Heads",
     "Ints",
@@ -79,8 +82,10 @@ __all__ = [
     "documents_between",
     "either",
     "expand",
+    "fold",
     "gather_step",
     "halo_of",
+    "interleaved_layout",
     "ints",
     "load",
     "owner_of",
@@ -91,6 +96,7 @@ __all__ = [
     "states_of",
     "suggest",
     "tree_of",
+    "unfold_step",
     "values",
     "verify_layer_type",
     "write_whole",

@@ -90,3 +90,15 @@ def test_host_time():
 
 def test_packing():
     assert rows(run_module("benchmarks.packing", "--documents", 100))[0][0] == "packed_batches"
+
+
+def test_hybrid():
+    printed = torchrun("-m", "benchmarks.hybrid", "--tokens", 512, "--width", 64, "--repeats", 1)
+    split, gathered = (float(row[-1]) for row in rows(printed)[:2])
+    assert split < 0.75 < gathered
+
+
+def test_shared_prefixes(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    printed = torchrun("-m", "benchmarks.shared_prefixes", "--model", tmp_path, "--prompt", 40, "--answer", 8)
+    assert [row[0] for row in rows(printed)] == ["2"]

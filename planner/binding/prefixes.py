@@ -1,5 +1,6 @@
 """Fold the documents of a batch that begin alike into one row of trees."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ def fold(keys: Ints, documents: list[Ints]) -> Fold | None:
     listed = [keys[tokens] for tokens in documents]
     # In this order, a document shares most with the one before it, and the new tokens of each follow depth first.
     order = sorted(range(len(listed)), key=lambda index: listed[index].tobytes())
-    shared = [0, *(_common_length(listed[a], listed[b]) for a, b in zip(order, order[1:], strict=False))]
+    shared = [0, *(_common_length(listed[a], listed[b]) for a, b in pairwise(order))]
     if not documents or sum(shared) < max(_LEAST_SHARED * sum(map(len, documents)), 1):
         return None
     place, path, sources, count = np.full(len(keys), PADDING), ints([]), [], 0

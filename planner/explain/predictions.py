@@ -9,6 +9,7 @@ from planner.auto.heuristic import FEW_TOKENS_A_RANK
 from planner.auto.options import layer_types_of
 from planner.compiled import Compiled
 from planner.cost.machine import machine_of
+from planner.cost.mixers import price_mixer
 from planner.cost.prediction import Prediction, predict
 from planner.explain.choices import alternatives, cells, columns, why
 from planner.explain.formatting import few, format_bytes, format_seconds, line, table
@@ -17,8 +18,16 @@ _ALTERNATIVES_SHOWN = 4
 
 
 def step_seconds(compiled: Compiled) -> float:
-    """Attention in all layers, forward and backward."""
-    return sum((layer.layers or 1) * predict(compiled, name).seconds for name, layer in compiled.spec.attention.items())
+    """Attention and the mixers in all layers, forward and backward."""
+    spec, machine = compiled.spec, machine_of(compiled)
+    seconds = [(layer.layers or 1) * predict(compiled, name).seconds for name, layer in spec.attention.items()]
+    seconds += [(each.layers or 1) * price_mixer(compiled, machine, name).seconds for name, each in spec.mixers.items()]
+    return sum(seconds)
+
+
+def describe_step(compiled: Compiled) -> str:
+    subject = "attention and mixers take" if compiled.spec.mixers else "attention takes"
+    return f"{subject} {format_seconds(step_seconds(compiled))} a step, forward and backward"
 
 
 def describe_hardware(compiled: Compiled) -> str:
@@ -55,14 +64,14 @@ def describe_choice(compiled: Compiled, sequence: str) -> str:
 
 
 def predictions(compiled: Compiled) -> list[Text]:
-    total = f": attention takes {format_seconds(step_seconds(compiled))} a step, forward and backward"
+    total = f": {describe_step(compiled)}"
     lines = [line((f"Predicted on {describe_hardware(compiled)}", "bold"), total)]
     rows = [["a layer of", "forward", "backward", "exposed transfers", "host", "peak memory", "critical path"]]
     for name in compiled.spec.attention:
         found = predict(compiled, name)
         times = map(format_seconds, (found.forward.seconds, found.backward.seconds, found.exposed, found.host))
         rows.append([name, *times, format_bytes(found.memory.max()), describe_path(found)])
-    lines += table(rows, "lrrrrrl")
+    lines += table(rows, "lrrrrrl") if compiled.spec.attention else []
     for name in compiled.choices:
         lines += [Text(), line((f"Auto for {name}", "bold"), f" {describe_choice(compiled, name)}")]
         if len(listed := alternatives(compiled, name)) > 1:

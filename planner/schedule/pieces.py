@@ -99,7 +99,7 @@ class Pieces:
         wanted = RangeTable.of(self.ranks, self.rank[which[0]], before[which], before[which] + 1)
         firsts = RangeTable.of(self.ranks, self.rank, tree.start, np.minimum(tree.start + width - 1, tree.stop))
         edges = firsts | RangeTable.of(self.ranks, self.rank[self.at(before[which])], before[which], before[which] + 1)
-        return Halo(before, self._fetch_tokens("fetch halo", "halo", wanted - self.tokens, edges))
+        return Halo(before, self.fetch_tokens("fetch halo", "halo", wanted - self.tokens, edges))
 
     def states(self, *, final: bool = False) -> States:
         """final: every rank also needs the state after the last piece, as a cache does."""
@@ -121,15 +121,16 @@ class Pieces:
         """Each rank gets its own tokens, and all that come before them on their paths."""
         piece, ancestor = self.ancestors
         earlier = RangeTable.of(self.ranks, self.rank[piece], self.tree.start[ancestor], self.tree.stop[ancestor])
-        return self._fetch_tokens(name, tensor, earlier | self.tokens)
+        return self.fetch_tokens(name, tensor, earlier | self.tokens)
 
     def tail(self, count: int) -> Transfer:
         """Each rank gets the last tokens of the row."""
         length = int(self.tree.stop[-1])
         wanted = RangeTable.whole(self.ranks, length) - RangeTable.whole(self.ranks, max(length - count, 0))
-        return self._fetch_tokens("gather tail", "tail", wanted)
+        return self.fetch_tokens("gather tail", "tail", wanted)
 
-    def _fetch_tokens(self, name: str, tensor: str, wanted: RangeTable, held: RangeTable | None = None) -> Transfer:
+    def fetch_tokens(self, name: str, tensor: str, wanted: RangeTable, held: RangeTable | None = None) -> Transfer:
+        """held: the part of each rank's tokens that it passes to the transfer. Default: all."""
         which, piece = expand(self.at(wanted.start), self.tree.start.searchsorted(wanted.stop))
         links = _between(self.rank[piece], wanted.row[which], self.ranks)
         return self._transfer(name, tensor, held or self.tokens, wanted, links)

@@ -16,11 +16,23 @@ from planner.spec.schema import Attention, Sequence, Spec
 from planner.spec.validate import validate
 
 _BY_HAND = "type the shapes in its place, like `attention: {decoder: {heads: 32, kv_heads: 8, head_dim: 128}}`"
-_WITHOUT_ATTENTION = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
+_WITHOUT_ATTENTION = ("rwkv", "xlstm")
 _TOWER_CONFIGS = ("vision_config", "audio_config")
 _WHOLE = re.compile(r"\s*[0-9]{1,18}(\.0*)?\s*")
 _MAX_LAYERS = 1 << 16
-_FACTS = ("sequence", "kv_sequence", "layers", "heads", "kv_heads", "head_dim", "value_dim", "window", "chunk")
+_FACTS = (
+    "sequence",
+    "kv_sequence",
+    "layers",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "value_dim",
+    "window",
+    "chunk",
+    "latent_dim",
+    "rope_dim",
+)
 
 
 def read_config(model: str, folder: Path) -> Config:
@@ -75,6 +87,8 @@ def assumptions(config: Config) -> list[str]:
     family = FAMILIES.get(name)
     whole = [] if family and family.towers else [key for key in _TOWER_CONFIGS if config.get(key)]
     notes = [f"Its {key.removesuffix('_config')} tower runs whole on each rank, and is not counted." for key in whole]
+    if "state_size" in config and "num_attention_heads" not in config:
+        return notes
     if (family is None or family.open) and (
         own := str(text.get("model_type", family and family.decoder))
     ) not in FAMILIES:
@@ -137,11 +151,18 @@ def fill_from_config(spec: Spec, config: Config, *, loaded: bool = False) -> Spe
         for name, found in model.sequences.items()
         if spec.sequences.get(name, found).feeds not in (None, found.feeds)
     ]
+    problems += [
+        Problem(("mixers", name), "differs from the model's. Remove the entry.")
+        for name, typed in spec.mixers.items()
+        if typed.model_copy(update={"sequence": typed.sequence or "text"}) not in model.mixers.values()
+    ]
     if problems:
         raise ProblemsError(*problems)
     sequences = {name: _merged(spec.sequences.get(name, Sequence()), found) for name, found in model.sequences.items()}
     tensors = model.tensors | spec.tensors
-    return spec.model_copy(update={"sequences": sequences, "attention": attention, "tensors": tensors})
+    return spec.model_copy(
+        update={"sequences": sequences, "attention": attention, "mixers": model.mixers, "tensors": tensors}
+    )
 
 
 def _merged(typed: Sequence, found: Sequence) -> Sequence:

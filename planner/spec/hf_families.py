@@ -89,6 +89,8 @@ def read_sections(config: Config, *, all_towers: bool) -> Sections:
     family = FAMILIES.get(str(config.get("model_type")), Family(open=True))
     if family.read is not None:
         return family.read(config)
+    if "state_size" in config and "num_attention_heads" not in config:
+        return text.read_without_attention(config)
     # Early Qwen configs keep the decoder's keys at the top.
     own = config.get("text_config") or config
     name = str((family.open and own is not config and own.get("model_type")) or family.decoder)
@@ -96,8 +98,7 @@ def read_sections(config: Config, *, all_towers: bool) -> Sections:
     read = FAMILIES.get(name, Family()).read
     decoder = read if isinstance(read, Decoder) else assumed_decoder(own)[0]
     if (module := family.stacks[0].module) and not family.text_too:
-        patterns = (p and p.replace("model.", f"model.{module}.", 1) for p in (decoder.modules, decoder.mixers))
-        decoder = replace(decoder, modules=next(patterns), mixers=next(patterns))
+        decoder = replace(decoder, modules=decoder.modules and decoder.modules.replace("model.", f"model.{module}.", 1))
     sections = decoder(own)
     for tower in family.towers.values() if all_towers or not family.text_too else ():
         for section, entries in tower(config, own["hidden_size"]).items():
@@ -122,12 +123,19 @@ def _qwen(kv_heads: int, head_dim: int | None = None) -> Decoder:
 
 def _gated_delta(kv_heads: int) -> Decoder:
     layer_type = full_every(4, MIXER, "full_attention_interval")
-    return replace(_decoder(kv_heads, 256), mixers="model.layers.*.linear_attn", layer_type=layer_type)
+    defaults = {**_decoder(kv_heads, 256).defaults, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    defaults |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+    return Decoder(defaults=defaults, layer_type=layer_type)
 
 
 def _latent(nope: int = 128, value: int = 128) -> Decoder:
-    defaults = {"qk_nope_head_dim": nope, "qk_rope_head_dim": 64, "v_head_dim": value}
-    return Decoder(defaults=defaults, sizes=text.latent_sizes)
+    defaults = {"qk_nope_head_dim": nope, "qk_rope_head_dim": 64, "v_head_dim": value, "kv_lora_rank": 512}
+    return Decoder(defaults=defaults, sizes=text.sent_latent_sizes)
+
+
+def _sparse(decoder: Decoder, index_heads: int) -> Decoder:
+    defaults = {**decoder.defaults, "index_topk": 2048, "index_n_heads": index_heads, "index_head_dim": 128}
+    return replace(decoder, defaults=defaults, is_sparse=True)
 
 
 def _multimodal(decoder: str, module: str | None = "language_model") -> Family:
@@ -144,9 +152,7 @@ _GEMMA4 = replace(
 )
 _LLAMA4 = Decoder(defaults={**_decoder(8, 128).defaults, "attention_chunk_size": 8192}, layer_type=text.llama4_layer)
 _QWEN3_MOE = replace(_decoder(4, window=4096), layer_type=lambda c, _: WINDOW if c.get("use_sliding_window") else "")
-_NEMOTRON = replace(
-    _decoder(8, 128), modules="model.layers.*.mixer", mixers="model.layers.*.mixer", adjusted=text.nemotron_layers
-)
+_NEMOTRON = replace(_decoder(8, 128), modules="model.layers.*.mixer", shares_names=True, adjusted=text.nemotron_layers)
 _GPT2 = Decoder(
     "transformer.h.*.attn",
     names={"num_attention_heads": "n_head", "hidden_size": "n_embd", "num_hidden_layers": "n_layer"},
@@ -205,8 +211,8 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe_text"), Family(_QWEN3_MOE, balanced=True)),
     **dict.fromkeys(("qwen3_next", "qwen3_5_moe_text"), Family(_gated_delta(2), balanced=True)),
     **dict.fromkeys(("deepseek_v3", "kimi_k2"), Family(_latent())),
-    "deepseek_v32": Family(_latent(), mixing=("Attention", "Indexer")),
-    "glm_moe_dsa": Family(_latent(192, 256), mixing=("Attention", "Indexer")),
+    "deepseek_v32": Family(_sparse(_latent(), 64), mixing=("Attention", "Indexer")),
+    "glm_moe_dsa": Family(_sparse(_latent(192, 256), 32), mixing=("Attention", "Indexer")),
     "glm4_moe": Family(_decoder(8)),
     "qwen3_5_text": Family(_gated_delta(4)),
     "mistral": Family(_windowed(_decoder(8, window=4096))),
@@ -230,7 +236,7 @@ FAMILIES: dict[str, Family] = {
     "gpt_oss": Family(_windowed(_decoder(8, 64, 128), 2), balanced=True),
     "llama4_text": Family(_LLAMA4, patch="temperature"),
     "nemotron_h": Family(_NEMOTRON),
-    "lfm2": Family(replace(_decoder(8), mixers="model.layers.*.conv", layer_type=text.lfm2_layer)),
+    "lfm2": Family(Decoder(defaults={"num_key_value_heads": 8, "conv_L_cache": 3}, layer_type=text.lfm2_layer)),
     "gpt2": Family(_GPT2, (Stack(layers="h.*", splits=("inputs",), limits=_GPT2_LIMITS),), "transformer"),
     "bert": Family(text.read_bert, (Stack(layers="encoder.layer.*", limits=_BERT_LIMITS),), "bert", "bert"),
     "modernbert": Family(

@@ -2,7 +2,8 @@
 
 from collections import ChainMap
 
-from planner.spec.hf_text import CHUNK, FULL, MIXERS, WINDOW, Config, Decoder, head_sizes, latent_sizes
+from planner.spec.hf_mixers import mixer_sizes
+from planner.spec.hf_text import CHUNK, FULL, HYBRID, MIXERS, WINDOW, Config, Decoder, head_sizes, latent_sizes
 
 _SPELLINGS = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "decoder_layers", "num_decoder_layers"),
@@ -36,9 +37,11 @@ def assumed_decoder(given: Config) -> tuple[Decoder, list[str]]:
     found["is_causal"] = not encoder
     windowed = bool(config.get("sliding_window")) and config.get("use_sliding_window") is not False
     if listed := config.get("layer_types"):
-        others = sorted({str(own) for own in listed} - {FULL, WINDOW, CHUNK, *MIXERS, "mlp", "moe"})
+        others = sorted({str(own) for own in listed} - {FULL, WINDOW, CHUNK, *MIXERS, HYBRID, "mlp", "moe"})
         notes += [f"Counted the layers of type {own} as full attention." for own in others]
-        notes += [f"Left out the layers of type {own}." for own in MIXERS if own in listed]
+        notes += [f"Left out the layers of type {own}." for own in MIXERS if own in listed and not mixer_sizes(config)]
+    elif mixer_sizes(config):
+        notes.append("Assumed attention and a recurrence or a convolution in every layer.")
     mask = "two-sided" if encoder else "causal"
     every = "" if listed else f", with a window of {config.get('sliding_window')}" * windowed + " in every layer"
     notes.append(f"Assumed {mask} attention{every}. runtime.apply follows what the model really does.")

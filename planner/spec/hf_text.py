@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from planner.spec.hf_mixers import mixer_sizes, sparse_sizes
+
 Config = Mapping[str, Any]
 Entry = dict[str, Any]
 Sections = dict[str, dict[str, Entry]]
@@ -16,6 +18,7 @@ Reader = Callable[[Config], Sections]
 FULL, WINDOW, CHUNK, MIXER = "full_attention", "sliding_attention", "chunked_attention", "linear_attention"
 MIXERS = (MIXER, "conv", "mamba", "recurrent")
 """The layer types that mix tokens by a recurrence or a convolution."""
+HYBRID = "hybrid"
 _NO_MIXING = ("mlp", "moe")
 
 
@@ -36,15 +39,16 @@ def _by_token(sequence: str, *names: str) -> dict[str, Entry]:
 class Decoder:
     """A model with one stack of text layers. Its first layer type is `name`, and others add `_window` or `_chunk`.
 
-    modules: its attention modules. mixers: those that mix tokens in the layers that have no attention.
+    modules: its attention modules. shares_names: the modules of its other layers match that pattern too.
     defaults: what transformers assumes for keys that a config.json leaves out.
     names: the family's own spelling of a key.
     layer_type: the type of a layer, where the config has no `layer_types`.
     adjusted: keys that transformers derives from the others. of_full_layers: keys that differ in full attention.
+    is_sparse: its attention has an indexer.
     """
 
     modules: str | None = "model.layers.*.self_attn"
-    mixers: str | None = None
+    shares_names: bool = False
     defaults: Config = field(default_factory=dict)
     names: Mapping[str, str] = field(default_factory=dict)
     layer_type: Callable[[Config, int], str] = lambda config, layer: FULL
@@ -52,6 +56,7 @@ class Decoder:
     adjusted: Callable[[Config], Entry] = lambda config: {}
     of_full_layers: Callable[[Config], Entry] = lambda config: {}
     name: str = "decoder"
+    is_sparse: bool = False
 
     def __call__(self, given: Config) -> Sections:
         renamed = {key: given[own] for key, own in self.names.items() if own in given}
@@ -73,18 +78,24 @@ class Decoder:
                 groups.setdefault((key, size) if size else ("", 0), []).append(layer)
         attention: dict[str, Entry] = {}
         for (key, size), layers in sorted(groups.items()):
-            alone = len(groups) == 1 and self.modules != self.mixers
+            alone = len(groups) == 1 and not self.shares_names
             entry = (sizes if key else full_sizes) | {"sequence": "text", "mask": "causal" if causal else "full"}
             entry |= {"modules": self.modules if alone else _in_layers(self.modules, layers), "layers": len(layers)}
             attention[f"{self.name}_{key}" if attention else self.name] = entry | ({key: size} if key else {})
-        mixing = [layer for layer, own in enumerate(types) if own in MIXERS]
-        gather = _in_layers(self.mixers, mixing) if self.modules == self.mixers else self.mixers
+        mixer, mixing = mixer_sizes(config), sum(own in MIXERS for own in types)
+        # Where no layer is listed as a mixer, each has one beside its attention.
+        mixers = {} if mixer is None or (listed and not mixing and HYBRID not in listed) else {mixer["kind"]: mixer}
+        mixers = {name: entry | {"layers": mixing or count} for name, entry in mixers.items()}
+        if self.is_sparse:
+            attention, mixers = {}, sparse_sizes(config)
         tensors = _by_token("text", "input_ids", "labels")
-        return {
-            "sequences": {"text": {"gather": gather if mixing else None}},
-            "attention": attention,
-            "tensors": tensors,
-        }
+        return {"sequences": {"text": {}}, "attention": attention, "mixers": mixers, "tensors": tensors}
+
+
+def read_without_attention(config: Config) -> Sections:
+    mixer = mixer_sizes(config) or {}
+    mixers = {mixer["kind"]: mixer | {"layers": config["num_hidden_layers"]}}
+    return {"sequences": {"text": {}}, "mixers": mixers, "tensors": _by_token("text", "input_ids", "labels")}
 
 
 def _in_layers(pattern: str | None, layers: list[int]) -> list[str] | None:
@@ -151,6 +162,11 @@ def latent_sizes(config: Config) -> Entry:
     """Keys and values reach attention expanded to all heads."""
     heads, head_dim = config["num_attention_heads"], config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
     return {"heads": heads, "kv_heads": heads, "head_dim": head_dim, "value_dim": config["v_head_dim"]}
+
+
+def sent_latent_sizes(config: Config) -> Entry:
+    """For the families whose latents the runtime sends in place of those."""
+    return latent_sizes(config) | {"latent_dim": config["kv_lora_rank"], "rope_dim": config["qk_rope_head_dim"]}
 
 
 def encoder_layers(modules: str, sequence: str, count: int, heads: int, head_dim: int, **others: str) -> Entry:

@@ -155,6 +155,8 @@ def _sequence_problems(spec: Spec, name: str) -> Iterator[Problem]:
     yield from _feeds_problems(spec, name)
     if sequence.equal_shards and (sequence.layout != "balanced" or cp_of(spec, name) < spec.topology.cp):
         yield Problem((*at, "equal_shards"), "needs `layout: balanced` over all ranks. Set that, or remove it.")
+    if sequence.share_prefixes and (sequence.feeds or cp_of(spec, name) < spec.topology.cp):
+        yield Problem((*at, "share_prefixes"), "needs a decoder's sequence over all ranks. Remove it.")
     if name == "batch":
         yield Problem(at, "has the name of the batch dim. Rename it.")
     layers = [layer for layer in spec.attention.values() if layer.sequence == name]

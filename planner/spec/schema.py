@@ -145,6 +145,8 @@ class Sequence(Lengths):
     """Which rank holds which token."""
     equal_shards: bool = False
     """Under the balanced layout, the ranks' token counts differ by at most one, as a pipeline's fixed shapes need."""
+    share_prefixes: bool = False
+    """In a wrapped transformers model, the rows and packed documents that begin alike are computed once."""
     cp: ParallelDims | None = None
     """The ranks that share one document. It divides topology.cp, and each team of this size takes other documents."""
     ulysses: ParallelDims | None = None

@@ -14,7 +14,9 @@ from runtime.attn.prepare import Options, prepare
 _DEFAULTS = Options(None, None, None, None, None, None, 0.0, "bhsd")
 
 
-def latent_attention(plan: Plan, q: Tensor, latent: Tensor, rope: Tensor, up_projection: Tensor, **options: Any) -> Tensor:
+def latent_attention(
+    plan: Plan, q: Tensor, latent: Tensor, rope: Tensor, up_projection: Tensor, **options: Any
+) -> Tensor:
     """As `runtime.attention` on [batch, heads, local tokens, dim], where `latent` and `rope` have one head.
 
     up_projection: [heads x (head_dim - rope_dim + value_dim), latent_dim]. It gets this rank's part of its gradient.

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,3 +43,9 @@ def select_rows(x: Tensor, wanted: Tensor) -> Tensor:
     """`x[wanted]` for a bool mask on the host, over the leading dims of `x`. A mask on the device would be read."""
     rows = x.reshape(wanted.numel(), *x.shape[wanted.ndim :])
     return rows if wanted.all() else rows.index_select(0, to_device(wanted.flatten().nonzero()[:, 0], x.device))
+
+
+def first_and_copies(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """For host keys, the index of the first of each distinct one, and for each key its place among those."""
+    _, first, copies = np.unique(keys.numpy(), return_index=True, return_inverse=True)
+    return torch.from_numpy(first), torch.from_numpy(copies)

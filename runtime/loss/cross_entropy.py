@@ -9,7 +9,7 @@ from torch import Tensor
 from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.base.online_softmax import accum_dtype
-from runtime.base.readback import read_back, select_rows, to_device
+from runtime.base.readback import first_and_copies, read_back, select_rows, to_device
 from runtime.base.torch_internals import traced
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
@@ -108,8 +108,12 @@ def global_loss(
     classes: int,
     count: Count,
     sequence: str | None = None,
+    same: Tensor | None = None,
 ) -> Tensor:
-    """`cross_entropy` of checked arguments. All that depends on the targets alone is worked out on the host."""
+    """`cross_entropy` of checked arguments. All that depends on the targets alone is worked out on the host.
+
+    same: shaped like the targets, a number that is equal where `x` is. Equal predictions are then made once.
+    """
     options, group = compiled.spec.loss, parallel_dims_of(compiled).dp_cp
     targets, count = read_back({"targets": targets.long(), "count": count}).values()
     context = parallel_dims_of(compiled).losses
@@ -126,6 +130,9 @@ def global_loss(
             f"{tp} tensor-parallel ranks, pass vocab_parallel=True. Otherwise mend the labels."
         )
     refuse_out_of_range(all_out_of_range, classes, options.ignore_index)
+    if same is not None:
+        counted, copies = without_repeats(counted, same, targets)
+        weights = torch.bincount(copies, weights.flatten(), len(copies)).to(weights.dtype).view_as(weights)
     targets, weights = (to_device(each[counted], x.device) for each in (targets, weights))
     x = select_rows(x, counted)
     if isinstance(head, VocabShard):
@@ -143,6 +150,14 @@ def global_loss(
             f"num_items_in_batch is {count}, but the batch has {total} items. Count all replicas' targets."
         )
     return loss / ((total if count is None else count) or 1)
+
+
+def without_repeats(counted: Tensor, same: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Which counted targets are the first with their input and class, and for each target the flat index of that one."""
+    keys = torch.where(counted, same * (1 << 32) + targets, -1).flatten()
+    first, copies = first_and_copies(keys)
+    copies = first[copies]
+    return counted & (copies == torch.arange(len(keys), device="cpu")).view_as(counted), copies
 
 
 def _document_weights(

@@ -15,7 +15,7 @@ from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import check_local_tokens, gather
-from runtime.loss.cross_entropy import count_out_of_range, read_head, refuse_out_of_range
+from runtime.loss.cross_entropy import count_out_of_range, read_head, refuse_out_of_range, without_repeats
 from runtime.loss.linear_cross_entropy import Head, Projection, chunk_size
 
 
@@ -91,17 +91,31 @@ def read_temperature(temperature: object) -> float:
 
 
 def local_log_probs(
-    x: Tensor, head: Head, targets: Tensor, *, ignore_index: int, temperature: float, entropy: bool
+    x: Tensor,
+    head: Head,
+    targets: Tensor,
+    *,
+    ignore_index: int,
+    temperature: float,
+    entropy: bool,
+    same: Tensor | None = None,
 ) -> Tensor:
-    """[*targets.shape, 1], or 2 with the entropy. With no target it still depends on `x` and on the head."""
+    """[*targets.shape, 1], or 2 with the entropy. With no target it still depends on `x` and on the head.
+
+    same: as for `global_loss`.
+    """
     targets = targets.cpu()
     counted = targets != ignore_index
+    copies = None
+    if same is not None:
+        counted, copies = without_repeats(counted, same, targets)
     of_chunk = partial(_of_chunk, head, temperature, entropy)
     rows, wanted = select_rows(x, counted), to_device(targets[counted], x.device)
     chunks = zip(rows.split(chunk_size(x)), wanted.split(chunk_size(x)), strict=True)
     found = torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
     index, width = to_device(counted.flatten().nonzero()[:, 0], x.device), found.shape[1]
-    return found.new_zeros(targets.numel(), width).index_copy(0, index, found).view(*targets.shape, width)
+    found = found.new_zeros(targets.numel(), width).index_copy(0, index, found)
+    return (found if copies is None else found[to_device(copies, x.device)]).view(*targets.shape, width)
 
 
 def unstacked(result: Tensor) -> Tensor | tuple[Tensor, Tensor]:

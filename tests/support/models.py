@@ -33,16 +33,41 @@ _DELTA_EXPERTS = (
     _DELTA | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 )
 _SEQ2SEQ = {"vocab_size": VOCABULARY, "d_model": 32, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
+_LATENT = (
+    {key: size for key, size in SIZES.items() if key != "head_dim"}
+    | {"num_key_value_heads": 4, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "q_lora_rank": 12}
+    | {"kv_lora_rank": 12, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "experts_implementation": "eager"}
+)
+_SPARSE = {"index_topk": 6, "index_n_heads": 3, "index_head_dim": 16}
+_MAMBA = {key: SIZES[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers")} | {"state_size": 4}
+_MAMBA2 = {key: size for key, size in SIZES.items() if key != "head_dim"} | {"mamba_chunk_size": 8}
+_MAMBA2 |= {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 4}
 FAMILY_SIZES = {
     "gpt2": GPT2_SIZES,
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 1.5},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "gpt_oss": SIZES | _EXPERTS | {"sliding_window": 4, "num_local_experts": 4, "max_position_embeddings": 131072},
     "mixtral": SIZES | _EXPERTS | {"num_local_experts": 4},
-    "deepseek_v3": {key: size for key, size in SIZES.items() if key != "head_dim"}
-    | {"num_key_value_heads": 4, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16, "q_lora_rank": 12}
-    | {"kv_lora_rank": 12, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-    | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "experts_implementation": "eager"},
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | _SPARSE,
+    "glm_moe_dsa": _LATENT | _SPARSE | {"indexer_types": ["full", "shared"]},
+    "olmo_hybrid": _DELTA,
+    "kimi_linear": _LATENT
+    | {"layer_types": _DELTA["layer_types"], "linear_head_dim": 8, "linear_num_heads": 2, "num_local_experts": 4}
+    | {"q_lora_rank": None, "mlp_layer_types": ["dense", "dense"]},
+    "lfm2_moe": SIZES | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 2},
+    "nemotron_h": SIZES
+    | {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2}
+    | {"ssm_state_size": 4, "chunk_size": 8},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 64},
+    "granitemoehybrid": _MAMBA2
+    | {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "shared_intermediate_size": 48},
+    "bamba": _MAMBA2 | {"attn_layer_indices": [1]},
+    "mamba2": _MAMBA | {"num_heads": 4, "head_dim": 16, "n_groups": 2, "chunk_size": 8},
+    "mamba": _MAMBA,
+    "falcon_mamba": _MAMBA,
+    "jamba": SIZES | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4},
     "qwen3_next": _DELTA_EXPERTS,
     "qwen3_5_moe_text": _DELTA_EXPERTS,
     "qwen3_5_text": _DELTA,

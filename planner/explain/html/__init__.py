@@ -14,7 +14,7 @@ from planner.explain.html.timeline import timeline
 from planner.explain.job import job_lines
 from planner.explain.mixers import mixer_rows, mixer_summary, mixer_title
 from planner.explain.overview import attention_title, sequence_title, title
-from planner.explain.predictions import describe_choice, describe_hardware, step_seconds
+from planner.explain.predictions import describe_choice, describe_hardware, describe_step
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -56,7 +56,7 @@ td i { display: block; height: 9px; background: #8294ab }
 
 def as_html(compiled: Compiled) -> str:
     heading = title(compiled).plain
-    total = f"attention takes {format_seconds(step_seconds(compiled))} a step, forward and backward."
+    total = f"{describe_step(compiled)}."
     parts = [tag("h1", heading), tag("p", tag("b", f"Predicted on {describe_hardware(compiled)}: "), total)]
     if lines := job_lines(compiled)[1:]:
         parts += [tag("h2", lines[0].plain), tag("pre", "\n".join(each.plain for each in lines[1:]))]

@@ -110,7 +110,9 @@ def _batch_of(module: nn.Module, operands: tuple[Tensor, ...], mask: object, giv
     return run.latest or run, is_local
 
 
-def _on_local_tensors(run: Run, module: nn.Module, call: AttentionCall, mask: object, latents: Latents | None) -> Tensor:
+def _on_local_tensors(
+    run: Run, module: nn.Module, call: AttentionCall, mask: object, latents: Latents | None
+) -> Tensor:
     """On a rank without tokens the tensors hold a filler, which attention must not see."""
     q, k, v = call.q, call.k, call.v
     if run.replicated:

@@ -23,6 +23,7 @@ from runtime.comm.mesh import parallel_dims_of
 
 _WHOLE_OUTPUTS = ("output_hidden_states", "output_router_logits")
 _NOT_KEPT = "No cache is kept with labels, or while the model learns. Call model.eval(), and leave out the labels."
+_SHARED = "No cache is kept where prefixes are shared. Pass use_cache=True, and the rows run as they are."
 _PATCHED = "No cache is kept by a model with a forward or a loss of its own. Call it inside runtime.without_cp(model)."
 
 
@@ -79,7 +80,13 @@ class CachedForward:
             raise ValueError(self.refusal)
         wanted = cache is not None or arguments.get("use_cache", getattr(config, "use_cache", False))
         has_mixers = any(map(is_mixer, self.entry.module.modules()))
-        filling = Filling(self.refusal, DynamicCache(config=config) if has_mixers else None) if wanted else None
+        asked = cache is not None or bool(arguments.get("use_cache"))
+        shares = not asked and any(each.share_prefixes for each in self.entry.wrapped.compiled.spec.sequences.values())
+        filling = (
+            Filling(_SHARED if shares else self.refusal, DynamicCache(config=config) if has_mixers else None)
+            if wanted
+            else None
+        )
         # Gathered modules and these outputs need the whole prompt.
         if self.refusal or any(arguments.get(name, getattr(config, name, False)) for name in _WHOLE_OUTPUTS):
             tail = None
@@ -90,7 +97,8 @@ class CachedForward:
                 raise ValueError(filling.refusal)
             return run
 
-        output = original(**arguments, **{VARIANT_KEYWORD: replace(self.entry, make_run=make_run).forward})
+        variant = replace(self.entry, make_run=make_run, shares_prefixes=not asked)
+        output = original(**arguments, **{VARIANT_KEYWORD: variant.forward})
         if filling is None:
             return output, None
         if filling.refusal:
@@ -114,7 +122,8 @@ class CachedForward:
             arguments["attention_mask"], seen = seen[:, past:], seen.to(tokens.device, torch.bool)
         arguments.setdefault("position_ids", torch.arange(past, total, device=tokens.device)[None])
         make_run = partial(Step, shards=shards, states=states, seen=seen)
-        return original(**arguments, **{VARIANT_KEYWORD: replace(self.entry, make_run=make_run).forward})
+        variant = replace(self.entry, make_run=make_run, shares_prefixes=False)
+        return original(**arguments, **{VARIANT_KEYWORD: variant.forward})
 
 
 def without_cache(reason: str, original: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,8 @@ class Run(SdpaBatch):
     chunked: the head's projection is to make no logits, and to leave its local input in `head_input`.
     biases: the position bias, or None, of each attention module that would build a dense one.
     fuse: for a multimodal model, from the base model's arguments to those with the towers' features put in.
+    folded_stack: where prefixes are shared, runs the stack on their trees. same_tokens: then [rows, local tokens], on
+    the host, a number that is equal where the head's inputs are.
     extras: further arguments for the last stack. passing: the keywords that came from the caller.
     unserved: a keyword of an attention call that only the model's own attention code knows.
     """
@@ -51,6 +53,8 @@ class Run(SdpaBatch):
         self.head_input: Tensor | None = None
         self.biases: dict[nn.Module, nn.Module | None] = {}
         self.fuse: Callable[[Run, dict[str, Any]], dict[str, Any]] | None = None
+        self.folded_stack: Callable[..., Any] | None = None
+        self.same_tokens: Tensor | None = None
         self.extras: dict[str, Any] = {}
         self.passing: set[str] = set()
         self.unserved: str | None = None

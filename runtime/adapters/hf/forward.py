@@ -33,6 +33,7 @@ from runtime.adapters.hf.inputs import (
 from runtime.adapters.hf.internals import OWN_LOSS, implementation_of
 from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
 from runtime.adapters.hf.own_loss import OwnLoss
+from runtime.adapters.hf.shared_prefixes import SharedPrefixes
 from runtime.adapters.hf.wrapper import PretrainedModel
 from runtime.adapters.sharded.boundary import as_input, to_whole
 from runtime.adapters.sharded.monitor import Event
@@ -67,7 +68,7 @@ class CPForward:
 
     stacks: those that it runs. head: its family's, if it has one. fusion: where it runs split towers before them.
     known: a family describes its class, so the whole batch can be read before it runs. Any other module runs as it
-    is, and each stack that it calls reads its own arguments.
+    is, and each stack that it calls reads its own arguments. shares_prefixes: where the spec asks for that.
     """
 
     wrapped: PretrainedModel
@@ -77,6 +78,7 @@ class CPForward:
     head: Head | None = None
     make_run: Callable[..., Run] = Run
     fusion: Fusion | None = None
+    shares_prefixes: bool = True
 
     @not_traced
     def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,13 +124,19 @@ class CPForward:
             skips_padding = not (task.reads_padding or wrapped.state.survey.foreign)
             bind = partial(wrapped.bind, inputs, skips_padding=skips_padding)
             compiled = bind(towers=towers)
+            may_share = not (head is not None and task.reads_padding) and self.shares_prefixes
+            shared = SharedPrefixes.of(wrapped, self.stacks[-1], host, inputs) if may_share else None
         if self.fusion and fused and self.fusion.needs_blanks(compiled, training=training):
             fused = self.fusion.with_blanks(fused, parallel_dims.dp_cp)
             compiled = bind(towers=fused.shapes)
+        compiled = compiled if shared is None else shared.unfolded(compiled)
         given = device_batch({n: x for n, x in (host | arguments).items() if n not in (*labels, _COUNT)}, device)
         with self._forward_pass(outer, agreed.seed, arguments, device, with_replicas) as forward:
             run = self._run(forward, compiled, inputs, given, device)
             run.skips_padding, run.chunked = skips_padding, task.chunked
+            if shared is not None:
+                run.folded_stack = partial(shared.forward, run)
+                run.same_tokens = None if head is None or wrapped.state.survey.foreign else shared.same_tokens(run)
             run.fuse = partial(self.fusion.embedded, fused) if self.fusion and fused else None
             given = map_tensors(as_input, given) if outer is None else given
             with wrapped.using(run):
@@ -140,7 +148,7 @@ class CPForward:
                     outer.latest = run.latest or run
                     output = type(output)(**dict(output) | fields) if fields else output
                     output = map_tensors(to_whole, output) if outer.wants_whole else output
-            run.head_input, run.fuse, run.extras = None, None, {}
+            run.head_input, run.fuse, run.folded_stack, run.extras = None, None, None, {}
         as_dict = arguments.get("return_dict", model.config.return_dict)
         return output.to_tuple() if hasattr(output, "to_tuple") and not as_dict else output
 
@@ -225,7 +233,9 @@ class CPForward:
     def _stack(self, run: Run, original: Forward, arguments: Arguments) -> Any:
         found, wrapped = self.stacks[0], self.wrapped
         event = wrapped.crossing.get(found) if run.is_packed(found.stack.sequence) else None
-        if event is None:
+        if run.folded_stack is not None:
+            output, event = run.folded_stack(original, arguments), None
+        elif event is None:
             output, event = found.crossing_documents(run, partial(found.forward, run, original, arguments))
         if run.unserved is not None:
             warn_once(run.compiled, "attention", f"{run.unserved}, so it runs its own attention on gathered keys.")

@@ -135,7 +135,16 @@ class TokenHead:
             x, head = self.local_input(model, run, logits)
             with run.on_own_tokens():
                 targets, classes = run.held(task.targets[0]), self._classes(model)
-                loss = global_loss(run.compiled, x, targets, head=head, classes=classes, count=count, sequence=run.last)
+                loss = global_loss(
+                    run.compiled,
+                    x,
+                    targets,
+                    head=head,
+                    classes=classes,
+                    count=count,
+                    sequence=run.last,
+                    same=run.same_tokens,
+                )
         if task.withheld:
             logits = slice_logits_to_keep(logits, task.withheld["logits_to_keep"])
         fields = {"loss": loss, self.field: None if task.drops_logits else logits}

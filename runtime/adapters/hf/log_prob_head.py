@@ -35,7 +35,13 @@ class LogProbHead(TokenHead):
         with run.on_own_tokens():
             targets = run.held(task.targets[0])
             own = local_log_probs(
-                x, head, targets, ignore_index=ignore_index, temperature=self.temperature, entropy=self.entropy
+                x,
+                head,
+                targets,
+                ignore_index=ignore_index,
+                temperature=self.temperature,
+                entropy=self.entropy,
+                same=run.same_tokens,
             )
         return {self.field: from_local(run, own, 1, run.placement(run.last))}
 

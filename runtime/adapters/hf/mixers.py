@@ -138,7 +138,9 @@ def _split_functions(split: Split, names: dict[str, Any]) -> dict[str, Any]:
         ("mamba_scan_forward", "mamba_selective_scan", _selective_scan),
     ):
         if outer in names:
-            changes[outer] = with_globals(_function_of(names[outer]), {inner: partial(replacement, split, names[inner])})
+            changes[outer] = with_globals(
+                _function_of(names[outer]), {inner: partial(replacement, split, names[inner])}
+            )
     return changes
 
 
@@ -163,13 +165,17 @@ def _convolution(
     return split.filled(causal_conv(Plan(compiled), conv, x, width=width, sequence=split.sequence), 2)
 
 
-def _delta_rule(split: Split, scan: Forward, q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any) -> Any:
+def _delta_rule(
+    split: Split, scan: Forward, q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any
+) -> Any:
     tensors = map(split.real, (q, k, v, g, beta))
     out, state = delta_rule(Plan(split.batch.compiled), scan, *tensors, sequence=split.sequence, **options)
     return split.filled(out), state
 
 
-def _mamba2_scan(split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any) -> Any:
+def _mamba2_scan(
+    split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
+) -> Any:
     x, dt, B, C = map(split.real, (x, dt, B, C))
     result = mamba2_scan(Plan(split.batch.compiled), scan, x, dt, A, B, C, sequence=split.sequence, **options)
     return (split.filled(result[0]), result[1]) if isinstance(result, tuple) else split.filled(result)

@@ -17,8 +17,8 @@ from runtime.adapters.common.survey import MakeRegion, Policy
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.internals import is_collecting_hook
 from runtime.adapters.hf.mixers import MixerRegion, is_mixer
-from runtime.adapters.hf.token_mixing import can_split
 from runtime.adapters.hf.regions import FeedForwardRegion, LayerRegion, ProjectionRegion
+from runtime.adapters.hf.token_mixing import can_split
 from runtime.adapters.sharded.placement import Placement
 from runtime.adapters.sharded.tensor import split_dim
 from runtime.base.patching import matching

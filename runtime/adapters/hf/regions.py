@@ -12,6 +12,7 @@ from runtime.adapters.hf.masks import LazyMask, note_of
 from runtime.adapters.sharded.placement import Placement
 from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded
 from runtime.base.patching import Forward
+from runtime.base.readback import first_and_copies, to_device
 from runtime.base.trees import map_tensors, tensors_in
 
 # What a stack hands each layer beside the hidden states, with the tokens along dim 1.
@@ -76,9 +77,17 @@ class ProjectionRegion(Region):
 
     def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         run = local.batch
+        if isinstance(run, Run) and run.same_tokens is not None and not run.chunked and _has_all_tokens(run, local):
+            (hidden,), (first, copies) = tensors_in(local.values), first_and_copies(run.same_tokens.flatten())
+            logits = call(hidden.flatten(0, 1)[to_device(first, hidden.device)])
+            return local.results(logits[to_device(copies, hidden.device)].unflatten(0, hidden.shape[:2]))
         if not (isinstance(run, Run) and run.chunked):
             return super().run(local, call, args, kwargs)
         (hidden,) = tensors_in(local.values)
         run.head_input = hidden[:, : local.placement.count] if not local.placement.count else hidden
         # FSDP2 gathers the weight in this call.
         return call(hidden[:, :0])
+
+
+def _has_all_tokens(run: Run, local: LocalCall) -> bool:
+    return local.placement is run.placement(run.last) and local.placement.count > 0

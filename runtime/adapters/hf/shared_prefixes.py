@@ -96,7 +96,9 @@ class SharedPrefixes:
         with self.wrapped.using(inner):
             output, event = found.crossing_documents(inner, partial(found.forward, inner, original, given))
         if event is not None or inner.unserved is not None:
-            raise ValueError(f"{event or inner.unserved} looks across tokens, so sharing would change its result. {_MEND}")
+            raise ValueError(
+                f"{event or inner.unserved} looks across tokens, so sharing would change its result. {_MEND}"
+            )
         unfold = _Unfolding(self, inner, run, device)
         for name in list(output):
             output[name] = map_tensors(unfold, output[name])

@@ -25,7 +25,9 @@ def is_sparse(module: nn.Module) -> bool:
 def can_split_sparse(module: Any) -> bool:
     """No keys or weights are ever made, so nothing can act on them. The indexer is called past its hooks."""
     hooked = module.indexer is not None and any(forward_hooks(module.indexer))
-    return is_unchanged(module, _FILES) and up_projection(module) is not None and not (hooked or module.attention_dropout)
+    return (
+        is_unchanged(module, _FILES) and up_projection(module) is not None and not (hooked or module.attention_dropout)
+    )
 
 
 @not_traced
@@ -62,7 +64,10 @@ def _select(
     split: Split, indexer: Any, *, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **others: Any
 ) -> Tensor:
     def run(row: slice, tokens: slice, prepare_keys: Any) -> Tensor:
-        changes = {"prepare_indexer_keys": prepare_keys, "select_indexer_tokens": lambda scores, *args, **kwargs: scores}
+        changes = {
+            "prepare_indexer_keys": prepare_keys,
+            "select_indexer_tokens": lambda scores, *args, **kwargs: scores,
+        }
         rotary = tuple(x[row if len(x) > 1 else slice(None), tokens] for x in position_embeddings)
         forward = with_globals(stock_forward(indexer), changes)
         scores: Tensor = forward(indexer, hidden_states[row, tokens], q_resid[row, tokens], rotary, None)
@@ -87,4 +92,6 @@ def _attend(
 ) -> tuple[Tensor, None]:
     q, latents, chosen = map(split.real, (q.transpose(1, 2), torch.cat([latent, rope], 3)[:, 0], indices))
     weight, compiled = module.kv_b_proj.weight, split.batch.compiled
-    return split.filled(sparse_attention(compiled, split.sequence, q, latents, weight, chosen, options["scaling"])), None
+    return split.filled(
+        sparse_attention(compiled, split.sequence, q, latents, weight, chosen, options["scaling"])
+    ), None

@@ -15,6 +15,7 @@ from runtime.adapters.hf.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.internals import takes_any_attention
 from runtime.adapters.hf.patches import install_patch
+from runtime.adapters.hf.shared_prefixes import check_sharing
 from runtime.adapters.hf.token_mixing import install_token_mixing
 from runtime.adapters.hf.wrapper import PretrainedModel
 from runtime.base.patching import override_forward
@@ -30,6 +31,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     compiled = _with_config(compiled, model, family)
     stacks = find_stacks(compiled.spec, model, family)
     _check_tensors(compiled, model, family, stacks)
+    check_sharing(compiled, stacks)
     fusion = find_towers(compiled.spec, model, family, stacks[0])
     base, known = model.base_model, all(found.known for found in stacks)
     head = head_of(family, stock_name(model)) if family and known else None

@@ -40,7 +40,9 @@ def differences(strategy, layout, rows):
         dist.all_reduce(gradient)
     results = zip((runtime.gather(plan, out.detach(), 2), *found), wanted, strict=True)
     stated = as_json(compiled)["attention"]["decoder"]
-    assert [sum(forward), sum(backward)] == [stated[key][dist.get_rank()] for key in ("sent_bytes", "backward_sent_bytes")]
+    assert [sum(forward), sum(backward)] == [
+        stated[key][dist.get_rank()] for key in ("sent_bytes", "backward_sent_bytes")
+    ]
     error = max(float((ours - theirs).abs().max()) for ours, theirs in results)
     return {"error": error, "pairs": sum(pairs), "visible": HEADS * int(visible.sum())}
 

@@ -93,7 +93,13 @@ def problem(kind, normal, rows, length):
         return entry, [normal(HEADS, WIDTH)], [tokens(HEADS)], conv_step, (HEADS, WIDTH), split_conv
     if kind in ("delta_rule", "kda"):
         g = -weak(HEADS, KEY) if kind == "kda" else -weak(HEADS)
-        tensors = [tokens(HEADS, KEY), F.normalize(tokens(HEADS, KEY), dim=-1), tokens(HEADS, VALUE), g, 4 * weak(HEADS)]
+        tensors = [
+            tokens(HEADS, KEY),
+            F.normalize(tokens(HEADS, KEY), dim=-1),
+            tokens(HEADS, VALUE),
+            g,
+            4 * weak(HEADS),
+        ]
         split = lambda plan, *tensors: runtime.delta_rule(plan, delta_scan, *tensors)[0]  # noqa: E731
         return STATE, [], tensors, delta_step, (HEADS, KEY, VALUE), split
     if kind == "mamba2":
@@ -199,7 +205,9 @@ def final_states():
     normal = partial(torch.randn, dtype=torch.float64)
     plan = planner.compile({"topology": {"cp": 3}, "sequences": {"text": {"layout": "zigzag", "length": 29}}})
     whole = problem("delta_rule", normal, 2, 29)[2]
-    _, state = runtime.delta_rule(plan, delta_scan, *(runtime.shard(plan, x, 1) for x in whole), output_final_state=True)
+    _, state = runtime.delta_rule(
+        plan, delta_scan, *(runtime.shard(plan, x, 1) for x in whole), output_final_state=True
+    )
     torch.testing.assert_close(state, looped(delta_step, torch.zeros(2, HEADS, KEY, VALUE), *whole)[1])
     return state.shape
 
