@@ -153,7 +153,7 @@ def global_loss(
 
 
 def without_repeats(counted: Tensor, same: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Which counted targets are the first with their input and class, and for each target the flat index of that one."""
+    """Which counted targets are the first with their input and class, and for each the flat index of that one."""
     keys = torch.where(counted, same * (1 << 32) + targets, -1).flatten()
     first, copies = first_and_copies(keys)
     copies = first[copies]

@@ -62,7 +62,7 @@ class SplitStack:
             return call(), None
         run.forward.mixed.pop(sequence, None)
         # Unknown code may also shift token ids, or count positions from the start of the row.
-        monitor.watches_integers = not self.known
+        monitor.watches_integers = not self.known or run.watches_integers
         monitor.on_row_position = None if self.known else lambda event: run.forward.note_mixing(event, False)
         try:
             output = call()

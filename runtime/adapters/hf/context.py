@@ -33,7 +33,7 @@ class Run(SdpaBatch):
     unserved: a keyword of an attention call that only the model's own attention code knows.
     """
 
-    replicated = keeps_cache = False
+    replicated = keeps_cache = watches_integers = False
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """The private names of transformers that seqplan uses. tests/runtime/adapters/hf/test_internals.py tries each."""
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from types import CodeType
@@ -69,6 +70,12 @@ def loss_function_of(model: Any) -> Any:
 def token_loss_shifts(function: Any) -> bool | None:
     """True for the stock loss of causal language models, False for that of masked ones, and None for any other."""
     return {loss_utils.ForCausalLMLoss: True, loss_utils.ForMaskedLMLoss: False}.get(function)
+
+
+def function_behind(name: Any) -> Any:
+    """With `kernels` installed, a function that a hub kernel may replace is a module that closes over it."""
+    is_function = inspect.isfunction(name)
+    return inspect.unwrap(name if is_function else inspect.getclosurevars(type(name).forward).nonlocals["func"])
 
 
 def relative_bucket(attention: Any) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ _CLASSES = ("transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Atte
 
 
 class Latents(NamedTuple):
-    """Stands in for the keys. latent, rope: [batch, 1, tokens, dim]. expand: the module's own way to keys and values."""
+    """Stands in for the keys. latent, rope: [batch, 1, tokens, dim]. expand: makes the keys and values."""
 
     latent: Tensor
     rope: Tensor

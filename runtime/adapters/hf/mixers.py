@@ -1,7 +1,7 @@
 """Split the convolutions and recurrences of transformers' models, on the models' own functions.
 
 Such a module is token-wise but for a few functions of its file. So its own forward runs on the rank's tokens, with
-split forms of those functions in their place. They call the originals, which pick a fused kernel where one is installed.
+split forms of those functions in their place. They call the originals, which pick any installed fused kernel.
 """
 
 import inspect
@@ -20,6 +20,7 @@ from runtime.adapters.common.forward_context import CURRENT, Batch
 from runtime.adapters.common.regions import Args, Kwargs, LocalCall
 from runtime.adapters.common.stock import class_name, has_stock_methods, has_transformers_forward, is_tokenwise
 from runtime.adapters.hf.decode_context import Prefill, Step
+from runtime.adapters.hf.internals import function_behind
 from runtime.adapters.hf.regions import LayerRegion
 from runtime.adapters.sharded.tensor import ShardedTensor
 from runtime.base.patching import Forward, is_wrapped
@@ -139,14 +140,9 @@ def _split_functions(split: Split, names: dict[str, Any]) -> dict[str, Any]:
     ):
         if outer in names:
             changes[outer] = with_globals(
-                _function_of(names[outer]), {inner: partial(replacement, split, names[inner])}
+                function_behind(names[outer]), {inner: partial(replacement, split, names[inner])}
             )
     return changes
-
-
-def _function_of(name: Any) -> Any:
-    """With `kernels` installed, a function that a hub kernel may replace is a module."""
-    return inspect.unwrap(type(name).forward if isinstance(name, nn.Module) else name)
 
 
 def _convolution(

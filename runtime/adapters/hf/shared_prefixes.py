@@ -114,6 +114,8 @@ class _FoldedRun(Run):
         super().__init__(run.forward, shared.folded, run.layer_types, {run.last: inputs}, run.last)
         self.masks[run.last] = torch.ones(1, 1, dtype=torch.bool, device=device).expand(real.shape)
         self.passing, self.is_lenient, self._row = run.passing, run.is_lenient, row
+        # An expert's capacity counts tokens in integers.
+        self.watches_integers = shared.wrapped.state.survey.foreign
 
     def is_packed(self, sequence: str) -> bool:
         """Even one document stands for several here, so code that looks across tokens must be noticed."""

@@ -33,7 +33,7 @@ ROWS = [[2, 1, 23, 3, 8], [30, 7]]
 
 
 def linear_work(model, batch):
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
+    with FlopCounterMode(display=False) as counter:
         model(**batch, use_cache=False)
     counts = counter.get_flop_counts()["Global"]
     return sum(flops for op, flops in counts.items() if str(op) in ("aten.mm", "aten.addmm"))

@@ -1,7 +1,6 @@
 """`share_prefixes` gives the results of the caller's own rows, for less work."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -131,8 +130,7 @@ def what_sharing_would_change():
     ids = token_ids(1, 12).expand(3, -1)
     model = twins("llama", plan=sharing())[0]
     model.model.layers[0].mlp = Capacity(model.model.layers[0].mlp)
-    with warnings.catch_warnings(), pytest.raises(ValueError, match="sharing would change its result"):
-        warnings.simplefilter("ignore")
+    with pytest.raises(ValueError, match="sharing would change its result"):
         model(input_ids=ids, labels=ids)
     with pytest.warns(UserWarning, match="share their dropout"):
         twins("llama", plan=sharing(), attention_dropout=0.1)[0](input_ids=ids, labels=ids)
