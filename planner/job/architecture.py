@@ -169,6 +169,12 @@ def _attentions(spec: Spec, sequence: str, sizes: _Sizes, norm: Norm, *, cross: 
             ranks = (sizes("q_lora_rank", default=0), kv_rank, sizes("qk_rope_head_dim", default=64))
             block = replace(block, latent=ranks)
         yield from [block] * (layer.layers or 1)
+    for name, mixer in spec.mixers.items():
+        if mixer.kind == "sparse_attention" and mixer.sequence == sequence and not cross:
+            count, rope = mixer.heads or 1, mixer.rope_dim or 0
+            dims = (sizes("qk_nope_head_dim", default=128) + rope, sizes("v_head_dim", default=128))
+            ranks = (sizes("q_lora_rank", default=0), mixer.latent_dim or 0, rope)
+            yield from [replace(Attention(norm.width, name, count, count, *dims), latent=ranks)] * (mixer.layers or 1)
 
 
 def _is_hybrid(sizes: _Sizes) -> bool:

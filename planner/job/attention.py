@@ -8,7 +8,9 @@ import numpy as np
 
 from planner.auto.estimate import Estimate
 from planner.binding.bound_plan import BoundPlan
+from planner.binding.mixers import mixer_steps, pieces_of
 from planner.cost.machine import Floats, machine_of, pair_flops
+from planner.cost.mixers import price_mixer
 from planner.cost.prediction import predict
 from planner.cost.timeline import Timeline
 from planner.ir.bands import ALL_ROWS
@@ -52,6 +54,19 @@ class _Bytes(NamedTuple):
 
 def attention_cost(bound: BoundPlan, name: str, rounds: int) -> AttentionCost:
     return bound.derived(_attention_cost, name, rounds)
+
+
+def sparse_cost(bound: BoundPlan, name: str) -> AttentionCost:
+    """Of a mixer of the kind `sparse_attention`. It saves the absorbed queries, its choice and the fetched latents."""
+    mixer, price = bound.spec.mixers[name], price_mixer(bound, machine_of(bound), name)
+    pieces, item = pieces_of(bound, str(mixer.sequence)), ITEM_BYTES[bound.spec.dtype]
+    rows, width = bound.batch_rows() // pieces.rows, (mixer.latent_dim or 0) + (mixer.rope_dim or 0)
+    fetched = rows * float(mixer_steps(bound, name)[-1].transfer.target.table().sizes().max()) * width
+    tokens = rows * float(pieces.tokens.sizes().max())
+    absorbed = tokens * (mixer.heads or 0) * width * item
+    saved = 2 * absorbed + 4 * tokens * (mixer.top_k or 0) + fetched * item
+    peak = saved + 2 * absorbed + fetched * (4 + item)
+    return AttentionCost(price.seconds / 3, price.seconds * 2 / 3, 0, saved, 0, peak, False, price.flops.sum() / 3)
 
 
 def _attention_cost(bound: BoundPlan, name: str, rounds: int) -> AttentionCost:

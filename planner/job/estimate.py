@@ -6,7 +6,7 @@ from functools import cached_property
 from planner.binding.bound_plan import BoundPlan
 from planner.cost.machine import machine_of
 from planner.job.architecture import Architecture, read_architecture
-from planner.job.attention import attention_cost
+from planner.job.attention import attention_cost, sparse_cost
 from planner.job.memory import Moment, host_bytes, peak_moment
 from planner.job.timing import model_flops, step_parts
 from planner.job.workload import Share, Workload
@@ -30,6 +30,8 @@ class Job:
             shares[name] = Share(rows * float(bound.layout(name).sizes().max()), rows * shape.length)
         priced = (name for name in spec.attention if set(bound.sequences_of(name)) <= set(shares))
         costs = {name: attention_cost(bound, name, spec.memory.head_rounds) for name in priced}
+        sparse = (name for name, mixer in spec.mixers.items() if mixer.kind == "sparse_attention")
+        costs |= {name: sparse_cost(bound, name) for name in sparse}
         return cls(Workload(spec, architecture or read_architecture(spec), machine_of(bound).hardware, shares, costs))
 
     @cached_property

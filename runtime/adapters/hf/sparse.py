@@ -63,12 +63,14 @@ class _Keys(Exception):
 def _select(
     split: Split, indexer: Any, *, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **others: Any
 ) -> Tensor:
+    hidden_states, q_resid = hidden_states.detach(), q_resid.detach()
+
     def run(row: slice, tokens: slice, prepare_keys: Any) -> Tensor:
         changes = {
             "prepare_indexer_keys": prepare_keys,
             "select_indexer_tokens": lambda scores, *args, **kwargs: scores,
         }
-        rotary = tuple(x[row if len(x) > 1 else slice(None), tokens] for x in position_embeddings)
+        rotary = tuple(x.detach()[row if len(x) > 1 else slice(None), tokens] for x in position_embeddings)
         forward = with_globals(stock_forward(indexer), changes)
         scores: Tensor = forward(indexer, hidden_states[row, tokens], q_resid[row, tokens], rotary, None)
         return scores

@@ -41,10 +41,7 @@ def linear_work(model, batch):
 
 def packed_step(model, reference, rows):
     ids = token_ids(len(rows), sum(rows[0]))
-    ends = torch.tensor([0, *(size for row in rows for size in row)]).cumsum(0)
-    packing = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends}
-    if "mamba" not in model.config.model_type:
-        packing = {"position_ids": restarting_positions(rows)}
+    packing = {"position_ids": restarting_positions(rows)}
     loss, expected = model(input_ids=ids, labels=ids, **packing).loss, torch.cat(document_losses(reference, ids, rows))
     assert_close(loss, expected.mean())
     loss.backward()
@@ -106,7 +103,7 @@ def with_a_fused_kernel():
     expected = reference(input_ids=ids, labels=ids).loss
     with patch.object(file, "mamba2_split_conv1d_scan_combined", lambda x, *args, **kwargs: x[..., :32] * 0):
         assert_close(model(input_ids=ids, labels=ids).loss, expected)
-        return float(reference(input_ids=ids, labels=ids).loss - expected)
+        return float(reference(input_ids=ids, labels=ids, use_cache=False).loss - expected)
 
 
 def test_a_fused_call_does_not_skip_the_exchange(ranks):
@@ -143,6 +140,18 @@ def generated(family):
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "lfm2"])
 def test_generation_keeps_the_states(ranks, family):
     assert sum(ranks(2).run(generated, family)) == 19 + 4
+
+
+def latents_in_rounds():
+    plan, ids = (
+        plan_of(memory={"head_rounds": 3, "checkpoint": "layers"}, topology={"keep_attention": True}),
+        token_ids(2, 21),
+    )
+    return assert_same_step(*twins("deepseek_v3", plan=plan), {"input_ids": ids, "labels": ids})[0].loss.item()
+
+
+def test_latents_travel_for_each_round_of_heads(ranks):
+    assert len(set(ranks(2).run(latents_in_rounds))) == 1
 
 
 def bytes_of_a_forward(family, length):

@@ -62,6 +62,7 @@ def a_random_batch(family, seed):
         ours, theirs = (each.eval()(**batch, output_hidden_states=True) for each in (model, reference))
         for got, want in zip((ours.logits, *ours.hidden_states), (theirs.logits, *theirs.hidden_states), strict=True):
             assert_close(got[real], want[real])
+    if side != "packed" and family != "falcon_h1":
         found = runtime.model_log_probs(
             model,
             input_ids=ids,

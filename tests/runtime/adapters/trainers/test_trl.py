@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import runtime
@@ -163,6 +164,31 @@ def test_logs_and_weights_match_one_process(ranks, tmp_path, make, topology, cha
     expected, start, rows = script(make, topology, tmp_path / "one", changes)
     assert_same_run([run for run, _, _ in found], expected, start)
     assert max(own_rows for _, _, own_rows in found) <= 1.3 * rows / len(found)
+
+
+def with_and_without_sharing(make, folder):
+    found = []
+    for shares in (False, True):
+        with launched(), computed_pairs() as pairs:
+            trainer = trainer_of(make, folder, 1, {"gradient_accumulation_steps": 1})
+            start = weights_of(trainer.model)
+            runtime.apply(plan_of({"sequences": {"text": {"share_prefixes": shares}}}, cp=2), trainer)
+            trainer.train()
+            found.append((logs_of(trainer), weights_of(trainer.model), sum(pairs)))
+    return found, start
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("make", [dpo, grpo])
+def test_shared_prefixes_change_only_the_work(ranks, tmp_path, make):
+    results = ranks(2).run(with_and_without_sharing, make, tmp_path)
+    for ((logs, weights, _), (shared_logs, shared_weights, _)), start in results:
+        assert dict(shared_logs) == pytest.approx(dict(logs), rel=1e-3, abs=1e-4)
+        torch.testing.assert_close(shared_weights, weights, rtol=1e-3, atol=1e-4)
+        with pytest.raises(AssertionError):
+            torch.testing.assert_close(start, weights, rtol=1e-3, atol=1e-4)
+    plain, shared = (sum(found[index][2] for found, _ in results) for index in range(2))
+    assert shared < plain
 
 
 def sizes_of_grpo(folder):
