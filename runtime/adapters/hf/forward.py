@@ -54,7 +54,6 @@ _OPTIONS = [
     "output_router_logits",
     "is_causal",
 ]
-_DOCUMENTS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 _COUNT = "num_items_in_batch"
 VARIANT_KEYWORD = "seqplan_variant"
 """Takes the `forward` of a `CPForward` that serves one call in place of the module's own, with another head or run.
@@ -112,7 +111,6 @@ class CPForward:
         training = model.training and torch.is_grad_enabled()
         with_replicas = training or any(name in arguments for name in labels)
         if outer is not None:
-            arguments = (outer.extras if not outer.inputs else {}) | arguments
             arguments = map_tensors(lambda x: x if x.is_floating_point() else to_whole(x), arguments)
         with agreement(parallel_dims, with_replicas=with_replicas and outer is None) as agreed:
             self._check(arguments, is_outermost=outer is None)
@@ -172,9 +170,6 @@ class CPForward:
             run.document_starts = documents
             # A subclass's own head may call any kernel.
             run.wants_whole = not wrapped.is_transformers_class
-            if wrapped.compiled.spec.mixers and not wrapped.compiled.spec.attention:
-                # Mamba's head does not pass these on, since its stack knows no documents.
-                run.extras = {name: x for name, x in arguments.items() if name in _DOCUMENTS}
             loss = OwnLoss(run, model)
             with wrapped.using(run), loss.in_force():
                 output = original(*args, **kwargs)
