@@ -56,8 +56,7 @@ CASES = {
     ),
 }
 LENGTHS = {"vit": {"vision": 197}, "t5": {"encoder": 512, "text": 512}, "whisper": {"audio": 1500, "text": 512}}
-GATHERED = dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5", "qwen3_5_moe"), "model.layers.*.linear_attn")
-GATHERED |= {"lfm2": "model.layers.*.conv"}
+MIXERS = dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5", "qwen3_5_moe"), "delta_rule") | {"lfm2": "convolution"}
 
 
 @pytest.mark.parametrize("family", CASES)
@@ -76,14 +75,15 @@ def test_a_raw_config_is_planned_and_explained(run, tmp_path, family):
     status, out, _ = run("explain", "a.yaml")
     assert status == 0
     assert all(name in out for name in expected)
-    assert (f"Gathered around {GATHERED.get(family, '')}" in out) == (family in GATHERED)
+    assert (f"Mixer {MIXERS.get(family, '')}" in out) == (family in MIXERS)
 
 
-def test_a_typed_gather_adds_to_the_models_and_survives_a_saved_plan(tmp_path):
+def test_a_typed_gather_and_the_models_mixers_survive_a_saved_plan(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "lfm2", **CASES["lfm2"][0]}))
     sequences = {"text": {"length": 64, "gather": "model.layers.0.mine"}}
     planner.compile({"model": str(tmp_path), "topology": {"cp": 2}, "sequences": sequences}).save(
         tmp_path / "plan.json"
     )
     loaded = compiled_of(planner.compile(tmp_path / "plan.json"))
-    assert loaded.spec.sequences["text"].gather == ("model.layers.*.conv", "model.layers.0.mine")
+    assert loaded.spec.sequences["text"].gather == ("model.layers.0.mine",)
+    assert (loaded.spec.mixers["convolution"].layers, loaded.spec.mixers["convolution"].conv_channels) == (13, 2048)

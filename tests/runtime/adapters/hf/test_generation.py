@@ -214,7 +214,8 @@ def refusals():
             reference(ids[:, :1], cache=model(ids).cache)
     assert_same_text(model, reference, new=2, input_ids=ids)
     for family, message in [("t5", "encoder-decoder"), ("lfm2", r"conv .* is recurrent")]:
-        model, reference = twins(family)
+        gathered = plan_of(sequences={"text": {"gather": "model.layers.*.conv"}}) if family == "lfm2" else None
+        model, reference = twins(family, plan=gathered)
         with pytest.raises(ValueError, match=message):
             model.eval().generate(ids, **options)
         given = {"input_ids": ids, "use_cache": True} | ({"decoder_input_ids": ids} if family == "t5" else {})
