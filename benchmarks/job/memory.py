@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 torchrun --standalone --nproc-per-node 4 -m benchmarks.job.memory [NAME ... | --keys]
 
-Measured: the weights and the optimizer's state, plus the most that torch's allocator holds of what the second step
+Measured: the weights and the optimizer's state, plus the most that torch's allocator holds of what a later step
 allocates, on the fullest rank. Offloaded checkpoints lie outside that allocator.
 """
 
@@ -136,7 +136,8 @@ def measured_bytes(case: Case) -> int:
 
     step()
     state = [value for each in optimizer.state.values() for value in each.values()]
-    peak = torch.tensor(_bytes([*model.parameters(), *state]) + peak_bytes(step))
+    collectives = case.topology.get("tp") or {"sharded", "ulysses"} & set(case.topology.values())
+    peak = torch.tensor(_bytes([*model.parameters(), *state]) + peak_bytes(step, repeats=4 if collectives else 1))
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     return int(peak)
 

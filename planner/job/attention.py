@@ -23,6 +23,8 @@ MOST_WALKED_RANKS = 128
 """Walking a ring takes time with the square of its ranks. Beyond this cp, `auto`'s quick estimate serves."""
 # That estimate leaves out some buffers, which are up to 13% of a walked peak.
 _UNCOUNTED_BUFFERS = 1.15
+# torch's CPU kernel keeps a block of 256 x 512 scores and their gradients, in float32.
+_CPU_WORK_SPACE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ def _attention_cost(bound: BoundPlan, name: str, rounds: int) -> AttentionCost:
         joining = saved + (q + kv + out) * exchanged + out
         collected = (q + kv) * (1 - 1 / groups.total()) * (not exchanged)
         peak = np.maximum(joining, saved + out + collected + peak - sum(inner[largest]))
+    peak = peak + _CPU_WORK_SPACE * (not machine_of(bound).host_runs_ahead)
     mask = bound.mask_bands(name)
     pairs = float((mask.pairs() * np.where(mask.row == ALL_ROWS, float(bound.batch_rows(name)), 1.0)).sum())
     flops = pairs * sizes.heads * bound.spec.topology.tp * pair_flops(sizes, backward=False)

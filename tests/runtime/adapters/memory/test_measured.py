@@ -5,7 +5,7 @@ import pytest
 from benchmarks.job import memory
 from tests.support.stack import swept
 
-QUICK = ("all keys, ulysses", "heavy weights, sharded")
+QUICK = ("offload, qwen3", "tiles")
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else swept(name) for name in memory.CASES])
