@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Each worker starts pools of ranks of its own, so more than two seldom pay.
+WORKERS ?= -n 2 --dist loadfile
 CONDA ?= micromamba
 MINDSPEED ?= .venv-mindspeed
 
-.PHONY: install demo test test-sweep test-mindspeed test-slow lint bench
+.PHONY: install demo test test-sweep test-mindspeed test-slow lint docs bench
 
 install: $(INSTALLED)
 
@@ -23,10 +25,10 @@ demo: install
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py
 
 test: install
-	$(BIN)/python -m pytest -q -m 'not slow and not sweep'
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'not slow and not sweep'
 
 test-sweep: install
-	$(BIN)/python -m pytest -q -m sweep
+	$(BIN)/python -m pytest -q $(WORKERS) -m sweep
 
 test-slow: install
 	$(BIN)/python -m pytest -q -m slow
@@ -52,6 +54,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: install
+	$(BIN)/python docs/write_api.py
 
 bench: install
 	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'

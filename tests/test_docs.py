@@ -1,8 +1,10 @@
 """The manual's code runs, its specs compile, its output is today's, and its links lead somewhere."""
 
 import contextlib
+import inspect
 import os
 import re
+import runpy
 import shlex
 import textwrap
 from typing import NamedTuple
@@ -262,3 +264,14 @@ def test_every_key_of_a_spec_and_of_a_hardware_file_is_in_the_manual():
     spec, hardware = (set(re.findall(r"\w+", PAGES[page].read_text())) for page in ("spec", "cost-model"))
     assert keys_of(Spec) - keys_of(Hardware) <= spec
     assert keys_of(Hardware) <= hardware
+
+
+def test_the_api_reference_is_that_of_todays_docstrings():
+    assert PAGES["api"].read_text() == runpy.run_path(str(ROOT / "docs" / "write_api.py"))["reference"]()
+
+
+@pytest.mark.parametrize("package", [planner, runtime], ids=["planner", "runtime"])
+def test_each_public_function_says_what_it_takes_gives_and_raises(package):
+    for function in filter(inspect.isfunction, (getattr(package, name) for name in package.__all__)):
+        text = inspect.getdoc(function)
+        assert all(word in text for word in ("Args:", "Returns:", "Raises:", "Example:", "ollective")), function

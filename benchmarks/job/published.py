@@ -34,7 +34,7 @@ _QWEN_30B = _config(
 )
 
 
-class Run(NamedTuple):
+class PublishedRun(NamedTuple):
     spec: dict[str, Any]
     seconds: float
     memory: float | None
@@ -72,22 +72,22 @@ _TORCHTITAN = {
 }
 
 RUNS = {
-    "TRL, Qwen3-8B, 1M, 8 H100": Run(_trl(_QWEN_8B, "1M"), 380, 56.2 * GB),
-    "TRL, Qwen3-0.6B, 1M": Run(_trl(_QWEN_06B, "1M"), 137, 27.9 * GB),
-    "TRL, Qwen3-30B-A3B, 1M": Run(_trl(_QWEN_30B, "1M"), 483, 46.0 * GB),
-    "TRL, Qwen3-32B, 1M": Run(_trl(_QWEN_32B, "1M"), 1295, 60.8 * GB),
-    "TRL, Qwen3-0.6B, 4M": Run(_trl(_QWEN_06B, "4M"), 2135, 73.7 * GB),
-    "TRL, Qwen3-8B, 2M, 16 H100": Run(_trl(_QWEN_8B, "2M", 16), 696, None),
-    "TRL, Qwen3-8B, 4M, 32 H100": Run(_trl(_QWEN_8B, "4M", 32), 1346, None),
-    "SimuMax, 32k, cp 8": Run(_simumax("32k", 1), 1.768, 104.5 * GIB),
-    "SimuMax, 128k, cp 8": Run(_simumax("128k", 1), 11.302, 148.0 * GIB),
-    "SimuMax, 32k, tp 2 x cp 4": Run(_simumax("32k", 2), 1.758, 68.4 * GIB),
-    "SimuMax, 128k, tp 2 x cp 4": Run(_simumax("128k", 2), 11.316, 112.7 * GIB),
-    "torchtitan, Llama 3.1 8B, 8k, dp 8": Run(_TORCHTITAN, 2 * 8192 / 5762, 82.4 * GIB),
+    "TRL, Qwen3-8B, 1M, 8 H100": PublishedRun(_trl(_QWEN_8B, "1M"), 380, 56.2 * GB),
+    "TRL, Qwen3-0.6B, 1M": PublishedRun(_trl(_QWEN_06B, "1M"), 137, 27.9 * GB),
+    "TRL, Qwen3-30B-A3B, 1M": PublishedRun(_trl(_QWEN_30B, "1M"), 483, 46.0 * GB),
+    "TRL, Qwen3-32B, 1M": PublishedRun(_trl(_QWEN_32B, "1M"), 1295, 60.8 * GB),
+    "TRL, Qwen3-0.6B, 4M": PublishedRun(_trl(_QWEN_06B, "4M"), 2135, 73.7 * GB),
+    "TRL, Qwen3-8B, 2M, 16 H100": PublishedRun(_trl(_QWEN_8B, "2M", 16), 696, None),
+    "TRL, Qwen3-8B, 4M, 32 H100": PublishedRun(_trl(_QWEN_8B, "4M", 32), 1346, None),
+    "SimuMax, 32k, cp 8": PublishedRun(_simumax("32k", 1), 1.768, 104.5 * GIB),
+    "SimuMax, 128k, cp 8": PublishedRun(_simumax("128k", 1), 11.302, 148.0 * GIB),
+    "SimuMax, 32k, tp 2 x cp 4": PublishedRun(_simumax("32k", 2), 1.758, 68.4 * GIB),
+    "SimuMax, 128k, tp 2 x cp 4": PublishedRun(_simumax("128k", 2), 11.316, 112.7 * GIB),
+    "torchtitan, Llama 3.1 8B, 8k, dp 8": PublishedRun(_TORCHTITAN, 2 * 8192 / 5762, 82.4 * GIB),
 }
 
 
-def predicted(run: Run) -> Job:
+def predicted(run: PublishedRun) -> Job:
     return Job.of(compiled_of(planner.compile(run.spec)))
 
 

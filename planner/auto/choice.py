@@ -11,7 +11,7 @@ TIE = 1.01
 class Alternative(NamedTuple):
     """seconds, sent: forward and backward, over all layers of the sequence. memory: the peak of any one layer.
 
-    simulated: the figures come from walking its steps, and not from a quick estimate.
+    simulated: the figures come from simulating its steps, and not from a quick estimate.
     rejected_because: why it comes after those that have none, however fast it is.
     """
 

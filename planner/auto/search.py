@@ -1,4 +1,4 @@
-"""Estimate every option for one sequence, walk the promising ones, and take the best."""
+"""Estimate every option for one sequence, simulate the promising ones, and take the best."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
@@ -19,7 +19,7 @@ from planner.spec.schema import Spec
 from planner.spec.yaml_reader import Origin
 
 _UNEVEN = 1.05
-# An option is walked if its estimate comes this near to the best so far.
+# An option is simulated if its estimate comes this near to the best so far.
 _NEAR = 1.1
 # Without a limit, speed may be bought with at most this many times the memory of the leanest option.
 _GREEDY = 3

@@ -64,7 +64,7 @@ class BoundPlan:
     def attention_name(self, name: str | None) -> str:
         if not self.spec.attention:
             raise self.missing(("attention",), "Add `model:`, or `attention: {decoder: {heads: 8, head_dim: 64}}`.")
-        return _pick("kind of attention", "name", name, self.spec.attention)
+        return _pick("layer type", "name", name, self.spec.attention)
 
     def missing(self, path: tuple[str, ...], mend: str) -> SpecError:
         return SpecError(self.origin.locate(Problem(path, f"is missing. {mend}")))

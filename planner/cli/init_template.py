@@ -26,7 +26,7 @@ def starter_spec(model: str, config: Config, *, cp: int, length: int | None) -> 
     ]
     for name, sequence in found.sequences.items():
         lines += [f"  {name}:", f"    length: {_flow(sequence.length or length)}", "    layout: auto"]
-    lines += ["", "attention:  # read from the model; add `strategy` to a kind of layer to override the topology's"]
+    lines += ["", "attention:  # read from the model; add `strategy` to a layer type to override the topology's"]
     for name, layer in found.attention.items():
         entries = layer.model_dump(mode="json", exclude_none=True, exclude={"modules"})
         lines += [f"  {name}:", *(f"    {key}: {value}" for key, value in entries.items())]

@@ -1,1 +1,1 @@
-"""The cost model: it walks the steps of a plan, and predicts their time and memory on some hardware."""
+"""The cost model: it simulates the steps of a plan, and predicts their time and memory on some hardware."""

@@ -50,7 +50,7 @@ def why(compiled: Compiled, sequence: str) -> list[str]:
     elif rival.seconds > best.seconds * TIE:
         reasons = [f"The next best, {name(rival)}, takes {rival.seconds / best.seconds - 1:.0%} longer."]
     elif best.simulated and not rival.simulated:
-        reasons = [f"It is the best that was walked: {name(rival)} has only a quick estimate, and those run low."]
+        reasons = [f"It is the best that was simulated: {name(rival)} has only a quick estimate, and those run low."]
     else:
         edge = "sends less" if best.sent < 0.99 * rival.sent else "comes first in the order that breaks ties"
         edge = "needs less memory" if best.memory < 0.99 * rival.memory else edge

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from planner.job.blocks import Norm, Weights, peak_of
-from planner.job.workload import Run, Workload
+from planner.job.workload import LayerGroup, Workload
 
 # The runtime's chunk of the loss, on a CPU and on an accelerator, and its bucket of gradients.
 _LOSS_TOKENS = (256, 2048)
@@ -85,7 +85,7 @@ class _Step:
         head_dim = max((layer.head_dim or 0 for layer in work.spec.attention.values()), default=0)
         return work.setting(stack).size(2 * head_dim) + 2 * 8 * work.shares[stack.sequence].total
 
-    def _saved(self, run: Run) -> float:
+    def _saved(self, run: LayerGroup) -> float:
         """What one layer leaves on the device between forward and backward."""
         spec = self.work.spec
         if not self.work.recomputes:
@@ -110,7 +110,7 @@ class _Step:
         head = work.gathered_bytes(self._trained(work.head))
         yield self._moment("the last norm", 0, activations=saved + peak_of(norm), loss=head, buffers=root)
 
-    def _layer(self, run: Run, below: float, gradients: float, whole: float, *, first: bool) -> Iterator[Moment]:
+    def _layer(self, run: LayerGroup, below: float, gradients: float, whole: float, *, first: bool) -> Iterator[Moment]:
         """below: what the earlier layers have saved. whole: the root's gradients that are not reduced yet."""
         work, stages = self.work, [stage for block in run.layer for stage in block.held(run.at)]
         # The gradient of the residual stream is held throughout.

@@ -4,7 +4,7 @@ from collections import Counter
 from math import log2
 
 from planner.job.blocks import Block, Setting, Weights, forward_flops
-from planner.job.workload import Run, Workload
+from planner.job.workload import LayerGroup, Workload
 
 # An unfused op reads and writes about this many bytes in forward for each that its block saves, and twice that back.
 _MOVED_PER_SAVED = 3
@@ -51,7 +51,7 @@ def model_flops(work: Workload) -> float:
     return total + 3 * sum(run.count * cost.flops for run in work.runs for cost in run.attention())
 
 
-def _layer(work: Workload, rates: "_Rates", run: Run) -> tuple[dict[str, float], tuple[float, float]]:
+def _layer(work: Workload, rates: "_Rates", run: LayerGroup) -> tuple[dict[str, float], tuple[float, float]]:
     """The parts of one layer, and how long its forward and its backward compute."""
     at, costs, spec = run.at, list(run.attention()), work.spec
     products = [rates.matmul(forward_flops(block, at)) for block in run.layer]

@@ -19,7 +19,7 @@ class Share(NamedTuple):
     total: float
 
 
-class Run(NamedTuple):
+class LayerGroup(NamedTuple):
     """Equal layers. weights: of one. is_unit: FSDP2 gathers each alone, where a tower's stay in the root."""
 
     count: int  # type: ignore[assignment]
@@ -90,12 +90,12 @@ class Workload:
         return Setting(share.tokens, gathered, self.item, tp, self.lora, self.spec.memory.mlp_tiles, self.attention)
 
     @cached_property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LayerGroup]:
         found = []
         for stack in self.architecture.stacks:
             at, is_unit = self.setting(stack), stack is self.architecture.decoder
             for count, layer in stack.runs:
-                found.append(Run(count, layer, at, weights_of(layer, tp=at.tp, lora=self.lora), is_unit))
+                found.append(LayerGroup(count, layer, at, weights_of(layer, tp=at.tp, lora=self.lora), is_unit))
         return found
 
     @cached_property

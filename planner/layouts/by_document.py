@@ -1,4 +1,4 @@
-"""Deal whole documents by their work, and lay out only some of them."""
+"""Assign whole documents by their work, and lay out only some of them."""
 
 import heapq
 from collections.abc import Callable, Sequence

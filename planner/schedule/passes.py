@@ -1,4 +1,4 @@
-"""The forward and backward steps of one kind of layer, derived from what its strategy emits."""
+"""The forward and backward steps of one layer type, derived from what its strategy emits."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -32,14 +32,25 @@ def apply(plan: Plan) -> Callable[[Target], Target]: ...
 @overload
 def apply(plan: Plan, model: Target) -> Target: ...
 def apply(plan: Plan, model: Any = None) -> Any:
-    """Make `model` context-parallel in place, and return it. Without a model, return the function that does.
+    """Make a model, or the models of a trainer, context-parallel in place.
 
-    The model then takes the whole batch on every rank of a CP group, and gives the loss, outputs and
-    gradients of one device. All ranks get the first rank's weights, cut as `topology.tp` and `topology.weights` ask.
-    A model that cannot be split correctly is refused with a `ValueError`, and left as it was.
+    The model then takes the whole batch on every rank of a CP group, and gives the loss, outputs and gradients of one
+    device. All ranks get the first rank's weights, cut as `topology.tp` and `topology.weights` ask. Collective over all
+    ranks.
 
-    `model` may also be a `Trainer` of transformers, TRL, sentence-transformers or Lightning, an `Accelerator` or a
-    `Fabric`. It then wraps the models that it is given, and counts a replica's ranks as one process.
+    Args:
+        plan: From `planner.compile`. It need not be bound: each batch binds it.
+        model: An `nn.Module`. Or a `Trainer` of transformers, TRL, sentence-transformers or Lightning, an `Accelerator`
+            or a `Fabric`, which then wraps the models that it is given, and counts a replica's ranks as one process.
+
+    Returns:
+        `model` itself. Without one, the function that applies the plan.
+
+    Raises:
+        ValueError: The model cannot be split correctly. It is left as it was.
+
+    Example:
+        >>> model = runtime.apply(planner.compile({"topology": {"cp": 2}}), model)
     """
     compiled = compiled_of(plan)
     if model is None:

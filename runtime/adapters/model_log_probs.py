@@ -19,10 +19,26 @@ def model_log_probs(
 def model_log_probs(
     model: nn.Module, /, *, temperature: float = 1.0, entropy: bool = False, **batch: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`log_probs` from a wrapped transformers language model, for the batch that its forward takes with `labels`.
+    """Give the log-probability of each label under a wrapped transformers language model.
 
-    The result has the shape of `labels`, and each label's log-probability stands where the label does. It is 0 for a
-    label that the loss would not count: an ignored one, and under a causal head the first of a document.
+    The logits are made a chunk of tokens at a time. Collective over all replicas, as the model's forward is.
+
+    Args:
+        model: From `runtime.apply`.
+        temperature: The logits are divided by it.
+        entropy: Also return the entropy of each prediction.
+        **batch: What the model's forward takes, with `labels` of [batch, tokens].
+
+    Returns:
+        A differentiable tensor shaped like `labels`, whole on every rank, or a pair of those with `entropy`. A value
+        stands where its label does. It is 0 for a label that the loss would not count: an ignored one, and under a
+        causal head the first of a document.
+
+    Raises:
+        ValueError: The model is not wrapped or has no stock language head, or the batch has no labels.
+
+    Example:
+        >>> found = runtime.model_log_probs(model, input_ids=ids, labels=ids)
     """
     temperature = read_temperature(temperature)
     if not isinstance(model, nn.Module):

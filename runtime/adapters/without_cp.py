@@ -10,10 +10,23 @@ from runtime.base.patching import OWN_ATTENTION, overrides_in, overrides_off
 
 @contextmanager
 def without_cp(model: nn.Module) -> Iterator[None]:
-    """Inside, each rank runs all of this model on its own batch, as it would have before `apply`.
+    """Turn the split off for a block, in which each rank runs all of this model on its own batch.
 
-    Other models stay as they are. The ranks are then plain data-parallel replicas: a backward still averages
-    the gradients over dp x cp, unless it is inside `model.no_sync()`.
+    Other models stay as they are. Entering is not collective. The ranks are then plain data-parallel replicas: a
+    backward still averages the gradients over dp x cp, unless it is inside `model.no_sync()`.
+
+    Args:
+        model: From `runtime.apply`.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: The model is not wrapped.
+
+    Example:
+        >>> with runtime.without_cp(model):
+        ...     answers = model.generate(own_prompts)
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is {type(model).__name__}. Pass the model that runtime.apply returned.")

@@ -264,6 +264,16 @@ def traced(name: str) -> AbstractContextManager[object]:
     return torch.profiler.record_function(name) if torch._C._autograd._profiler_enabled() else nullcontext()
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch, where the device has such a kernel."""
+    torch._foreach_copy_(targets, sources)
+
+
+def mark_static(x: torch.Tensor) -> None:
+    """Keep the compiler from treating the tensor's sizes as dynamic."""
+    torch._dynamo.mark_static(x)
+
+
 def op_has_argument(op: Any, name: str) -> bool:
     """Whether the schema of an op in `torch.ops` has an argument of this name."""
     return any(argument.name == name for argument in op.default._schema.arguments)

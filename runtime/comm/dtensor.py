@@ -63,9 +63,23 @@ def whole_weight(weight: Tensor) -> Tensor:
 
 @torch.no_grad()
 def clip_grad_norm_(parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, which raises where only some parameters are tensor-parallel.
+    """Clip gradients as `torch.nn.utils.clip_grad_norm_` does, also where only some parameters are tensor-parallel.
 
-    Every rank calls this, and gets the norm of the whole gradient as a plain tensor.
+    Collective over the ranks that share the parameters.
+
+    Args:
+        parameters: Plain tensors, DTensors or both.
+        max_norm: The norm that the gradients may have together.
+        norm_type: The p of that norm.
+
+    Returns:
+        The norm of the whole gradient before clipping, as a plain tensor.
+
+    Raises:
+        Nothing of its own.
+
+    Example:
+        >>> runtime.clip_grad_norm_(model.parameters(), 1.0)
     """
     if not norm_type > 0:
         raise ValueError(f"norm_type is {norm_type}. Use a number above 0, or inf.")

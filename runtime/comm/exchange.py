@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.base.online_softmax import Partial
+from runtime.base.torch_internals import copy_each
 from runtime.comm.transport import Message, Wait
 from runtime.comm.wire import (
     Format,
@@ -123,7 +124,7 @@ class Exchange:
                     index = segment.index(source.device)
                     torch.index_select(source[:, :, segment.heads], 1, index, out=place.of(buffer))
         if planes:
-            torch._foreach_copy_(planes, parts)
+            copy_each(planes, parts)
         return buffer
 
     def _combine(self, segment: Segment, targets: Sequence[Tensor], parts: Sequence[Tensor]) -> None:

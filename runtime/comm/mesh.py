@@ -247,7 +247,20 @@ def _grid_of(mesh: DeviceMesh) -> torch.Tensor:
 
 
 def mesh(plan: Plan) -> DeviceMesh:
-    """The plan's ranks as a `DeviceMesh` with the axes `dp`, `cp` and `tp`, or the mesh that it was given."""
+    """Give the plan's ranks as a `DeviceMesh`. The first call is collective over all ranks.
+
+    Args:
+        plan: Any plan.
+
+    Returns:
+        A mesh with the axes `dp`, `cp` and `tp`, or the one that `with_mesh` gave the plan.
+
+    Raises:
+        ValueError: The topology does not fit the world size.
+
+    Example:
+        >>> replica = runtime.mesh(plan)["dp"].get_local_rank()
+    """
     return started(compiled_of(plan)).mesh
 
 

@@ -14,10 +14,22 @@ _WHOLE = ("attention_mask", "cu_seq", "max_seqlen")
 
 
 def shard_batch(plan: Plan, batch: Mapping[str, Any], *, sequence: str | None = None) -> dict[str, Any]:
-    """A new dict with this rank's tokens of each tensor, cut along dim 1 unless the spec's `tensors` says otherwise.
+    """Take this rank's tokens of each tensor of a batch. Not collective.
 
-    Labels are not shifted. `attention_mask`, `cu_seqlens`, tensors without a dim 1 and other values pass through.
-    sequence: that of the tensors which `tensors` does not list, where the spec has several.
+    Args:
+        plan: A plan that is bound to the batch.
+        batch: Tensors are cut along dim 1, unless the spec's `tensors` says otherwise. Labels are not shifted.
+            `attention_mask`, `cu_seqlens`, tensors without a dim 1 and other values pass through.
+        sequence: That of the tensors which `tensors` does not list, where the spec has several.
+
+    Returns:
+        A new dict.
+
+    Raises:
+        ValueError: A tensor's length is not that of its sequence.
+
+    Example:
+        >>> local = runtime.shard_batch(plan, {"input_ids": ids, "labels": targets})
     """
     compiled = compiled_of(plan)
     if not isinstance(batch, Mapping):

@@ -50,13 +50,43 @@ def _in_force(plan: Plan, sequence: str | None) -> Compiled:
 
 
 def positions(plan: Plan, *, sequence: str | None = None) -> Tensor:
-    """The global index of each of this rank's tokens, ascending, as int64 on the CPU."""
+    """Give the global index of each of this rank's tokens. Not collective.
+
+    Args:
+        plan: A plan that is bound to the batch.
+        sequence: The sequence, where the spec has several.
+
+    Returns:
+        [local tokens], ascending, as int64 on the CPU.
+
+    Raises:
+        SpecError: The plan has no length for the sequence.
+
+    Example:
+        >>> cos, sin = rotary(runtime.positions(plan))
+    """
     compiled = _in_force(plan, sequence)
     return local_positions(compiled, compiled.sequence_name(sequence), torch.device("cpu")).clone()
 
 
 def shard(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Tensor:
-    """This rank's tokens of a tensor that holds the whole sequence along `dim`."""
+    """Take this rank's tokens of a tensor that holds the whole sequence. Differentiable, and not collective.
+
+    Args:
+        plan: A plan that is bound to the batch.
+        x: Any tensor with all tokens along `dim`.
+        dim: The dim of the tokens.
+        sequence: The sequence, where the spec has several.
+
+    Returns:
+        A copy with the local tokens along `dim`, in the order of `positions`.
+
+    Raises:
+        ValueError: `x` has another length than the plan's.
+
+    Example:
+        >>> local = runtime.shard(plan, hidden, 1)
+    """
     compiled = _in_force(plan, sequence)
     sequence = compiled.sequence_name(sequence)
     dim, length = _dim(x, dim), compiled.shape(sequence).length
@@ -70,7 +100,25 @@ def shard(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Te
 
 
 def gather(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> Tensor:
-    """The whole sequence along `dim`, in its own order, from each rank's tokens."""
+    """Join each rank's tokens into the whole sequence, in its own order.
+
+    Collective over the CP group, forward and backward.
+
+    Args:
+        plan: A plan that is bound to the batch.
+        x: Any tensor with this rank's tokens along `dim`.
+        dim: The dim of the tokens.
+        sequence: The sequence, where the spec has several.
+
+    Returns:
+        The tensor with all tokens along `dim`, on every rank.
+
+    Raises:
+        ValueError: `x` does not have this rank's number of tokens.
+
+    Example:
+        >>> whole = runtime.gather(plan, local, 1)
+    """
     compiled = _in_force(plan, sequence)
     sequence, dim, group = compiled.sequence_name(sequence), _dim(x, dim), parallel_dims_of(compiled).cp
     check_local_tokens(compiled, sequence, "x", x.shape[dim])
@@ -86,10 +134,26 @@ def gather(plan: Plan, x: Tensor, dim: int, *, sequence: str | None = None) -> T
 def to_head_shards(
     plan: Plan, x: Tensor, dim: int, head_dim: int, *, query_heads: int | None = None, sequence: str | None = None
 ) -> Tensor:
-    """All-to-all from this rank's tokens with all heads to the whole sequence, in order, with its own heads.
+    """Trade this rank's tokens with all heads for the whole sequence with its own heads, as Ulysses does.
 
-    dim, head_dim: the dims of `x` that count tokens and heads. Heads are dealt as by `torch.tensor_split`.
-    query_heads: for grouped keys or values. The rank then gets the KV heads that its query heads read.
+    Collective over the CP group, forward and backward.
+
+    Args:
+        plan: A plan that is bound to the batch.
+        x: Any tensor with this rank's tokens along `dim` and all heads along `head_dim`.
+        dim: The dim of the tokens.
+        head_dim: The dim of the heads. They are divided as by `torch.tensor_split`.
+        query_heads: For grouped keys or values. The rank then gets the KV heads that its query heads read.
+        sequence: The sequence, where the spec has several.
+
+    Returns:
+        The tensor with all tokens, in order, and the rank's heads.
+
+    Raises:
+        ValueError: `x` does not have this rank's tokens, or its heads do not divide `query_heads`.
+
+    Example:
+        >>> k = runtime.to_head_shards(plan, k, 2, 1, query_heads=32)
     """
     compiled = compiled_of(plan)
     sequence = compiled.sequence_name(sequence)
@@ -107,7 +171,27 @@ def to_head_shards(
 def to_token_shards(
     plan: Plan, x: Tensor, dim: int, head_dim: int, *, heads: int, sequence: str | None = None
 ) -> Tensor:
-    """The inverse of `to_head_shards`. heads: how many there are on all ranks together."""
+    """Undo `to_head_shards`.
+
+    Collective over the CP group, forward and backward.
+
+    Args:
+        plan: A plan that is bound to the batch.
+        x: Any tensor with all tokens along `dim` and this rank's heads along `head_dim`.
+        dim: The dim of the tokens.
+        head_dim: The dim of the heads.
+        heads: How many there are on all ranks together.
+        sequence: The sequence, where the spec has several.
+
+    Returns:
+        The tensor with this rank's tokens and all heads.
+
+    Raises:
+        ValueError: `x` is not shaped like a result of `to_head_shards`.
+
+    Example:
+        >>> out = runtime.to_token_shards(plan, out, 2, 1, heads=32)
+    """
     compiled = compiled_of(plan)
     sequence, rank = compiled.sequence_name(sequence), parallel_dims_of(compiled).cp.index
     routes, key = compiled.binding_state.get(_ShardingCache).to_tokens, (sequence, heads, rank)

@@ -27,8 +27,8 @@ def packed_batches(
 ) -> "PackedBatches":
     """Pack a dataset's documents into rows, so that the replicas of each step are predicted to take equally long.
 
-    Each document comes once in an epoch. The ranks of a replica get the same rows. Every rank must make the call, with
-    the same arguments, since it may start the process groups.
+    Each document comes once in an epoch. The ranks of a replica get the same rows. Give all ranks the same arguments.
+    Collective only if it is the call that starts the process groups.
 
     Args:
         plan: It gives the replicas, and the layers whose work is evened out. Without any, causal attention is assumed.

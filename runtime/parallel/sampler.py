@@ -1,4 +1,4 @@
-"""Deal a dataset to the replicas."""
+"""Shard a dataset over the replicas."""
 
 from typing import Any
 
@@ -12,7 +12,24 @@ from runtime.comm.mesh import parallel_dims_of
 def sampler(
     plan: Plan, dataset: Dataset[Any], *, shuffle: bool = True, seed: int = 0, drop_last: bool = False
 ) -> DistributedSampler[int]:
-    """A `DistributedSampler` that gives the ranks of a replica the same samples, and each replica its own."""
+    """Give the ranks of a replica the same samples, and each replica its own.
+
+    Collective only if it is the call that starts the process groups.
+
+    Args:
+        plan: It says which ranks form a replica.
+        dataset: Any dataset with a length.
+        shuffle: As for a `DistributedSampler`, like `seed` and `drop_last`.
+
+    Returns:
+        A `DistributedSampler`. Call its `set_epoch` before each epoch.
+
+    Raises:
+        ValueError: The dataset has no length.
+
+    Example:
+        >>> loader = DataLoader(dataset, sampler=runtime.sampler(plan, dataset))
+    """
     if not hasattr(dataset, "__len__"):
         raise ValueError(
             f"dataset is {type(dataset).__name__}, which has no length to sample from. "

@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, Ro
 
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.patching import matching
+from runtime.base.torch_internals import mark_static
 from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
 
@@ -107,7 +108,7 @@ def _fix_sizes(module: nn.Module, args: tuple[Tensor, ...]) -> None:
     """torch.compile recurses without end on the backward of a DTensor whose length is symbolic."""
     if torch.compiler.is_compiling():
         for x in args:
-            torch._dynamo.mark_static(x)
+            mark_static(x)
 
 
 class PadEmptyInput:

@@ -106,7 +106,7 @@ def test_a_mask_changed_after_bind_changes_no_plan():
         ({"text": 8}, {"decoder": np.ones((8, 8))}, "Pass a bool tensor"),
         ({"text": 8}, {"decoder": np.ones((1, 8, 8), bool)}, "has 3 dims"),
         ({"text": 8}, {"decoder": np.ones((4, 8), bool)}, "not of a shard"),
-        ({"text": 8}, {"encoder": np.ones((8, 8), bool)}, "no kind of attention named 'encoder'"),
+        ({"text": 8}, {"encoder": np.ones((8, 8), bool)}, "no layer type named 'encoder'"),
         ({"text": [[8], [8]]}, {"decoder": np.ones((3, 1, 8, 8), bool)}, "disagree on the rows"),
     ],
 )

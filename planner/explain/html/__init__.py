@@ -122,6 +122,6 @@ def _alternatives(compiled: Compiled, sequence: str) -> Iterator[Markup]:
     yield tag(
         "p",
         "Time and bytes sent are predicted for a step, and memory for a layer, on the busiest rank. Work is max / "
-        "mean. ~ marks a quick estimate, where the steps were not walked.",
+        "mean. ~ marks a quick estimate, where the steps were not simulated.",
         class_="note",
     )

@@ -1,7 +1,7 @@
 """The balanced layout: even tokens and even attention work on each rank, with few keys to fetch.
 
-The tokens are cut into chunks and put in a circle. Each rank then takes an arc that has its share of the tokens
-and of the work. Any circle can be shared out evenly, so a few are tried, and the one that fetches least wins.
+The tokens are cut into chunks and put in a cyclic order. Each rank then takes a run of it that has its share of the
+tokens and of the work. Any order can be shared out evenly, so a few are tried, and the one that fetches least wins.
 
 Every rank must reach the same layout. Sums are therefore taken in integers, and sorts are stable.
 """
@@ -21,7 +21,7 @@ from planner.layouts.named import named_layout
 
 __all__ = ["AttentionWorkload", "balanced_layout", "near_readers"]
 
-# Evening out one kind of layer puts each document on more ranks, which is not worth a smaller gain than this.
+# Evening out one layer type puts each document on more ranks, which is not worth a smaller gain than this.
 _UNEVEN = 0.015
 
 
@@ -35,13 +35,13 @@ def balanced_layout(shape: Shape, workloads: Sequence[AttentionWorkload], ranks:
     if len(layouts) == 1:
         return layouts[0]
     late = [_waiting(chunks, owner, ranks).sum() for owner in placed]
-    # A circle that leaves the ranks waiting for a hundredth of their work more than another is out of the race.
+    # An order that leaves the ranks waiting for a hundredth of their work more than another is out of the race.
     even = [layout for layout, wait in zip(layouts, late, strict=True) if wait <= min(late) + chunks.work.sum() // 100]
     return min(even, key=lambda layout: _fetched(layout, workloads))
 
 
 def _place(chunks: Chunks, ordering: Ints, ranks: int) -> Ints:
-    """The owner of each chunk. Ranks wait for each other in every layer, so an even sum over kinds is not enough."""
+    """The owner of each chunk. Ranks wait for each other in every layer, so an even sum is not enough."""
     owner = partition_evenly(ordering, chunks.sizes, chunks.work, ranks)
     if len(chunks.work_by_type) == 1:
         return owner
@@ -55,7 +55,7 @@ def _place(chunks: Chunks, ordering: Ints, ranks: int) -> Ints:
 
 
 def _waiting(chunks: Chunks, owner: Ints, ranks: int) -> Ints:
-    """For each kind of layer, the work that all ranks could do while they wait for the busiest."""
+    """For each layer type, the work that all ranks could do while they wait for the busiest."""
     return np.array([total_by(owner, work, ranks).max() * ranks - work.sum() for work in chunks.work_by_type])
 
 

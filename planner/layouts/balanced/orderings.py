@@ -1,4 +1,4 @@
-"""Orders of the chunks. Neighbours in a circle tend to share a rank, so they should need the same keys."""
+"""Orders of the chunks. Neighbours tend to share a rank, so they should need the same keys."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +20,7 @@ def candidate_orderings(chunks: Chunks, workloads: Sequence[AttentionWorkload]) 
     sorted     a3 a2 a1 a0 b2 b1 b0 c1 c0    the heaviest queries meet the lightest at the seam
     """
     index, bounds = np.arange(len(chunks.sizes)), chunks.bounds
-    # For one kind of self-attention over rows that are alike, the sorted circle alone does nearly as well as both.
+    # For one kind of self-attention over rows that are alike, the sorted order alone does nearly as well as both.
     if len(workloads) > 1 or workloads[0].cross or workloads[0].general or (workloads[0].mask.row != ALL_ROWS).any():
         yield index
     document = bounds.searchsorted(chunks.points[:-1], "right") - 1

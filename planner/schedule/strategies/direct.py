@@ -24,10 +24,10 @@ def direct(layer: Layer) -> list[Step]:
         own, work = own.joined(by_keys.own_tiles.flipped()), work.joined(by_keys.work)
         group = int(layer.queries.heads.max()) // int(layer.keys.heads.max())
         limit = layer.buffer_tokens or max(int(layer.query_table.sizes().max()), share // group)
-        for number, (held, links) in enumerate(_borrowings(by_keys, limit, "queries"), 1):
+        for number, (held, links) in enumerate(_fetches(by_keys, limit, "queries"), 1):
             fetch = Transfer(f"fetch queries {number}", "fetch", QUERIES, layer.queries, held, links)
             rounds.append((fetch, Attend(f"attend queries {number}", held, layer.keys, _flipped(by_keys.tiles(held)))))
-    for number, (held, links) in enumerate(_borrowings(by_queries, layer.buffer_tokens or share, "keys"), 1):
+    for number, (held, links) in enumerate(_fetches(by_queries, layer.buffer_tokens or share, "keys"), 1):
         fetch = Transfer(f"fetch {number}", "fetch", KEYS, layer.keys, held, links)
         rounds.append((fetch, by_queries.attend(f"attend {number}", held)))
 
@@ -44,8 +44,8 @@ def _flipped(tiles: Tiles) -> Tiles:
     return lambda rank: tiles(rank).flipped()
 
 
-def _borrowings(layer: Layer, limit: int, noun: str) -> Iterator[tuple[ShardSpec, Links]]:
-    """What the ranks borrow of `layer.keys` in each round, and from whom."""
+def _fetches(layer: Layer, limit: int, noun: str) -> Iterator[tuple[ShardSpec, Links]]:
+    """What the ranks fetch of `layer.keys` in each round, and from whom."""
     missing, ranks = layer.needs - layer.key_table, layer.ranks
     sizes = missing.sizes()
     count = -(-int(sizes.max()) // limit)

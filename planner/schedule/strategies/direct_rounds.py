@@ -1,4 +1,4 @@
-"""Deal the keys that each rank lacks into rounds, none over the buffer limit, and all of about the same work.
+"""Sort the keys that each rank lacks into rounds, none over the buffer limit, and all of about the same work.
 
 A rank sends only between its steps. One that met its heaviest keys all in one round would hold up those that wait
 for it, so every stretch of keys is spread over the rounds.

@@ -1,4 +1,4 @@
-"""Deal a data loader's batches to the replicas, so that together they take the batches of one process.
+"""Shard a data loader's batches over the replicas, so that together they take the batches of one process.
 
 accelerate fills a short last batch with samples from the first. Here its samples are spread evenly instead. Only a
 replica for which none is left gets a filler, since every replica must take part in every step:

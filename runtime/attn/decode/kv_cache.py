@@ -20,9 +20,20 @@ _BATCHED_ORDERS = ("bhsd", "bshd", "sbhd")
 class KVCache:
     """One attention layer's keys and values, split over the ranks. They never move, and carry no gradient.
 
-    plan: bound to the prompt. k, v: this rank's shards of the prompt, as `runtime.attention` took them.
-    name: the layer type, where the spec has several.
-    order: `bhsd`, `bshd` or `sbhd`, for these tensors and all later ones.
+    Every rank of the CP group makes one. Its `attend` is collective.
+
+    Args:
+        plan: A plan that is bound to the prompt.
+        k: This rank's shard of the prompt's keys, as `runtime.attention` took it.
+        v: Likewise, the values.
+        name: The layer type, where the spec has several.
+        order: `bhsd`, `bshd` or `sbhd`, for these tensors and all later ones.
+
+    Raises:
+        ValueError: The tensors do not fit the plan, or no token can follow under its mask.
+
+    Example:
+        >>> cache = runtime.KVCache(plan, k, v)
     """
 
     def __init__(self, plan: Plan, k: Tensor, v: Tensor, *, name: str | None = None, order: str = "bhsd") -> None:
@@ -77,10 +88,26 @@ class KVCache:
         sinks: Tensor | None = None,
         softcap: float | None = None,
     ) -> Tensor:
-        """Add new tokens, and return their attention over all tokens so far. Every rank passes all of them.
+        """Add new tokens, and return their attention over all tokens so far.
 
-        The options are those of `runtime.attention`. A dense `mask` or `bias` has a row for each new token, and a
-        column for each token so far, the new ones included. The result is the same on all ranks, to the last bit.
+        Every rank passes all of the new tokens. Collective over the CP group.
+
+        Args:
+            q: [batch, heads, new tokens, head_dim], or as the cache's `order` says.
+            k: [batch, kv_heads, new tokens, head_dim].
+            v: [batch, kv_heads, new tokens, value_dim].
+            scale: As for `runtime.attention`, like `sinks` and `softcap`.
+            mask: With a row for each new token, and a column for each token so far, the new ones included.
+            bias: Shaped like `mask`, or a module as for `runtime.attention`.
+
+        Returns:
+            The output for the new tokens. It is the same on all ranks, to the last bit.
+
+        Raises:
+            ValueError: A tensor does not fit the cache, or the ranks disagree.
+
+        Example:
+            >>> out = cache.attend(q, k, v)
         """
         q, k, v = (_heads_first(label, x, self._order) for label, x in zip("qkv", (q, k, v), strict=True))
         options = {"scale": scale, "mask": mask, "bias": bias, "sinks": sinks, "softcap": softcap}
@@ -121,7 +148,7 @@ class KVCache:
             mask=read_mask(mask, whole, q.device),
         )
         sinks = read_sinks(sinks, q.shape[1], q.device)
-        # New tokens are dealt to the ranks in turn.
+        # New tokens go to the ranks in turn.
         own = slice((group.index - new.start) % group.size, None, group.size)
         with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
             with self._held.adding(k[:, :, own], v[:, :, own], new[own]):

@@ -25,8 +25,22 @@ from runtime.tools.checking.report import Finding, Report, difference, tolerance
 def check(plan: Plan, model: nn.Module, batch: Mapping[str, Any]) -> Report:
     """Run `model(**batch)` and its backward under the plan and on one device, and compare the two.
 
-    Every rank calls this, before `apply`. It works on two copies of the model in evaluation mode, so the
-    model is left as it was. All ranks use the first rank's weights and batch, which should be small.
+    Call it before `apply`. It works on two copies of the model in evaluation mode, so the model is left as it was.
+    Collective over all ranks, which use the first rank's weights and batch.
+
+    Args:
+        plan: The plan that you will train with.
+        model: A model that is not wrapped.
+        batch: The keyword arguments of one small batch.
+
+    Returns:
+        A report, which is true if all agreed. Print it to see each comparison.
+
+    Raises:
+        ValueError: The model is wrapped already, or `apply` refuses it.
+
+    Example:
+        >>> assert runtime.check(plan, model, {"input_ids": ids, "labels": ids})
     """
     compiled = compiled_of(plan)
     if not isinstance(model, nn.Module) or not isinstance(batch, Mapping):

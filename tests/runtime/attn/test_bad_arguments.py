@@ -30,7 +30,7 @@ def plan():
         ({"q": Q.long()}, "q is torch.int64"),
         ({"q": Q[0]}, r"q has shape \[4, 6, 8\], but order='bhsd'"),
         ({"order": "hsd"}, "order is 'hsd'"),
-        ({"name": "encoder"}, "no kind of attention named 'encoder'"),
+        ({"name": "encoder"}, "no layer type named 'encoder'"),
         ({"mask": torch.ones(6, 6)}, "Pass a bool tensor"),
         ({"mask": torch.ones(1, 6, 6).bool()}, "mask has 3 dims"),
         ({"bias": torch.ones(4, 6, 6)}, "bias has 3 dims"),

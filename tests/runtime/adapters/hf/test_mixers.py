@@ -72,9 +72,18 @@ def test_every_gradient_is_right_and_the_linear_layers_are_split(ranks, family):
     check(ranks(3), family, "zigzag")
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("family", MIXERS + SPARSE)
-@pytest.mark.parametrize(("cp", "layout"), [(2, "contiguous"), (3, "balanced"), (4, "per_document")])
+PLACEMENTS = [(2, "contiguous"), (3, "balanced"), (4, "per_document")]
+
+
+# The sweep takes each family at one of the sizes, in turn.
+@pytest.mark.parametrize(
+    ("family", "cp", "layout"),
+    [
+        pytest.param(family, *placement, marks=pytest.mark.sweep if index % 3 == turn else pytest.mark.slow)
+        for index, family in enumerate(MIXERS + SPARSE)
+        for turn, placement in enumerate(PLACEMENTS)
+    ],
+)
 def test_every_family(ranks, family, cp, layout):
     check(ranks(cp), family, layout)
 
