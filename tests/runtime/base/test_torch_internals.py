@@ -101,3 +101,11 @@ def counted_in_the_store():
 
 def test_the_ranks_share_a_store(ranks):
     assert ranks(2).run(counted_in_the_store) == [2, 2]
+
+
+def test_tensors_are_copied_together_and_marked_static():
+    targets = [torch.zeros(2), torch.zeros(3)]
+    internals.copy_each(targets, [torch.ones(2), torch.ones(3)])
+    assert torch.cat(targets).tolist() == [1] * 5
+    internals.mark_static(targets[0])
+    assert targets[0]._dynamo_static_indices == {0}
