@@ -17,7 +17,7 @@ def entry(name, value):
         signature = inspect.signature(value)
         plain = [each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self"]
         call = f"{name}{signature.replace(parameters=plain, return_annotation=signature.empty)}"
-        call = f"\n```text\n{call}\n\nArgs:{sections}\n```\n"
+        call = f"\n```\n{call}\n\nArgs:{sections}\n```\n"
     return f"\n## `{name}`\n\n{prose}\n{call}"
 
 
