@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -142,6 +144,44 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 CALL_OVERRIDE = "_compiled_call_impl"
 """The attribute that `Module.__call__` calls in place of `call_with_hooks`, if it is set. `Module.compile` sets it."""
+
+
+def parameters_in(model: nn.Module) -> list[nn.Parameter]:
+    """As `parameters()`, at a tenth of the cost. A shared one is listed for each use, and the order is another."""
+
+    def held(table: str, modules: list[Any]) -> list[Any]:
+        return [x for each in filter(None, map(attrgetter(table), modules)) for x in each.values() if x is not None]
+
+    modules = level = [model]
+    while level := held("_modules", level):
+        modules = modules + level
+    return held("_parameters", modules)
+
+
+class Snapshot:
+    """Tells cheaply whether a model has gained or lost a module, a hook, an attribute, a class or a forward."""
+
+    _TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = list(model.modules())
+        self._attributes, self._classes = [*map(vars, self._modules)], [*{*map(type, self._modules)}]
+        self._facts = self._read()
+
+    def is_current(self) -> bool:
+        return self._read() == self._facts
+
+    def _read(self) -> list[Any]:
+        def each(name: str) -> Iterator[Any]:
+            return map(dict.get, self._attributes, repeat(name))
+
+        return [
+            *map(type, self._modules),
+            *(cls.forward for cls in self._classes),
+            *map(len, self._attributes),
+            *chain(each("forward"), each(CALL_OVERRIDE), chain.from_iterable(map(dict.values, each("_modules")))),
+            *chain.from_iterable(filter(None, chain.from_iterable(map(each, self._TABLES)))),
+        ]
 
 
 def call_with_hooks(module: nn.Module) -> Callable[..., Any]:

@@ -14,12 +14,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.base.patching import overrides_in
-from runtime.base.torch_internals import after_backward, backward_id, forward_hooks, gradient_hooks, in_backward
+from runtime.base.torch_internals import (
+    after_backward,
+    backward_id,
+    forward_hooks,
+    gradient_hooks,
+    in_backward,
+    parameters_in,
+)
 from runtime.comm.bad_step import BackwardGuard, tell_of_failure
 from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
@@ -72,7 +78,7 @@ class Averager:
     def __init__(self, compiled: Compiled, model: nn.Module) -> None:
         self._compiled, self._model = compiled, WeakModel(model)
         self._paused, self._unused = 0, Unused()
-        self._watched = WeakIdKeyDictionary()
+        self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._unstored: set[int] = set()
         self._schedule, self._under_ddp = Schedule(), False
         self._reduction: Reduction | None = None
@@ -136,10 +142,10 @@ class Averager:
     def watch_parameters(self) -> None:
         """Hook those that are new or newly unfrozen, for a backward that passes through no output."""
         for name, parameter in self._model.parameters().items():
-            if parameter.requires_grad and parameter not in self._watched:
+            if parameter.requires_grad and id(parameter) not in self._watched:
                 if is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(self._compiled).dp_cp):
                     raise ValueError(f"{name} is sharded over dp or cp. Set topology.weights to external.")
-                self._watched[parameter] = True
+                self._watched[id(parameter)] = parameter
                 parameter.register_hook(partial(self._on_gradient, id(parameter)))
                 parameter.register_post_accumulate_grad_hook(self._on_stored)
 
@@ -170,7 +176,8 @@ class Averager:
             weights = "replicated"
         if weights == "replicated":
             self._under_ddp |= active_ddp() is not None
-            if module is None or any(p.requires_grad and p not in self._watched for p in module.parameters()):
+            part = model if module is None else module
+            if part is None or {id(p) for p in parameters_in(part) if p.requires_grad}.difference(self._watched):
                 self._model.adopt(module)
                 self.watch_parameters()
         if in_backward():
@@ -199,8 +206,8 @@ class Averager:
         if self._failed is not None:
             self._failed.join()
             self._failed = None
-        parallel_dims, parameters = parallel_dims_of(self._compiled), self._model.parameters()
-        if parallel_dims.dp_cp.size == 1 or not parameters:
+        parallel_dims = parallel_dims_of(self._compiled)
+        if parallel_dims.dp_cp.size == 1 or not (parameters := self._model.parameters()):
             return None
         if self._is_under_deepspeed(parameters):
             self._taken = [] if any(map(engines.takes_gradients_early, parameters.values())) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from planner.backend import Row, Shape, documents_between
 from runtime.base.readback import read_back, to_device
+from runtime.base.torch_internals import parameters_in
 
 Flags = NDArray[np.bool_]
 Runs = tuple[tuple[int, int], ...]
@@ -32,8 +33,8 @@ def host_batch(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def batch_device(model: nn.Module, arguments: Mapping[str, Any]) -> torch.device:
     """Where the model computes. Its weights alone do not tell, since they may be offloaded to the host."""
-    tensors = chain((x for x in arguments.values() if isinstance(x, Tensor)), model.parameters())
-    return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
+    given = next((x.device for x in arguments.values() if isinstance(x, Tensor) and not x.is_cpu), None)
+    return given or next((x.device for x in parameters_in(model) if not x.is_cpu), torch.device("cpu"))
 
 
 def device_batch(arguments: Mapping[str, Any], device: torch.device) -> dict[str, Any]:

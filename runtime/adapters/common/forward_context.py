@@ -110,11 +110,13 @@ class Batch(ShardContext):
     """A plan bound to the lengths and documents of a batch, during one forward.
 
     layer_types: the layer type that the spec gives a module. nodes: the numbers of the autograd nodes made for it.
+    chain: the running regions that hand each other local tensors, if any.
     """
 
     def __init__(self, forward: ForwardPass, compiled: Compiled, layer_types: Mapping[nn.Module, str]) -> None:
         super().__init__(forward.monitor, tuple(shape.length for shape in compiled.shapes.values()))
         self.forward, self.compiled, self.layer_types, self.nodes = forward, compiled, layer_types, range(0)
+        self.chain: Any = None
 
     def placements(self, sequence: str) -> Placements:
         tables = self.compiled.plan_state.get(_Tables)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from runtime.adapters.common.forward_context import CURRENT, Batch
@@ -73,6 +74,9 @@ class ModuleCall:
                 vars(module)[CALL_OVERRIDE] = call.compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        batch = None if torch.compiler.is_compiling() else CURRENT.get()
+        if batch is not None and batch.chain is not None and batch.chain.is_between_layers:
+            return batch.chain.step(self.module, self.compiled or call_with_hooks(self.module), args, kwargs)
         return _intercept(self, args, kwargs)
 
     def run(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:

@@ -1,6 +1,7 @@
 """Give a caller's hooks on parameters the gradient of one device, and not this rank's part of it."""
 
 import zlib
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from runtime.adapters.common.stock import hook_origin
 from runtime.adapters.sharded.tensor import is_unreduced, whole
 from runtime.base.online_softmax import accum_dtype
-from runtime.base.torch_internals import gradient_hooks, subclasses_off
+from runtime.base.torch_internals import gradient_hooks, parameters_in, subclasses_off
 from runtime.comm.dtensor import is_dtensor
 from runtime.comm.transport import Group
 
@@ -47,14 +48,20 @@ class _AverageFirst:
         return mean
 
 
-def serve_parameter_hooks(model: nn.Module, group: Group) -> None:
-    """Call it before each forward that learns. group: the ranks over which the gradients are averaged."""
-    for name, parameter in model.named_parameters() if group.size > 1 else ():
+def serve_parameter_hooks(model: nn.Module, group: Group, plumbing: set[int]) -> None:
+    """Call it before each forward that learns. group: the ranks over which the gradients are averaged.
+
+    plumbing: the keys of the hooks that are known to need nothing, as those of the averaging itself. It is added to.
+    """
+    if group.size == 1 or plumbing.issuperset(chain(*chain(*map(gradient_hooks, parameters_in(model))))):
+        return
+    for name, parameter in model.named_parameters():
         before, after = gradient_hooks(parameter)
-        # The averaging itself has one hook in each table.
-        if len(before) + len(after) == 0 or not parameter.requires_grad:
+        others = {key: hook for key, hook in (before | after).items() if not isinstance(hook, _AverageFirst)}
+        plumbing.update(key for key, hook in others.items() if hook_origin(hook) == "plumbing")
+        if not parameter.requires_grad:
             continue
-        wanted = any(hook_origin(hook) != "plumbing" for hook in (*before.values(), *after.values()))
+        wanted = not plumbing.issuperset(others)
         ours = next((key for key, hook in before.items() if isinstance(hook, _AverageFirst)), None)
         if ours is not None and not wanted:
             del before[ours]
@@ -62,8 +69,7 @@ def serve_parameter_hooks(model: nn.Module, group: Group) -> None:
             key = parameter.register_hook(_AverageFirst(group, name)).id
             table = gradient_hooks(parameter)[0]
             # Autograd reads the table as a plain dict, which `move_to_end` does not reorder.
-            others = {other: table.pop(other) for other in list(table) if other != key}
-            table.update(others)
+            table.update({other: table.pop(other) for other in list(table) if other != key})
 
 
 def remove_parameter_hooks(model: nn.Module) -> None:

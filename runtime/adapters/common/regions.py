@@ -106,17 +106,20 @@ class Region:
     def __call__(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         with subclasses_off():
             lead = next(tensors_in((args, kwargs)), None)
-            if not (
-                isinstance(lead, ShardedTensor) and lead.axis is not None and self.accepts(batch, lead, args, kwargs)
-            ):
-                lead = None
-            else:
-                by_token = self.by_token(lead, args, kwargs)
-                local = LocalCall(batch, lead, (args, kwargs), by_token, self.placement(batch, lead))
-        if lead is None:
+            fits = isinstance(lead, ShardedTensor) and lead.axis is not None and self.accepts(batch, lead, args, kwargs)
+        if not (fits and isinstance(lead, ShardedTensor)):
             return self.stand_aside(batch, call, args, kwargs)
+        return self.enter(batch, lead, call, args, kwargs)
+
+    def enter(self, batch: Batch, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        local = self.local_call(batch, lead, args, kwargs)
         with batch.forward.on_plain_tensors(), self._stream(batch):
             return self.run(local, lambda *a, **k: self._compiled(batch, call, a, k), args, kwargs)
+
+    def local_call(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> LocalCall:
+        with subclasses_off():
+            by_token = self.by_token(lead, args, kwargs)
+            return LocalCall(batch, lead, (args, kwargs), by_token, self.placement(batch, lead))
 
     def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
         return lead.axis != lead.ndim - 1
@@ -144,7 +147,7 @@ class Region:
     @staticmethod
     def _compiled(batch: Batch, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         forward = batch.forward
-        if forward.compiler is not None and isinstance(forward.modules[-1], nn.Sequential):
+        if forward.compiler is not None and isinstance(next(reversed(forward.modules), None), nn.Sequential):
             call, args = _enter, (call, *args)
         with compiler_stance(forward.stance):
             return call_under(forward.compiler, call, args, kwargs)

@@ -20,7 +20,7 @@ from runtime.adapters.common.stock import (
     is_tokenwise,
 )
 from runtime.base.torch_internals import (
-    CALL_OVERRIDE,
+    Snapshot,
     backward_hooks,
     children_of,
     forward_hooks,
@@ -65,18 +65,20 @@ class Policy:
 class Survey:
     """labels: each module's name and class. regions, on_shards: the modules that run so. others: those with a body.
 
+    outside_hooks: the regions whose own hooks run on local tensors too.
     foreign: some code in the model is the caller's own, and sees shards.
     """
 
     labels: dict[nn.Module, str] = field(default_factory=dict)
     regions: list[nn.Module] = field(default_factory=list)
+    outside_hooks: set[nn.Module] = field(default_factory=set)
     on_shards: list[nn.Module] = field(default_factory=list)
     others: list[nn.Module] = field(default_factory=list)
     foreign: bool = False
-    _facts: list[Any] = field(default_factory=list)
+    _snapshot: Snapshot | None = None
 
-    def is_current(self, model: nn.Module) -> bool:
-        return self._facts == _facts(model)
+    def is_current(self) -> bool:
+        return self._snapshot is not None and self._snapshot.is_current()
 
     @classmethod
     def take(cls, owner: Owner, compiled: Compiled, model: nn.Module, policy: Policy) -> "Survey":
@@ -84,7 +86,7 @@ class Survey:
         undo(model)
         survey = cls({module: f"{name} ({type(module).__name__})".strip() for name, module in model.named_modules()})
         _Surveyor(survey, owner, compiled, policy).visit(model, set())
-        survey._facts = _facts(model)
+        survey._snapshot = Snapshot(model)
         return survey
 
 
@@ -92,26 +94,6 @@ def undo(model: nn.Module) -> None:
     for module in model.modules():
         ModuleCall.remove(module)
         unwrap_hooks(module)
-
-
-def _facts(model: nn.Module) -> list[Any]:
-    facts: list[Any] = []
-    todo = [model]
-    while todo:
-        if (module := todo.pop()) is None:
-            continue
-        attributes, (before, after), backward = vars(module), forward_hooks(module), backward_hooks(module)
-        facts += (
-            module,
-            type(module).forward,
-            len(attributes),
-            attributes.get("forward"),
-            attributes.get(CALL_OVERRIDE),
-        )
-        if before or after or backward[0] or backward[1]:
-            facts += (*before, *after, *backward[0], *backward[1])
-        todo += children_of(module).values()
-    return facts
 
 
 def _children(module: nn.Module) -> list[nn.Module]:
@@ -141,6 +123,7 @@ class _Surveyor:
             # A plain model's hook may keep what it is shown, which must then be a shard.
             rule.inside_hooks = self._needs_shards(module)
             survey.regions.append(module)
+            survey.outside_hooks.update(() if rule.inside_hooks else [module])
             self._warn(hooked)
         else:
             if any(hook.__module__.startswith("torch.") for hook in _hooks(module) if is_tensor_parallel_hook(hook)):

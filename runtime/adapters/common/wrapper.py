@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -44,6 +44,7 @@ class _State:
 
     def __init__(self) -> None:
         self.survey, self.batches, self.reported = Survey(), WeakSet[Batch](), False
+        self.plumbing_hooks: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -86,7 +87,7 @@ class Wrapper:
 
     def refresh(self) -> None:
         """Take account of modules, patches and hooks that have changed since the last forward."""
-        if not self.state.survey.is_current(self.root):
+        if not self.state.survey.is_current():
             self.state.survey = Survey.take(self, self.compiled, self.root, self.policy())
 
     def running(self) -> Batch | None:
@@ -112,7 +113,7 @@ class Wrapper:
         if training:
             self.weights.share()
         if torch.is_grad_enabled() and self.compiled.spec.topology.weights != "sharded":
-            serve_parameter_hooks(self.model, parallel_dims.dp_cp)
+            serve_parameter_hooks(self.model, parallel_dims.dp_cp, self.state.plumbing_hooks)
         monitor = Monitor(parallel_dims.cp, guarded=compared.foreign, sequence=next(iter(self.compiled.spec.sequences)))
         streams = Streams(seed, parallel_dims.dp_cp.index, device)
         forward = ForwardPass(self, monitor, streams, found.labels, Parameters(self.model), self._report)
@@ -144,8 +145,10 @@ class Wrapper:
         finally:
             batch.nodes = range(start, next_node_number())
 
-    def whole_outputs(self, batch: Batch, value: Any, check: Callable[[Any], None] | None = None) -> Any:
-        """A model's results as plain whole tensors, in whatever it returns them."""
+    def whole_outputs(
+        self, batch: Batch, value: Any, check: Callable[[Any], None] | None = None, also: Sequence[Tensor] = ()
+    ) -> Any:
+        """A model's results as plain whole tensors, in whatever it returns them. also: results that are so already."""
         copies: dict[int, Tensor] = {}
 
         def convert(value: Any) -> Any:
@@ -158,7 +161,7 @@ class Wrapper:
             return _map_fields(convert, value)
 
         output = convert(value)
-        self.keep_for_backward(batch, list(copies.values()))
+        self.keep_for_backward(batch, [*copies.values(), *also])
         return output
 
     def keep_for_backward(self, batch: Batch, outputs: list[Tensor]) -> None:

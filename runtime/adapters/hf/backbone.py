@@ -20,12 +20,15 @@ from runtime.adapters.sharded.monitor import Event
 from runtime.adapters.sharded.tensor import split_dim
 from runtime.base.patching import Forward
 
+_COLLECTED = ("output_hidden_states", "output_router_logits")
+
 
 @dataclass(eq=False)
 class SplitStack:
     """name: what a spec's patterns call it. at_layers: the split begins at its layers, and not at its inputs.
 
     known: a family describes its code. kinds: the layer type of each attention module, where a pattern names it.
+    next_layers: for each layer that can hand its local result to the next, that layer.
     """
 
     stack: Stack
@@ -36,6 +39,7 @@ class SplitStack:
     patch: str | None = None
     kinds: dict[nn.Module, str] = field(default_factory=dict)
     gathered: dict[nn.Module, str] = field(default_factory=dict)
+    next_layers: dict[nn.Module, nn.Module] = field(default_factory=dict)
 
     @cached_property
     def parameters(self) -> set[str]:
@@ -51,7 +55,17 @@ class SplitStack:
             run.biases |= {m: bias if layers[kind].kv_sequence == sequence else None for m, kind in self.kinds.items()}
         if run.replicated:
             return original(**given)
-        output = original(**given | self._shards(run, given) | run.extras)
+        # Collected outputs, and DeepStack's features, come between the layers.
+        collects = any(given.get(name, getattr(self.module.config, name, False)) for name in _COLLECTED)
+        run.next_layers = {} if collects or "deepstack_visual_embeds" in (*run.extras, *given) else self.next_layers
+        try:
+            output = original(**given | self._shards(run, given) | run.extras)
+            if run.chain is not None:
+                run.chain.refuse()
+        finally:
+            run.next_layers = {}
+            if run.chain is not None:
+                run.chain.end()
         run.warn_of_gathering(sequence)
         return output
 

@@ -23,6 +23,7 @@ class Run(SdpaBatch):
     ahead: the base model and the stacks that this batch was read for, until each has been called.
     skips_padding: no result is read at the padding. replicated: nothing is split, as in a step of generation.
     wants_whole: the code that calls a stack is to get plain whole tensors. latest: the last stack's own batch.
+    next_layers: while a stack runs, the layer to which each of its layers may hand a local result.
     document_starts: as the outermost model was given them, which need not pass them on to its stack.
     chunked: the head's projection is to make no logits, and to leave its local input in `head_input`.
     biases: the position bias, or None, of each attention module that would build a dense one.
@@ -49,6 +50,7 @@ class Run(SdpaBatch):
         self.ahead: set[nn.Module] = set()
         self.skips_padding, self.wants_whole, self.chunked, self.is_lenient = True, False, False, False
         self.document_starts: Flags | None = None
+        self.next_layers: Mapping[nn.Module, nn.Module] = {}
         self.latest: Run | None = None
         self.head_input: Tensor | None = None
         self.biases: dict[nn.Module, nn.Module | None] = {}

@@ -292,8 +292,7 @@ class CPForward:
             return self.wrapped.whole_outputs(run, output)
         losses = {name: fields[name] for name in ("loss", "aux_loss") if name in fields}
         others = {name: x for name, x in (dict(output) | fields).items() if name not in losses}
-        others = self.wrapped.whole_outputs(run, others)
-        self.wrapped.keep_for_backward(run, list(tensors_in(losses)))
+        others = self.wrapped.whole_outputs(run, others, also=list(tensors_in(losses)))
         return type(output)(**others, **losses)
 
     def _facts(self, arguments: Arguments) -> dict[str, object]:

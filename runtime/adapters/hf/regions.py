@@ -7,6 +7,7 @@ from torch import Tensor
 
 from runtime.adapters.common.forward_context import Batch
 from runtime.adapters.common.regions import Args, Kwargs, LocalCall, Region
+from runtime.adapters.hf.chain import Chain
 from runtime.adapters.hf.context import RUN_KEYWORD, Run
 from runtime.adapters.hf.masks import LazyMask, note_of
 from runtime.adapters.sharded.placement import Placement
@@ -48,7 +49,18 @@ class LayerRegion(Region):
         dims = ((x, 1 if x.is_floating_point() or x.is_complex() else x.ndim - 1) for x in tensors if not is_sharded(x))
         return [(x, dim) for x, dim in dims if x.shape[dim] == lead.placement.size]
 
+    def enter(self, batch: Batch, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        module = batch.forward.modules[-1]
+        if not (isinstance(batch, Run) and module in batch.next_layers and args and args[0] is lead):
+            return super().enter(batch, lead, call, args, kwargs)
+        local = self.local_call(batch, lead, args, kwargs)
+        return Chain(batch, batch.next_layers, self, lead).begin(module, call, local, (args, kwargs))
+
     def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        args, kwargs = self.local_arguments(local)
+        return local.results(call(*args, **kwargs), attends=True)
+
+    def local_arguments(self, local: LocalCall) -> tuple[Args, Kwargs]:
         # The compiler and checkpoints would look into a tensor, and pass any other object by.
         args, kwargs = map_tensors(lambda x: x.note if isinstance(x, LazyMask) else x, local.values)
         if "cu_seqlens" in kwargs:  # A tower's layer is told of one document, and so calls attention once.
@@ -56,7 +68,7 @@ class LayerRegion(Region):
             kwargs = kwargs | {"cu_seqlens": torch.tensor(ends, dtype=torch.int32, device="cpu")}
         if self.takes_batch:
             kwargs = kwargs | {RUN_KEYWORD: local.batch}
-        return local.results(call(*args, **kwargs), attends=True)
+        return args, kwargs
 
 
 class FeedForwardRegion(Region):

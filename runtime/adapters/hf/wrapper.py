@@ -4,13 +4,14 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
 
 from planner.backend import Compiled, Family, Shape
 from runtime.adapters.common.batch_metadata import TextInputs
-from runtime.adapters.common.stock import has_transformers_forward
+from runtime.adapters.common.stock import has_stock_methods, has_transformers_forward
 from runtime.adapters.common.survey import Policy
 from runtime.adapters.common.wrapper import Wrapper
 from runtime.adapters.hf.backbone import SplitStack
@@ -62,7 +63,25 @@ class PretrainedModel(Wrapper):
 
     def refresh(self) -> None:
         self.configs.follow_originals()
+        before = self.state.survey
         super().refresh()
+        for found in self.stacks if self.state.survey is not before else ():
+            found.next_layers = self._next_layers(found)
+
+    def _next_layers(self, found: SplitStack) -> dict[nn.Module, nn.Module]:
+        """Layers are chained in a decoder whose own code is stock, where no hook of theirs needs a shard."""
+        module, pattern = found.module, found.stack.layers
+        if self.stacks[1:] or not (found.known and has_transformers_forward(module) and has_stock_methods(module)):
+            return {}
+        layers = list(module.get_submodule(pattern.removesuffix(".*")))
+        fitting = {layer for layer in layers if layer in self.state.survey.outside_hooks}
+        if len(set(layers)) != len(layers) or len(layers) != module.config.num_hidden_layers:
+            return {}
+        return {
+            layer: after
+            for layer, after in pairwise(layers)
+            if {layer, after} <= fitting and type(layer) is type(after)
+        }
 
     def policy(self) -> Policy:
         spec, model, self.kinds = self.compiled.spec, self.pretrained, {}

@@ -1,0 +1,86 @@
+"""Consecutive layers that are regions run as one: each hands the next its plain local result.
+
+The two ends of a region cost the host as much as a small layer does, so a stock stack pays for them once. Its own loop
+only passes the hidden states on, which the tests of each family show.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor, nn
+
+from runtime.adapters.common.forward_context import Batch
+from runtime.adapters.common.regions import Args, Kwargs, LocalCall
+from runtime.base.patching import Forward
+from runtime.base.torch_internals import call_under, compiler_stance
+from runtime.base.trees import tensors_in
+
+
+class Chain:
+    """The state of one run of such layers. next_layers: for each layer, the one that gets its result.
+
+    region: the first layer's. lead: the shard that it was given.
+    """
+
+    def __init__(self, batch: Batch, next_layers: Mapping[nn.Module, nn.Module], region: Any, lead: Tensor) -> None:
+        self._batch, self._next_layers, self._region, self._lead = batch, next_layers, region, lead
+        self._converted: dict[int, tuple[Any, Any]] = {}
+        self._scope, self._hidden = ExitStack(), lead
+        self._expected: nn.Module | None = None
+
+    def begin(self, module: nn.Module, call: Forward, local: LocalCall, given: tuple[Args, Kwargs]) -> Any:
+        """Run the first layer. The ranks keep their own random streams until the chain ends."""
+        self._local, self._batch.chain = local, self
+        self._scope.enter_context(self._batch.on_own_tokens())
+        self._scope.enter_context(compiler_stance(self._batch.forward.stance))
+        args, kwargs = self._region.local_arguments(local)
+        for before, after in zip((*given[0], *given[1].values()), (*args, *kwargs.values()), strict=False):
+            if not any(x.requires_grad for x in tensors_in(before)):
+                self._converted[id(before)] = (before, after)
+        self._others = {name: x for name, x in kwargs.items() if name not in given[1]}
+        return self._run(module, call, args, kwargs)
+
+    def step(self, module: nn.Module, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        """Run the next layer, on the result of the last."""
+        if module is not self._expected or not args or args[0] is not self._hidden:
+            self.refuse()
+        local_args = (self._hidden, *(self._convert("", x) for x in args[1:]))
+        local_kwargs = {name: self._convert(name, x) for name, x in kwargs.items()}
+        return self._run(module, call, local_args, local_kwargs | self._others)
+
+    @property
+    def is_between_layers(self) -> bool:
+        """Whether a call comes from the stack, and not from inside a running layer."""
+        return self._expected is not None
+
+    def refuse(self) -> None:
+        self.end()
+        raise ValueError(
+            f"{self._batch.monitor.where()} does not hand each layer's result to the next, as its family does. "
+            "Give it a forward of your own, so that its layers return shards."
+        )
+
+    def end(self) -> None:
+        self._batch.chain = None
+        self._scope.close()
+
+    def _run(self, module: nn.Module, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        self._expected = None
+        self._batch.forward.saw_shards.add(module)
+        output = call_under(self._batch.forward.compiler, call, args, kwargs)
+        self._expected, self._hidden = self._next_layers.get(module), output
+        if self._expected is not None and isinstance(output, Tensor):
+            return output
+        self.end()
+        return self._local.results(output, attends=True)
+
+    def _convert(self, name: str, value: Any) -> Any:
+        """Masks and rotary tables are shared by many layers, and so are converted once."""
+        if (known := self._converted.get(id(value))) is not None:
+            return known[1]
+        local = self._region.local_call(self._batch, self._lead, (), {name: value})
+        converted = self._region.local_arguments(local)[1][name]
+        if not any(x.requires_grad for x in tensors_in(value)):
+            self._converted[id(value)] = (value, converted)
+        return converted
