@@ -3,17 +3,22 @@
 import json
 from typing import Any
 
-from planner.spec.hf_config import describe
+from planner.errors import printable
+from planner.spec.hf_config import assumptions, describe
 from planner.spec.hf_text import Config
+from planner.spec.values import MAX_TOKENS
 
 _USUAL_LENGTH = 8192
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len", "seq_length")
 
 
 def starter_spec(model: str, config: Config, *, cp: int, length: int | None) -> str:
     found = describe(config)
-    length = length or config.get("max_position_embeddings") or config.get("n_positions")
-    length = length or config.get("max_target_positions") or _USUAL_LENGTH
+    text = (config.get("thinker_config") or config).get("text_config") or {}
+    limits = (part.get(key) for part in (text, config) for key in _LENGTH_KEYS)
+    limit = next((size for size in limits if type(size) is int and 0 < size <= MAX_TOKENS), _USUAL_LENGTH)
     lines = [
+        *(f"# {printable(sentence)}" for sentence in assumptions(config)),
         f"model: {_flow(model)}",
         "hooks: whole  # your module hooks see what they see on one device",
         "dtype: bfloat16  # sizes the estimates; the real tensors decide at run time",
@@ -25,7 +30,8 @@ def starter_spec(model: str, config: Config, *, cp: int, length: int | None) -> 
         "sequences:  # each batch brings its own length and documents; these are for `planner explain`",
     ]
     for name, sequence in found.sequences.items():
-        lines += [f"  {name}:", f"    length: {_flow(sequence.length or length)}", "    layout: auto"]
+        tokens = sequence.length or length or (_USUAL_LENGTH if sequence.feeds else limit)
+        lines += [f"  {name}:", f"    length: {_flow(tokens)}", "    layout: auto"]
     lines += ["", "attention:  # read from the model; add `strategy` to a layer type to override the topology's"]
     for name, layer in found.attention.items():
         entries = layer.model_dump(mode="json", exclude_none=True, exclude={"modules"})

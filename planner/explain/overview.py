@@ -25,7 +25,7 @@ _STEPS_SHOWN = (5, 3)
 
 
 def overview(compiled: Compiled) -> list[Text]:
-    lines = [title(compiled)]
+    lines = [title(compiled), *(line(f"  {sentence}") for sentence in compiled.origin.assumed)]
     for name in compiled.spec.sequences:
         lines += [Text(), *_sequence(compiled, name)]
     for name in compiled.spec.attention:

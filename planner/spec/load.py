@@ -11,7 +11,7 @@ from planner.spec import saved, yaml_reader
 from planner.spec.config_sizes import config_sizes, overlaid
 from planner.spec.files import find_spec, read_text
 from planner.spec.hardware import inline_hardware
-from planner.spec.hf_config import fill_from_config, read_config
+from planner.spec.hf_config import assumptions, fill_from_config, read_config
 from planner.spec.resolve import resolve
 from planner.spec.schema import Spec
 from planner.spec.validate import validate
@@ -51,7 +51,8 @@ def load(source: Source, overrides: Iterable[str] = ()) -> tuple[Spec, Origin]:
         spec = validate(Spec, inline_hardware(data, folder))
         # A saved plan already holds what its model filled in, and opens without the network.
         if spec.model is not None and (not is_plan or ("model",) in origin.typed):
-            spec = _filled(spec, overlaid(read_config(spec.model, folder), {} if is_plan else spec.config or {}))
+            config = overlaid(read_config(spec.model, folder), {} if is_plan else spec.config or {})
+            spec, origin.assumed = _filled(spec, config), assumptions(config)
         elif spec.config is not None and not is_plan:
             spec = _filled(spec, spec.config)
         resolve(spec)

@@ -31,6 +31,8 @@ class Origin:
     name: str | None = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     typed: set[KeyPath] = field(default_factory=set)
+    # What was taken for granted about a model that no family describes.
+    assumed: list[str] = field(default_factory=list)
 
     def locate(self, problem: Problem) -> str:
         """The problem, after the place of its key or of the nearest key above it."""
