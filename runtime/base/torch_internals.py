@@ -177,7 +177,7 @@ class Snapshot:
 
         return [
             *map(type, self._modules),
-            *(cls.forward for cls in self._classes),
+            *map(attrgetter("forward"), self._classes),
             *map(len, self._attributes),
             *chain(each("forward"), each(CALL_OVERRIDE), chain.from_iterable(map(dict.values, each("_modules")))),
             *chain.from_iterable(filter(None, chain.from_iterable(map(each, self._TABLES)))),

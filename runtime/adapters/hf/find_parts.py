@@ -1,6 +1,7 @@
 """Find a transformers model's stacks and towers, and the modules that a spec's patterns name in them."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -100,6 +101,11 @@ def _text_stacks(model: Any) -> list[Any]:
         return is_model and has_layers and bool({"input_ids", "inputs_embeds"} & {*takes})
 
     found = list(filter(holds_text_layers, model.modules()))
+    if not getattr(model.config, "is_encoder_decoder", False):
+        # A tower may take ids of its own, as for proteins.
+        with suppress(NotImplementedError, AttributeError):
+            table = model.get_input_embeddings()
+            found = [each for each in found if each is not model and table in set(each.modules())] or found
     found = [outer for outer in found if not any(inner in found for inner in outer.modules() if inner is not outer)]
     if found[1:] and not getattr(model.config, "is_encoder_decoder", False):
         decoder = set(model.get_decoder().modules())

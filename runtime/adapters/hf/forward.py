@@ -91,6 +91,8 @@ class CPForward:
             return self._inside(outer, original, by_keyword(original, args, kwargs))
         if self._is_stack or self.is_stock:
             arguments = by_keyword(original, args, kwargs)
+            if outer is not None and "cache" in arguments and not arguments["cache"].get_seq_length():
+                del arguments["cache"]  # The model around it has made an empty one.
             if self.head is None or not leaves_loss_to_model(arguments):
                 return self._read_ahead(outer, original, arguments)
         return original(*args, **kwargs) if outer is not None else self.as_it_is(original, args, kwargs)
@@ -173,6 +175,11 @@ class CPForward:
             loss = OwnLoss(run, model)
             with wrapped.using(run), loss.in_force():
                 output = original(*args, **kwargs)
+                if documents is not None and run.latest is None:
+                    raise ValueError(
+                        f"{type(model).__name__} ran none of the layers that seqplan splits, so its packed documents "
+                        "would see each other. Give each document a row of its own."
+                    )
                 is_stock = wrapped.has_stock_loss() and not is_patch
                 output = loss.joined(output, had_labels="labels" in arguments, is_stock=is_stock)
                 return wrapped.whole_outputs(run, output)

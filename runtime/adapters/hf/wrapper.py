@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from planner.backend import Compiled, Family, Shape
+from planner.backend import Compiled, Family, Row, Shape
 from runtime.adapters.common.batch_metadata import TextInputs
 from runtime.adapters.common.stock import has_stock_methods, has_transformers_forward
 from runtime.adapters.common.survey import Policy
@@ -71,7 +71,10 @@ class PretrainedModel(Wrapper):
     def _next_layers(self, found: SplitStack) -> dict[nn.Module, nn.Module]:
         """Layers are chained in a decoder whose own code is stock, where no hook of theirs needs a shard."""
         module, pattern = found.module, found.stack.layers
-        if self.stacks[1:] or not (found.known and has_transformers_forward(module) and has_stock_methods(module)):
+        if self.stacks[1:] or not found.known:
+            return {}
+        loops = module, module.get_submodule(".".join(pattern.split(".")[:-2]))
+        if not all(has_transformers_forward(each) and has_stock_methods(each) for each in loops):
             return {}
         layers = list(module.get_submodule(pattern.removesuffix(".*")))
         fitting = {layer for layer in layers if layer in self.state.survey.outside_hooks}
@@ -130,6 +133,12 @@ class PretrainedModel(Wrapper):
         for name, shape in {} if skips_padding else shapes.items():
             shapes[name] = replace(shape, rows=tuple(replace(r, padding=(), unseen=r.padding) for r in shape.rows))
         shapes |= towers
+        for stack in (found.stack for found in self.stacks if found.stack.sequence in inputs):
+            if stack.memory and stack.memory not in inputs and (own := shapes[stack.sequence]).packed:
+                # Its cross-attention is idle, but the plan pairs each document with one of the memory.
+                count = max(len(row.documents) for row in own.rows)
+                sizes = ((1,) * (len(row.documents) - 1) + (count - len(row.documents) + 1,) for row in own.rows)
+                shapes[stack.memory] = replace(own, rows=tuple(map(Row, sizes)))
         kinds = {name: layer for name, layer in self.compiled.spec.attention.items() if layer.sequence in inputs}
         for sequence, each in inputs.items():
             if each.general_mask is not None:
