@@ -1,0 +1,13 @@
+"""The diffusion example runs under torchrun, and matches one process."""
+
+import re
+
+import pytest
+
+from tests.support.launch import torchrun
+
+
+@pytest.mark.sweep
+def test_flux_prints_a_difference_within_the_tolerance():
+    [difference] = re.findall(r"difference from one process.*: (\S+)", torchrun("examples/flux.py"))
+    assert float(difference) <= 1e-4
