@@ -102,3 +102,14 @@ def test_shared_prefixes(tmp_path):
     tiny().save_pretrained(tmp_path)
     printed = torchrun("-m", "benchmarks.shared_prefixes", "--model", tmp_path, "--prompt", 40, "--answer", 8)
     assert [row[0] for row in rows(printed)] == ["2"]
+
+
+def test_wrapped_layer():
+    assert [row[0] for row in rows(run_module("benchmarks.wrapped_layer", "--rounds", 2))] == ["no", "yes"]
+
+
+def test_model_sweep(tmp_path):
+    torchrun("-m", "benchmarks.model_sweep", "--task", "causal", "--write", tmp_path / "page.md", "opt", "bart")
+    page = (tmp_path / "page.md").read_text()
+    assert "| split | split | split | `opt` |" in page
+    assert "| split | split | refused | `bart` |" in page

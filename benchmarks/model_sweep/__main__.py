@@ -6,6 +6,7 @@ The status is 1 if any model gives other numbers than one process, or fails with
 """
 
 import argparse
+import contextlib
 import copy
 import json
 import logging
@@ -28,7 +29,8 @@ OUTCOMES = ("split", "gathered", "refused", "wrong", "crashed", "not built")
 _INTRODUCTION = """# Every transformers model
 
 `torchrun --nproc-per-node 2 -m benchmarks.model_sweep --write docs/model-table.md` wrote this page under transformers
-{version}. Each type is built tiny in float64, wrapped with only `topology: {{cp: 2}}`, and trained for one step on gloo
+{version}. Each type is built tiny, in float64 where it runs so, wrapped with only
+`topology: {{cp: 2}}`, and trained for one step on gloo
 ranks. Its loss and every gradient are compared with one process, within {tolerance}.
 That process runs eager attention, whose softmax is in float32, or else `sdpa`. Image-text models get text alone here.
 
@@ -44,24 +46,22 @@ That process runs eager attention, whose softmax is in float32, or else `sdpa`. 
 def outcomes(model_type, task, plan):
     """For each kind of batch: the outcome, and a note."""
     try:
-        reference = tiny_model(model_type, task)
+        stock = tiny_model(model_type, task)
     except Exception as error:
         return dict.fromkeys(BATCHES, ("not built", repr(error)))
-    model = None
     results = {}
     for kind in BATCHES:
         batch, weighted = batch_of(kind, shifts=task != "masked")
         try:
-            expected = step(reference, weighted)
-            assert all(x.isfinite().all() for x in expected), "one process gives nan"
+            reference, expected = _first_that_runs(stock, weighted)
         except Exception as error:
             results[kind] = ("not built", repr(error))
             continue
         try:
-            model = runtime.apply(plan, copy.deepcopy(reference)) if model is None else model
+            model = runtime.apply(plan, copy.deepcopy(stock).to(reference.dtype))
             gap = difference(found := step(model, [(1, batch)]), expected)
             if gap > TOLERANCE and reference._supports_sdpa:
-                (twin := copy.deepcopy(reference)).set_attn_implementation("sdpa")
+                (twin := copy.deepcopy(stock).to(reference.dtype)).set_attn_implementation("sdpa")
                 gap = min(gap, difference(found, step(twin, weighted)))
             share = torch.tensor(linear_work(model, batch) / max(linear_work(reference, batch), 1))
             dist.all_reduce(share)
@@ -73,6 +73,17 @@ def outcomes(model_type, task, plan):
             outcome = "refused" if is_ours and isinstance(error, ValueError) else "crashed"
             results[kind] = (outcome, f"{error!r} at {Path(last.filename).name}:{last.lineno}")
     return results
+
+
+def _first_that_runs(stock, weighted):
+    """A copy of the model and its step. Some models fail in float64, or give nan for its lowest number in a mask."""
+    with contextlib.suppress(RuntimeError):
+        expected = step(reference := copy.deepcopy(stock), weighted)
+        if all(x.isfinite().all() for x in expected):
+            return reference, expected
+    expected = step(reference := copy.deepcopy(stock).float(), weighted)
+    assert all(x.isfinite().all() for x in expected), "one process gives nan"
+    return reference, expected
 
 
 def page(results):

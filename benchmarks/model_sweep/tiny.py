@@ -24,9 +24,10 @@ _NUMBERS = {
     r".*vocab(_size.*)?": 128,
     r".*(max_position_embeddings|_positions|max_seq_len|context_length|model_max_length)|n_ctx|mamba_d_ssm": 64,
     r"(moe|shared).*intermediate_size|expert_ffn_hidden_size|router_hidden_size|.*_lora_rank|block_multiple_of": 16,
-    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_inner|dff|dim_ff|feed_forward_size": 48,
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_inner|dff|dim_ff|feed_forward_size|hidden_dim": 48,
     r"(index|indexer|global|qk|mamba)_head_?dim|mamba_d_head|prompt_mid_dim|rel_extent": 16,
-    r"(.*_)?hidden_size(_global)?|d_model|n_embd|(.*_)?emb(ed|edding)?_(dim|size)|word_embed_proj_dim|lru_width": 32,
+    r"(.*_)?hidden_size(_global)?|d_model|dim|n_embd|(.*_)?emb(ed|edding)?_(dim|size)|word_embed_proj_dim": 32,
+    r"lru_width": 32,
     r".*head_dim|d_head|dim_head|kv_channels|attention_head_size|.*state_size|mamba_d_state|.*chunk_size": 8,
     r"index_topk|indexer_budget|(laurel|adapter|gated_norm|loop_gate)_rank|hc_lowrank": 8,
     r"keep_window_size|local_attention": 8,
@@ -74,6 +75,10 @@ _BY_TYPE = {
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": [_LINEAR, _FULL]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "llama4_text": {"moe_layers": [1, 3]},
+    "longformer": {"attention_window": 8},
+    "esm": {"vocab_size": 128, "pad_token_id": 1},
+    "chameleon emu3": {"vocabulary_map": {"<image>": 100, "<|extra_200|>": 101}},
+    "hunyuan_vl_text": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "nemotron": {"num_key_value_heads": 2},
@@ -101,6 +106,9 @@ def tiny_model(model_type, task="causal", **changes):
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
+        if hasattr(module, "mrope_section") and hasattr(module, "inv_freq"):
+            pairs = len(module.inv_freq)
+            module.mrope_section = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     # Large weights make attention sharp, and noise leaves no gate at 0.
     for x in (x.detach() for x in model.parameters() if x.is_floating_point()):
         x.copy_(torch.randn_like(x) * max(x.shape[-1], 4) ** -0.5 if x.ndim > 1 else x + 0.1 * torch.randn_like(x))
