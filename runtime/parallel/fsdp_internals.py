@@ -32,8 +32,15 @@ class ShardedParameter(NamedTuple):
 
 def sharded_parameters(model: nn.Module) -> list[ShardedParameter]:
     units: list[Any] = list(filter(is_fully_sharded, model.modules()))
+    for unit in units[:1]:
+        _check_release(unit)
     groups = dict.fromkeys(group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups)
     return [parameter for group in groups for parameter in _parameters_of(group)]
+
+
+def _check_release(unit: Any) -> None:
+    if not hasattr(unit, "set_reduce_scatter_unused_params"):
+        require("fully_shard under topology.weights: external", "torch", "2.13")
 
 
 def _parameters_of(group: Any) -> list[ShardedParameter]:
@@ -88,8 +95,7 @@ def active_ddp() -> Any:
 
 def reduce_unused_parameters(module: Any) -> None:
     """Otherwise a parameter that only some ranks use shifts the others in the buffer, and all come out wrong."""
-    if not hasattr(module, "set_reduce_scatter_unused_params"):
-        require("fully_shard under topology.weights: external", "torch", "2.13")
+    _check_release(module)
     module.set_reduce_scatter_unused_params(True, recurse=False)
 
 

@@ -102,8 +102,10 @@ def with_trainer(stage, folder):
             options = {"per_device_train_batch_size": 2, "deepspeed": zero(stage) | dict.fromkeys(auto, "auto")}
         options |= {"gradient_accumulation_steps": 2, "optim": "sgd", "learning_rate": 0.3, "num_train_epochs": 1}
         options |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-        model = tiny()
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, **options), None, samples(13, 0))
+        # Under ZeRO 3, a model that is loaded after the arguments have been made is cut as it loads.
+        arguments = transformers.TrainingArguments(folder, **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder.parent / "model")
+        trainer = transformers.Trainer(model, arguments, None, samples(13, 0))
         if dist.is_initialized():
             runtime.apply(plan_of(**DP_CP), trainer)
         trainer.train()
@@ -117,6 +119,7 @@ def with_trainer(stage, folder):
 
 @pytest.mark.parametrize("stage", [2, 3])
 def test_trainer_with_deepspeed_matches_one_process(own_ranks, tmp_path, stage):
+    tiny().save_pretrained(tmp_path / "model")
     found = own_ranks(4).run(with_trainer, stage, tmp_path / "ranks")
     assert_same_run(found, with_trainer(stage, tmp_path / "one"), weights_of(tiny()))
 

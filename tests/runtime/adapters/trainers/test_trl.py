@@ -1,5 +1,6 @@
 """With one added line, TRL's trainers log and step as they do in one process, and every model of theirs is split."""
 
+import re
 import warnings
 import zlib
 from contextlib import contextmanager
@@ -79,7 +80,11 @@ def grpo(trl, folder, options, extras):
 
     samples = options.pop("samples", False)
     config = trl.GRPOConfig(**{"num_generations": 2, "max_completion_length": 6, "beta": 0.1} | options)
-    trainer = trl.GRPOTrainer(saved(folder), share_of_even_words, config, columns(8, 0, "prompt"), **extras)
+    rewards = [share_of_even_words]
+    if not samples:
+        rewards.append(saved(folder, 2, auto="AutoModelForSequenceClassification", num_labels=1))
+        extras |= {"reward_processing_classes": [None, word_tokenizer()]}
+    trainer = trl.GRPOTrainer(saved(folder), rewards, config, columns(8, 0, "prompt"), **extras)
     if not samples:
         fixed_completions(trainer)
     return trainer
@@ -130,12 +135,16 @@ def script(make, topology, folder, changes):
             others = [getattr(trainer, "ref_model", None), *getattr(trainer, "teacher_models", {}).values()]
             assert all(overrides_in(model) for model in others if model is not None)
         trainer.train()
-        # These are extremes and spreads within one process's batch, or means of each process's own means.
-        logs = [(key, x) for key, x in logs_of(trainer) if "dp" not in topology or not is_per_process(key)]
+        logs = [
+            (re.sub(r"model2-\d*", "", key), x)
+            for key, x in logs_of(trainer)
+            if "dp" not in topology or not is_per_process(key)
+        ]
         return (logs, weights_of(trainer.model), sum(pairs)), start, sum(rows)
 
 
 def is_per_process(key):
+    """Extremes within one process's batch, and means of each process's own means."""
     return any(word in key for word in ("logits/", "clip_ratio/"))
 
 
@@ -154,7 +163,7 @@ def is_per_process(key):
         swept(grpo, CP, {"steps_per_generation": 4, "num_iterations": 2, "loss_type": "grpo"}),
         swept(reward, CP, {"lora": True}),
         swept(reward, DP_CP, {}),
-        swept(distillation, CP, {}),
+        swept(distillation, CP | {"weights": "sharded"}, {}),
         swept(distillation, DP_CP, {"lora": True}),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
