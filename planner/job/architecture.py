@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from planner.job.blocks import Attention, Block, Experts, Mlp, Norm, Recurrent, weights_of
+from planner.job.blocks import AttentionBlock, Block, Experts, Mlp, Norm, Recurrent, weights_of
 from planner.spec.resolve import heads_of
 from planner.spec.schema import Spec
 
@@ -32,7 +32,7 @@ class UnknownSizeError(Exception):
 
 
 @dataclass(frozen=True)
-class Stack:
+class LayerStack:
     """The layers over one sequence, with equal ones counted together. A tower may have no sequence in the spec."""
 
     sequence: str
@@ -50,12 +50,12 @@ class Architecture:
     """stacks: in the order in which they run, so the decoder is last. tied: its head is its embedding."""
 
     model_type: str
-    stacks: tuple[Stack, ...]
+    stacks: tuple[LayerStack, ...]
     vocabulary: int
     tied: bool
 
     @property
-    def decoder(self) -> Stack:
+    def decoder(self) -> LayerStack:
         return self.stacks[-1]
 
     @property
@@ -115,7 +115,7 @@ def read_architecture(spec: Spec) -> Architecture:
     return Architecture(whole.model_type, tuple(stacks), vocabulary, bool(tied))
 
 
-def _stack(spec: Spec, sequence: str, sizes: _Sizes) -> Stack:
+def _stack(spec: Spec, sequence: str, sizes: _Sizes) -> LayerStack:
     width = sizes(*_WIDTH)
     norm = Norm(width, sizes.is_a(_FUSED_NORMS) or sizes.model_type == "phi", sizes.is_a(_WIDE_SCALES))
     own, cross = (list(_attentions(spec, sequence, sizes, norm, cross=cross)) for cross in (False, True))
@@ -142,27 +142,27 @@ def _stack(spec: Spec, sequence: str, sizes: _Sizes) -> Stack:
     return _in_runs(sequence, layers, norm)
 
 
-def _tower(spec: Spec, sequence: str, sizes: _Sizes) -> Stack:
+def _tower(spec: Spec, sequence: str, sizes: _Sizes) -> LayerStack:
     """A ViT or an audio encoder, whose absent sizes are those of ViT-Base."""
     width = sizes("embed_dim", *_WIDTH, default=768)
     inner = sizes(*_INNER, "encoder_ffn_dim", default=width * sizes("mlp_ratio", default=4))
     gated = sizes.config.get("hidden_act") == "silu" or "hidden_activation" in sizes.config
     norm = Norm(width, fused=not gated)
-    unsplit = [Attention(width, "", 1, 1, width, width)] * sizes(*_LAYERS, default=12)
+    unsplit = [AttentionBlock(width, "", 1, 1, width, width)] * sizes(*_LAYERS, default=12)
     attentions = list(_attentions(spec, sequence, _Sizes({}), norm, cross=False)) or unsplit
     return _in_runs(sequence, [(norm, each, norm, Mlp(width, inner, gated)) for each in attentions], norm)
 
 
-def _in_runs(sequence: str, layers: list[Layer], norm: Norm) -> Stack:
-    return Stack(sequence, norm.width, tuple((count, layer) for layer, count in Counter(layers).items()), norm)
+def _in_runs(sequence: str, layers: list[Layer], norm: Norm) -> LayerStack:
+    return LayerStack(sequence, norm.width, tuple((count, layer) for layer, count in Counter(layers).items()), norm)
 
 
-def _attentions(spec: Spec, sequence: str, sizes: _Sizes, norm: Norm, *, cross: bool) -> Iterator[Attention]:
+def _attentions(spec: Spec, sequence: str, sizes: _Sizes, norm: Norm, *, cross: bool) -> Iterator[AttentionBlock]:
     for name, layer in spec.attention.items():
         heads = heads_of(layer, 1)
         if heads is None or layer.sequence != sequence or (layer.kv_sequence != sequence) != cross:
             continue
-        block = Attention(norm.width, name, heads.heads, heads.kv_heads, heads.head_dim, heads.value_dim)
+        block = AttentionBlock(norm.width, name, heads.heads, heads.kv_heads, heads.head_dim, heads.value_dim)
         if sizes.is_a(_HEAD_NORMS) or sizes.config.get("use_qk_norm"):
             block = replace(block, norm=norm, gated=sizes.is_a(("qwen3_next", "qwen3_5")))
         if kv_rank := sizes("kv_lora_rank", default=0):
@@ -174,7 +174,9 @@ def _attentions(spec: Spec, sequence: str, sizes: _Sizes, norm: Norm, *, cross: 
             count, rope = mixer.heads or 1, mixer.rope_dim or 0
             dims = (sizes("qk_nope_head_dim", default=128) + rope, sizes("v_head_dim", default=128))
             ranks = (sizes("q_lora_rank", default=0), mixer.latent_dim or 0, rope)
-            yield from [replace(Attention(norm.width, name, count, count, *dims), latent=ranks)] * (mixer.layers or 1)
+            yield from [replace(AttentionBlock(norm.width, name, count, count, *dims), latent=ranks)] * (
+                mixer.layers or 1
+            )
 
 
 def _is_hybrid(sizes: _Sizes) -> bool:

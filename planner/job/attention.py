@@ -20,8 +20,8 @@ from planner.spec.resolve import Heads
 from planner.spec.schema import ITEM_BYTES
 
 MOST_WALKED_RANKS = 128
-"""Walking a ring takes time with the square of its ranks. Beyond this cp, `auto`'s quick estimate serves."""
-# That estimate leaves out some buffers, which are up to 13% of a walked peak.
+"""Simulating a ring takes time with the square of its ranks. Beyond this cp, `auto`'s quick estimate serves."""
+# That estimate leaves out some buffers, which are up to 13% of a simulated peak.
 _UNCOUNTED_BUFFERS = 1.15
 # torch's CPU kernel keeps a block of 256 x 512 scores and their gradients, in float32.
 _CPU_WORK_SPACE = 1 << 20

@@ -40,14 +40,14 @@ class Setting:
         return self.tokens * width * self.item
 
 
-class Stage(NamedTuple):
+class Footprint(NamedTuple):
     """In bytes."""
 
     saved: float
     temporary: float
 
 
-def peak_of(stages: Sequence[Stage]) -> float:
+def peak_of(stages: Sequence[Footprint]) -> float:
     return max((sum(s.saved for s in stages[: i + 1]) + stage.temporary for i, stage in enumerate(stages)), default=0)
 
 
@@ -64,15 +64,15 @@ class Linear(NamedTuple):
         return self.inputs / (tp if self.cut == "inputs" else 1), self.outputs / (tp if self.cut == "outputs" else 1)
 
 
-def _projections(linears: Sequence[Linear], at: Setting, *, input_is_saved: bool = False) -> Stage:
+def _projections(linears: Sequence[Linear], at: Setting, *, input_is_saved: bool = False) -> Footprint:
     """Linear layers that read one tensor. A frozen one saves nothing, and PEFT gives each adapter a float32 copy."""
     sizes = [linear.on_rank(at.tp) for linear in linears]
     shared = 0 if input_is_saved else at.size(sizes[0][0])
     if not at.lora:
-        return Stage(shared, 0)
+        return Footprint(shared, 0)
     widest, adapter_bytes = max(outputs for _, outputs in sizes), at.tokens * max(ADAPTER_ITEM, at.item)
     saved = len(sizes) * sizes[0][0] * adapter_bytes if at.item < ADAPTER_ITEM else shared
-    return Stage(saved + len(sizes) * at.lora * adapter_bytes, at.size(widest) + 2 * widest * adapter_bytes)
+    return Footprint(saved + len(sizes) * at.lora * adapter_bytes, at.size(widest) + 2 * widest * adapter_bytes)
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Block:
     def tokens(self, at: Setting) -> float:
         return at.tokens
 
-    def stages(self, at: Setting) -> list[Stage]:
+    def stages(self, at: Setting) -> list[Footprint]:
         raise NotImplementedError
 
     @property
@@ -95,12 +95,12 @@ class Block:
         """Whether `memory.mlp_tiles` applies."""
         return True
 
-    def held(self, at: Setting) -> list[Stage]:
+    def held(self, at: Setting) -> list[Footprint]:
         """The stages, or in tiles one that saves only the input. The tiles' results are joined by a copy."""
         if at.tiles == 1 or not self.is_tiled:
             return self.stages(at)
         whole, tile = at.size(self.width), peak_of(self.stages(replace(at, tokens=at.tokens / at.tiles)))
-        return [Stage(whole, max(2 * whole, whole + tile))]
+        return [Footprint(whole, max(2 * whole, whole + tile))]
 
 
 @dataclass(frozen=True)
@@ -113,12 +113,12 @@ class Norm(Block):
     fused: bool = False
     scales_wide: bool = False
 
-    def stages(self, at: Setting) -> list[Stage]:
+    def stages(self, at: Setting) -> list[Footprint]:
         narrow, wide = at.size(self.width), at.tokens * self.width * at.accum_item
         if self.fused:
-            return [Stage(narrow, 2 * narrow)]
+            return [Footprint(narrow, 2 * narrow)]
         normalised = 0 if at.lora else wide if self.scales_wide else narrow
-        return [Stage(wide, 5 * wide), Stage(normalised, 3 * (wide if self.scales_wide else narrow))]
+        return [Footprint(wide, 5 * wide), Footprint(normalised, 3 * (wide if self.scales_wide else narrow))]
 
     def saves_input(self, at: Setting) -> bool:
         """As it is, and not a float32 copy."""
@@ -135,15 +135,15 @@ class Mlp(Block):
             Linear(self.inner, self.width, "inputs")
         ]
 
-    def stages(self, at: Setting) -> list[Stage]:
+    def stages(self, at: Setting) -> list[Footprint]:
         *up, down = self.linears()
         inner, first, last = at.size(self.inner / at.tp), _projections(up, at), _projections([down], at)
         # Backward frees the product before it makes the gradients of its factors.
-        activation = Stage((3 if self.gated else 1) * inner, (3 if self.gated else 2) * inner)
+        activation = Footprint((3 if self.gated else 1) * inner, (3 if self.gated else 2) * inner)
         return [
             first._replace(temporary=first.temporary + inner),
             activation,
-            Stage(last.saved, last.temporary + inner),
+            Footprint(last.saved, last.temporary + inner),
         ]
 
 
@@ -160,17 +160,17 @@ class Experts(Block):
         up = Linear(self.width, self.inner * (1 + self.gated), None, self.count, self.active)
         return [Linear(self.width, self.count), up, Linear(self.inner, self.width, None, self.count, self.active)]
 
-    def stages(self, at: Setting) -> list[Stage]:
+    def stages(self, at: Setting) -> list[Footprint]:
         outer, inner = at.size(self.active * self.width), at.size(self.active * self.inner)
         trained, scores = not at.lora, at.tokens * self.count * at.accum_item
         # Each copy of a token has a few int64 indices.
-        router = Stage(at.size(self.width) + scores + at.tokens * self.active * 40, 2 * scores)
-        activation = Stage(outer * trained + (3 if self.gated else 1) * inner, 3 * inner)
-        return [router, activation, Stage(inner * trained + 2 * outer, 2 * outer)]
+        router = Footprint(at.size(self.width) + scores + at.tokens * self.active * 40, 2 * scores)
+        activation = Footprint(outer * trained + (3 if self.gated else 1) * inner, 3 * inner)
+        return [router, activation, Footprint(inner * trained + 2 * outer, 2 * outer)]
 
 
 @dataclass(frozen=True)
-class Attention(Block):
+class AttentionBlock(Block):
     """layer_type: its entry in the spec. norm: of each head's q and k. gated: q's projection also gives a gate.
 
     latent: for multi-latent attention, the ranks of queries and of keys, and the keys' rotary dim.
@@ -204,7 +204,7 @@ class Attention(Block):
     def _output(self) -> Linear:
         return Linear(self.heads * self.value_dim, self.width, "inputs")
 
-    def stages(self, at: Setting) -> list[Stage]:
+    def stages(self, at: Setting) -> list[Footprint]:
         first, *from_latents = self._inputs()
         stages, out = [_projections(first, at)], at.size(self.heads * self.value_dim / at.tp)
         for group in from_latents:
@@ -213,13 +213,13 @@ class Attention(Block):
             stages += replace(self.norm or Norm(0), width=heads * self.head_dim // at.tp).held(at)
         if self.latent is not None:
             # The values are a view, which keeps the keys of the same projection alive.
-            stages.append(Stage(at.size(self.heads * (self.head_dim - self.latent[2])), 0))
+            stages.append(Footprint(at.size(self.heads * (self.head_dim - self.latent[2])), 0))
         cost = at.attention.get(self.layer_type)
         if cost is not None:
-            stages.append(Stage(cost.saved, cost.peak - cost.saved))
+            stages.append(Footprint(cost.saved, cost.peak - cost.saved))
         shares_output = cost is not None and cost.saves_output
         if self.gated:
-            stages.append(Stage(out * (2 - shares_output), 3 * out))
+            stages.append(Footprint(out * (2 - shares_output), 3 * out))
         return [*stages, _projections([self._output()], at, input_is_saved=shares_output and not self.gated)]
 
 
@@ -245,33 +245,33 @@ class Recurrent(Block):
     def linears(self) -> list[Linear]:
         return [Linear(self.width, self.projected), Linear(self.inner, self.width)]
 
-    def stages(self, at: Setting) -> list[Stage]:
+    def stages(self, at: Setting) -> list[Footprint]:
         at, (into, out) = replace(at, tokens=at.gathered), self.linears()
         # The convolution saves its input, and the recurrence its output.
         convolved = self.projected * self.has_state
-        mixing = Stage(at.size(self.projected + convolved + 2 * self.inner), at.size(convolved + 3 * self.inner))
+        mixing = Footprint(at.size(self.projected + convolved + 2 * self.inner), at.size(convolved + 3 * self.inner))
         return [_projections([into], at), mixing, _projections([out], at)]
 
 
-class Weights(NamedTuple):
+class ParameterCounts(NamedTuple):
     """Counts of parameters on one tensor-parallel rank. largest: the biggest tensor that is trained."""
 
     frozen: float = 0
     trained: float = 0
     largest: float = 0
 
-    def plus(self, other: "Weights", times: float = 1) -> "Weights":
+    def plus(self, other: "ParameterCounts", times: float = 1) -> "ParameterCounts":
         frozen, trained = self.frozen + times * other.frozen, self.trained + times * other.trained
-        return Weights(frozen, trained, max(self.largest, other.largest))
+        return ParameterCounts(frozen, trained, max(self.largest, other.largest))
 
 
-def weights_of(blocks: Sequence[Block], *, tp: int, lora: int) -> Weights:
+def weights_of(blocks: Sequence[Block], *, tp: int, lora: int) -> ParameterCounts:
     """Biases and norms are left out: they are a few thousandths."""
-    total = Weights()
+    total = ParameterCounts()
     for linear in (linear for block in blocks for linear in block.linears()):
         inputs, outputs = linear.on_rank(tp)
         size, adapter = inputs * outputs * linear.copies, lora * (inputs + outputs) * (linear.copies == 1)
-        total = total.plus(Weights(size, adapter, adapter) if lora else Weights(0, size, size))
+        total = total.plus(ParameterCounts(size, adapter, adapter) if lora else ParameterCounts(0, size, size))
     return total
 
 

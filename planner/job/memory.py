@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from planner.job.blocks import Norm, Weights, peak_of
+from planner.job.blocks import Norm, ParameterCounts, peak_of
 from planner.job.workload import LayerGroup, Workload
 
 # The runtime's chunk of the loss, on a CPU and on an accelerator, and its bucket of gradients.
@@ -69,14 +69,14 @@ class _Step:
             parts[label.replace("_", " ")] = parts.get(label, 0) + size
         return Moment(name, parts)
 
-    def _gradients(self, weights: Weights) -> float:
+    def _gradients(self, weights: ParameterCounts) -> float:
         return weights.trained * self.work.trained_item / self.work.shards
 
     @staticmethod
-    def _trained(weights: Weights) -> Weights:
+    def _trained(weights: ParameterCounts) -> ParameterCounts:
         return weights._replace(frozen=0)
 
-    def _gathered(self, *weights: Weights) -> float:
+    def _gathered(self, *weights: ParameterCounts) -> float:
         return sum(map(self.work.gathered_bytes, weights)) if self.is_sharded else 0
 
     def _inputs(self) -> float:
@@ -120,7 +120,7 @@ class _Step:
             layer -= run.hidden * (isinstance(norm, Norm) and norm.saves_input(run.at))
             # The next checkpoint is on its way back while this layer runs.
             kept = run.hidden * (1 + work.spec.memory.offload)
-        unit = run.weights if run.is_unit else Weights()
+        unit = run.weights if run.is_unit else ParameterCounts()
         reduced = unit.trained * work.trained_item * self.is_sharded
         # FSDP2 holds this layer, the next one's all-gather, and the buffer of the last one's reduce-scatter.
         buffers = self._gathered(work.root, unit, unit) + whole + reduced * (not first)

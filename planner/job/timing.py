@@ -3,7 +3,7 @@
 from collections import Counter
 from math import log2
 
-from planner.job.blocks import Block, Setting, Weights, forward_flops
+from planner.job.blocks import Block, ParameterCounts, Setting, forward_flops
 from planner.job.workload import LayerGroup, Workload
 
 # An unfused op reads and writes about this many bytes in forward for each that its block saves, and twice that back.
@@ -114,7 +114,7 @@ class _Rates:
         """Over dp x cp. size: of the result."""
         return self._collective(size, self._work.data_ranks, stride=self._work.spec.topology.tp)
 
-    def reduce_scatter(self, weights: Weights) -> float:
+    def reduce_scatter(self, weights: ParameterCounts) -> float:
         return self.all_gather(weights.trained * self._work.trained_item)
 
     def tp_all_reduce(self, size: float) -> float:

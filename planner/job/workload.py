@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from planner.job.architecture import Architecture, Layer, Stack
+from planner.job.architecture import Architecture, Layer, LayerStack
 from planner.job.attention import AttentionCost
-from planner.job.blocks import ADAPTER_ITEM, Attention, Setting, Weights, weights_of
+from planner.job.blocks import ADAPTER_ITEM, AttentionBlock, ParameterCounts, Setting, weights_of
 from planner.spec.hardware import Hardware
 from planner.spec.schema import ITEM_BYTES, Spec
 
@@ -25,7 +25,7 @@ class LayerGroup(NamedTuple):
     count: int  # type: ignore[assignment]
     layer: Layer
     at: Setting
-    weights: Weights
+    weights: ParameterCounts
     is_unit: bool
 
     @property
@@ -34,7 +34,7 @@ class LayerGroup(NamedTuple):
         return self.at.size(self.layer[0].width)
 
     def attention(self) -> Iterator[AttentionCost]:
-        names = (block.layer_type for block in self.layer if isinstance(block, Attention))
+        names = (block.layer_type for block in self.layer if isinstance(block, AttentionBlock))
         return (self.at.attention[name] for name in names if name in self.at.attention)
 
 
@@ -79,11 +79,11 @@ class Workload:
     def recomputes(self) -> bool:
         return self.spec.memory.checkpoint == "layers"
 
-    def gathered_bytes(self, weights: Weights) -> float:
+    def gathered_bytes(self, weights: ParameterCounts) -> float:
         """As the computation reads them."""
         return weights.frozen * self.item + weights.trained * (self.trained_item if self.lora else self.item)
 
-    def setting(self, stack: Stack) -> Setting:
+    def setting(self, stack: LayerStack) -> Setting:
         share, sequence = self.shares.get(stack.sequence, Share(0, 0)), self.spec.sequences.get(stack.sequence)
         gathered = share.total if sequence is not None and sequence.gather else share.tokens
         tp = self.spec.topology.tp if stack is self.architecture.decoder else 1
@@ -99,13 +99,13 @@ class Workload:
         return found
 
     @cached_property
-    def head(self) -> Weights:
+    def head(self) -> ParameterCounts:
         """Tensor parallelism cuts a head of its own. One that is also the embedding is cut with it."""
         size = self.architecture.embedding / self.spec.topology.tp
-        return Weights(size, 0, 0) if self.lora else Weights(0, size, size)
+        return ParameterCounts(size, 0, 0) if self.lora else ParameterCounts(0, size, size)
 
     @cached_property
-    def root(self) -> Weights:
+    def root(self) -> ParameterCounts:
         """What is in no decoder layer: the embedding, the head and the towers."""
         total = self.head if self.architecture.tied else self.head.plus(self.embedding)
         for run in self.runs:
@@ -113,12 +113,12 @@ class Workload:
         return total
 
     @property
-    def embedding(self) -> Weights:
+    def embedding(self) -> ParameterCounts:
         times = 1 if self.architecture.tied else self.spec.topology.tp
-        return Weights(*(times * each for each in self.head))
+        return ParameterCounts(*(times * each for each in self.head))
 
     @cached_property
-    def weights(self) -> Weights:
+    def weights(self) -> ParameterCounts:
         total = self.root
         for run in self.runs:
             total = total.plus(run.weights, run.count * run.is_unit)

@@ -91,5 +91,5 @@ def _runs(strip: NDArray[np.bool_], cuts: Ints) -> list[tuple[int, int, int]]:
     some = np.logical_or.reduceat(strip.any(axis=(0, 1)), cuts[:-1])
     every = np.logical_and.reduceat(strip.all(axis=(0, 1)), cuts[:-1])
     kinds = np.where(every, _FULL, np.where(some, _PARTIAL, _EMPTY))
-    edges = np.flatnonzero(np.diff(kinds, prepend=-1, append=-1))
-    return [(int(cuts[a]), int(cuts[b]), int(kinds[a])) for a, b in pairwise(edges) if kinds[a] != _EMPTY]
+    changes = np.flatnonzero(np.diff(kinds, prepend=-1, append=-1))
+    return [(int(cuts[a]), int(cuts[b]), int(kinds[a])) for a, b in pairwise(changes) if kinds[a] != _EMPTY]

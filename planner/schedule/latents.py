@@ -10,7 +10,7 @@ from planner.ir.steps import KEYS, LATENT_GRADIENTS, LATENTS, Attend, Expand, Sh
 _TENSORS = dict(zip((*KEYS, "dk", "dv"), (*LATENTS, *LATENT_GRADIENTS), strict=True))
 
 
-class Latents:
+class LatentRewrite:
     """Rewrites the passes of one schedule. A latent has one head, which all heads of the keys are made of."""
 
     def __init__(self) -> None:

@@ -18,7 +18,7 @@ from planner.ir.steps import (
     reverse,
     values,
 )
-from planner.schedule.latents import Latents
+from planner.schedule.latents import LatentRewrite
 from planner.schedule.strategies import STRATEGIES
 from planner.schedule.strategies.placed_layer import Layer
 from planner.schedule.strategies.ulysses import exchange
@@ -45,12 +45,12 @@ class Schedule:
     enter: tuple[Transfer, ...]
     rounds: tuple[Step, ...]
     leave: tuple[Transfer, ...]
-    latents: Latents | None = None
+    latents: LatentRewrite | None = None
 
     @classmethod
     def build(cls, layer: Layer, strategy: str, degree: int) -> "Schedule":
         enter, inner, leave = exchange(layer, degree)
-        latents = Latents() if layer.latent else None
+        latents = LatentRewrite() if layer.latent else None
         return cls(layer, inner, tuple(enter), tuple(STRATEGIES[strategy](inner)), tuple(leave), latents)
 
     @property

@@ -130,7 +130,7 @@ def fill_from_config(spec: Spec, config: Config, *, loaded: bool = False) -> Spe
     unused = {name: typed for name, typed in spec.attention.items() if name not in model.attention}
     for name, found in model.attention.items():
         if name not in spec.attention:
-            # An entry under a name of the user's own stands for the kind that it describes.
+            # An entry under a name of the user's own stands for the layer type that it describes.
             fitting = (own for own, typed in unused.items() if not _conflicts(own, typed, found))
             name = next(fitting if len(model.attention) > 1 else iter(unused), name)
             unused.pop(name, None)

@@ -13,16 +13,16 @@ def _part(config: Config, key: str, **defaults: object) -> Config:
     return ChainMap({name: value for name, value in (config.get(key) or {}).items() if value is not None}, defaults)
 
 
-def _tower(sequence: str, kinds: dict[str, Entry], *, width: int, merge: int, levels: int = 1) -> Sections:
+def _tower(sequence: str, layer_types: dict[str, Entry], *, width: int, merge: int, levels: int = 1) -> Sections:
     feeds = {"sequence": "text", "merge": merge, "width": width, "levels": levels}
-    return {"sequences": {sequence: {"feeds": feeds}}, "attention": kinds}
+    return {"sequences": {sequence: {"feeds": feeds}}, "attention": layer_types}
 
 
 def _image_tower(module: str, vision: Config, *, width: int, merge: int) -> Sections:
     count, heads = vision["num_hidden_layers"], vision["num_attention_heads"]
     modules = f"model.{module}.encoder.layers.*.self_attn"
-    kind = encoder_layers(modules, "vision", count, heads, vision["hidden_size"] // heads)
-    return _tower("vision", {"vision": kind}, width=width, merge=merge)
+    layer_type = encoder_layers(modules, "vision", count, heads, vision["hidden_size"] // heads)
+    return _tower("vision", {"vision": layer_type}, width=width, merge=merge)
 
 
 _BASE_VIT = {"num_hidden_layers": 12, "num_attention_heads": 12, "hidden_size": 768}
@@ -56,17 +56,17 @@ def read_qwen_vision(**defaults: object) -> TowerReader:
         heads, side, blocks = vision["num_heads"], vision["spatial_merge_size"], range(vision["depth"])
         head_dim = vision["embed_dim" if "embed_dim" in defaults else "hidden_size"] // heads
         whole = vision["fullatt_block_indexes"] if "window_size" in defaults else blocks
-        kinds = {}
+        layer_types = {}
         for name, windowed in (("vision", False), ("vision_window", True)):
             own = [f"model.visual.blocks.{block}.attn" for block in blocks if (block not in whole) == windowed]
             if own:
-                kinds[name] = encoder_layers("model.visual.blocks.*.attn", "vision", len(own), heads, head_dim)
-                kinds[name] |= {"modules": own} if len(own) < len(blocks) else {}
+                layer_types[name] = encoder_layers("model.visual.blocks.*.attn", "vision", len(own), heads, head_dim)
+                layer_types[name] |= {"modules": own} if len(own) < len(blocks) else {}
             if own and windowed:
-                kinds[name]["chunk"] = (vision["window_size"] // side // vision["patch_size"] * side) ** 2
+                layer_types[name]["chunk"] = (vision["window_size"] // side // vision["patch_size"] * side) ** 2
         levels = 1 + len(vision.get("deepstack_visual_indexes", ()))
         tensors = {"pixel_values": {"dims": ["vision", "channel"]}}
-        return _tower("vision", kinds, width=width, merge=side**2, levels=levels) | {"tensors": tensors}
+        return _tower("vision", layer_types, width=width, merge=side**2, levels=levels) | {"tensors": tensors}
 
     return read
 
@@ -75,8 +75,8 @@ def read_qwen_audio(**defaults: object) -> TowerReader:
     def read(config: Config, width: int) -> Sections:
         audio = _part(config, "audio_config", encoder_layers=32, encoder_attention_heads=20, d_model=1280, **defaults)
         heads, modules = audio["encoder_attention_heads"], "model.audio_tower.layers.*.self_attn"
-        kind = encoder_layers(modules, "audio", audio["encoder_layers"], heads, audio["d_model"] // heads)
-        kind["chunk"] = audio["n_window"] if "n_window" in defaults else None
-        return _tower("audio", {"audio": kind}, width=width, merge=2)
+        layer_type = encoder_layers(modules, "audio", audio["encoder_layers"], heads, audio["d_model"] // heads)
+        layer_type["chunk"] = audio["n_window"] if "n_window" in defaults else None
+        return _tower("audio", {"audio": layer_type}, width=width, merge=2)
 
     return read

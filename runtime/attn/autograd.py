@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from runtime.attn.job import Job, Saved, Wanted
+from runtime.attn.job import AttentionJob, Saved, Wanted
 from runtime.base.torch_internals import in_backward
 
 
 def attend(
-    job: Job,
+    job: AttentionJob,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -34,7 +34,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        job: Job,
+        job: AttentionJob,
         keep: dict[str, Any] | None,
         return_lse: bool,
         up_projection: Tensor | None,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.attn.autograd import attend
-from runtime.attn.job import Job
+from runtime.attn.job import AttentionJob
 from runtime.attn.prepare import program_of
 from runtime.base.rng import derive_seed
 from runtime.kernels.base import Traits
@@ -15,7 +15,7 @@ from runtime.kernels.score_mod import AddGradient, Bias, DenseBias, Index, Score
 
 
 def attend_in_rounds(
-    job: Job,
+    job: AttentionJob,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -40,7 +40,7 @@ def attend_in_rounds(
         traits = Traits.of(own, values[kv], scores, own_sinks)
         program = program_of(whole.compiled, whole.name, group, len(q), traits)
         kept = None if keep is None else keep.setdefault(f"round {index}", {})
-        own_job = Job(program, job.wire, job.rank, scores)
+        own_job = AttentionJob(program, job.wire, job.rank, scores)
         out, lse = attend(own_job, own, keys[kv], values[kv], own_sinks, kept, return_lse=return_lse)
         outs.append(out)
         lses += [] if lse is None else [lse]

@@ -37,7 +37,7 @@ class Wanted(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class AttentionJob:
     """All of a call that is not a tensor with a gradient. rank: the global one, which seeds the dropout.
 
     up_projection, dup_projection: for one pass of latent attention, that weight and the sum of its gradient.
@@ -113,10 +113,10 @@ class Job:
         if sinks is not None:
             sinks = sinks[program.rank_schedule.heads].to(accum_dtype(program.traits.dtype)).contiguous()
         seed = derive_seed(scores.seed, self.rank) if scores.dropout else 0
-        store = program.store(steps, inputs)
+        workspace = program.workspace(steps, inputs)
         latents = (self.up_projection, self.dup_projection)
         return program.run(
-            steps, Frame(self.wire, store, scores, seed, sinks, self.kernel_state, dbias or [], *latents)
+            steps, Frame(self.wire, workspace, scores, seed, sinks, self.kernel_state, dbias or [], *latents)
         )
 
 

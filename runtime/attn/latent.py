@@ -10,7 +10,7 @@ from planner import Plan
 from planner.backend import compiled_of
 from runtime.attn.api import attention
 from runtime.attn.autograd import attend
-from runtime.attn.job import Job
+from runtime.attn.job import AttentionJob
 from runtime.attn.lowering.latents import expanded
 from runtime.attn.prepare import Options, prepare, program_of
 from runtime.base.rng import derive_seed
@@ -40,6 +40,6 @@ def latent_attention(
         program = program_of(compiled, whole.name, group, len(q), replace(job.program.traits, heads=group.heads))
         scores = replace(job.scores, seed=derive_seed(job.scores.seed, index)) if job.scores.dropout else job.scores
         keep = None if given.keep is None else given.keep.setdefault(f"round {index}", {})
-        own_job = Job(program, job.wire, job.rank, scores)
+        own_job = AttentionJob(program, job.wire, job.rank, scores)
         outs.append(attend(own_job, own, latent, rope, None, keep, up_projection=weight.flatten(0, 1))[0])
     return (torch.cat(outs, 2) if outs[1:] else outs[0]).transpose(1, 2)

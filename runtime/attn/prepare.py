@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from planner.backend import Compiled, Heads, Row, Shape, SpecError, documents_between, either, verify_layer_type
 from runtime.attn.arguments import ORDERS, canonical, read_bias, read_mask, read_number, read_sinks
-from runtime.attn.job import Job
+from runtime.attn.job import AttentionJob
 from runtime.attn.program import Program
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.attn.selection import select_kernels
@@ -63,7 +63,7 @@ class _AttentionCache:
 
 def prepare(
     compiled: Compiled, q: Tensor, k: Tensor, v: Tensor, options: Options
-) -> tuple[Job, tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+) -> tuple[AttentionJob, tuple[Tensor, Tensor, Tensor, Tensor | None]]:
     """The job, and its q, k, v and sinks. The first three are [batch, tokens, heads, dim]."""
     name, order = compiled.attention_name(options.name), options.order
     parallel_dims = parallel_dims_of(compiled)
@@ -95,7 +95,7 @@ def prepare(
             facts |= {"the mask": compiled.masks.get(name) and compiled.masks[name].digest, "the heads": sizes}
             facts |= {"the rows": len(q), "the dtype": q.dtype, "the scale": (scores.scale, scores.softcap)}
             facts |= {"return_lse": options.return_lse}
-    return Job(program, parallel_dims.cp, parallel_dims.rank, scores), (q, k, v, sinks)
+    return AttentionJob(program, parallel_dims.cp, parallel_dims.rank, scores), (q, k, v, sinks)
 
 
 def program_of(compiled: Compiled, name: str, sizes: Heads, rows: int, traits: Traits) -> Program:

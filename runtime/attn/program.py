@@ -12,7 +12,7 @@ from runtime.attn.lowering.torch_ops import TorchLowering
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.torch_internals import traced
 from runtime.kernels import KernelChoice
-from runtime.kernels.accumulators import Store
+from runtime.kernels.accumulators import Workspace
 from runtime.kernels.base import Traits
 
 
@@ -34,9 +34,9 @@ class Program:
             self._instructions[steps] = self._lowering.lower(steps)
         return self._instructions[steps]
 
-    def store(self, steps: Pass, inputs: Sequence[Tensor]) -> Store:
+    def workspace(self, steps: Pass, inputs: Sequence[Tensor]) -> Workspace:
         tensors = dict(zip(steps.inputs, map(self._lowering.readable, inputs), strict=True))
-        return Store(tensors, self._lowering.shape, self.traits.dtype, self.traits.device)
+        return Workspace(tensors, self._lowering.shape, self.traits.dtype, self.traits.device)
 
     def run(self, steps: Pass, frame: Frame) -> dict[Value, Tensor]:
         """The one loop that runs every strategy, forward and backward."""
@@ -52,5 +52,5 @@ class Program:
                     for op in ops:
                         op(frame)
                 for value in frees:
-                    frame.store.free(value)
-        return {value: frame.store.read(value) for value in steps.outputs}
+                    frame.workspace.free(value)
+        return {value: frame.workspace.read(value) for value in steps.outputs}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import planner
 from planner.backend import Heads, compiled_of
-from runtime.attn.job import Job, Wanted
+from runtime.attn.job import AttentionJob, Wanted
 from runtime.attn.program import Program
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.torch_internals import without_dispatch_modes
@@ -87,7 +87,7 @@ def _results(problem: str, kernels: KernelChoice, traits: Traits) -> dict[str, T
     sinks = normal(_HEADS).float() if traits.sinks else None
     # Numbers from 0 to 1 are harmless also where two of them are read as one float32 log-sum-exp.
     wire = Loopback(normal(4 * batch * max(lengths) * _HEADS * max(q.shape[3], v.shape[3])).sigmoid(), records=True)
-    job = Job(Program(schedule, kernels, traits, batch), wire, 0, scores)
+    job = AttentionJob(Program(schedule, kernels, traits, batch), wire, 0, scores)
     out, saved = job.forward(q, k, v, sinks)
     wire.sent.clear()
     gradients = job.backward(saved, sinks, dout, None, Wanted(traits.sinks, [traits.bias_is_learned] * traits.bias))

@@ -13,7 +13,7 @@ from runtime.base.online_softmax import Partial, accum_dtype
 
 
 @dataclass(eq=False)
-class Store:
+class Workspace:
     """A sum of one term stays in the dtype of that term. It is widened when a second one comes."""
 
     tensors: dict[Value, Tensor]
@@ -39,7 +39,7 @@ class Store:
             self.tensors[value][:, self._unwritten.pop(value) :].zero_()
         return self.tensors[value]
 
-    def reach(self, value: Value, index: tuple[slice, slice, slice]) -> tuple[Tensor, bool]:
+    def writable(self, value: Value, index: tuple[slice, slice, slice]) -> tuple[Tensor, bool]:
         """Some rows, tokens and heads of a running sum, and whether they hold nothing yet and must be overwritten.
 
         That spares filling them with zeros and reading those again.
@@ -64,37 +64,37 @@ class Store:
 
 
 @dataclass(frozen=True, eq=False)
-class Sum:
+class Accumulator:
     """Some heads of a running sum. Indexing it gives a view to add to."""
 
-    store: Store
+    workspace: Workspace
     value: Value
     heads: slice
 
     def __getitem__(self, index: tuple[slice, ...]) -> Tensor:
-        return self.store.running(self.value)[:, :, self.heads][index]
+        return self.workspace.running(self.value)[:, :, self.heads][index]
 
-    def reach(self, rows: slice, tokens: slice) -> tuple[Tensor, bool]:
+    def writable(self, rows: slice, tokens: slice) -> tuple[Tensor, bool]:
         """A view, and whether it holds nothing yet. The caller must then write all of it, and else add to it."""
-        return self.store.reach(self.value, (rows, tokens, self.heads))
+        return self.workspace.writable(self.value, (rows, tokens, self.heads))
 
     def start_with(self, term: Tensor) -> bool:
         """Keep a term as the sum, if it is the first and leaves nothing out. Its tokens must be in order.
 
         That spares filling the sum with zeros, adding to it and rounding it.
         """
-        shape = self.store.shape(self.value)
-        if self.value in self.store.tensors or term.numel() != prod(shape):
+        shape = self.workspace.shape(self.value)
+        if self.value in self.workspace.tensors or term.numel() != prod(shape):
             return False
-        self.store.tensors[self.value] = term.contiguous().view(shape).detach()
+        self.workspace.tensors[self.value] = term.contiguous().view(shape).detach()
         return True
 
 
-class Result(NamedTuple):
+class PartialResult(NamedTuple):
     """The partial result of some heads, into which kernels merge their tiles."""
 
-    out: Sum
-    lse: Sum
+    out: Accumulator
+    lse: Accumulator
 
     def part(self, *index: slice) -> Partial:
         return Partial(self.out[index], self.lse[index])

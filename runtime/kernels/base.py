@@ -10,7 +10,7 @@ import torch.nn.attention
 from torch import Tensor
 
 from planner.backend import ALL_ROWS
-from runtime.kernels.accumulators import Result, Sum
+from runtime.kernels.accumulators import Accumulator, PartialResult
 from runtime.kernels.score_mod import Index, ScoreMod
 
 T = TypeVar("T")
@@ -172,9 +172,9 @@ class Gradients:
     out: Tensor
     lse: Tensor
     dout: Tensor
-    dq: Sum
-    dk: Sum
-    dv: Sum
+    dq: Accumulator
+    dk: Accumulator
+    dv: Accumulator
     dbias: list[Tensor | None]
 
 
@@ -184,7 +184,7 @@ class Kernel(Protocol):
     def refusal(self, traits: Traits, tile: Tile) -> str | None:
         """Why the kernel cannot take a tile, or None if it can."""
 
-    def forward(self, call: Call, tiles: Tiles, result: Result) -> None:
+    def forward(self, call: Call, tiles: Tiles, result: PartialResult) -> None:
         """Merge the result of each tile into `result`."""
 
     def backward(self, call: Call, tiles: Tiles, gradients: Gradients) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runtime.base.online_softmax import accum_dtype
-from runtime.kernels.accumulators import Result
+from runtime.kernels.accumulators import PartialResult
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
 
 _HOST_BLOCK = (128, 1024)
@@ -42,7 +42,7 @@ class BlockwiseKernel:
     def refusal(self, traits: Traits, tile: Tile) -> str | None:
         return None
 
-    def forward(self, call: Call, tiles: Tiles, result: Result) -> None:
+    def forward(self, call: Call, tiles: Tiles, result: PartialResult) -> None:
         scorer, bias = _Scorer(call), call.scores.bias
         for strip in scorer.strips(tiles):
             for block in strip.blocks:

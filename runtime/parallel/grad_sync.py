@@ -31,7 +31,7 @@ from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel import engines
 from runtime.parallel.fsdp_internals import active_ddp, reset_after_failure, unaveraged
-from runtime.parallel.overlap import Reduction, Schedule
+from runtime.parallel.overlap import BucketOrder, Reduction
 from runtime.parallel.unused_params import Unused
 from runtime.parallel.weak_model import WeakModel
 
@@ -80,7 +80,7 @@ class Averager:
         self._paused, self._unused = 0, Unused()
         self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._unstored: set[int] = set()
-        self._schedule, self._under_ddp = Schedule(), False
+        self._schedule, self._under_ddp = BucketOrder(), False
         self._reduction: Reduction | None = None
         self._failed: Reduction | None = None
         self._queued_for = -1
@@ -158,7 +158,7 @@ class Averager:
     def after_failure(self, *, in_backward: bool) -> None:
         """A step has failed on all ranks, each at another point."""
         self._abandon()
-        self._schedule = Schedule()
+        self._schedule = BucketOrder()
         if (model := self._model.get()) is not None and self._compiled.spec.topology.weights != "replicated":
             reset_after_failure(model, self._reopen, drop_gradients=in_backward)
 

@@ -21,7 +21,7 @@ from runtime.parallel.buckets import BackgroundAverage
 
 
 @dataclass
-class Schedule:
+class BucketOrder:
     """buckets: the names of the parameters in each, in the order of sending. irregular: those that are in none."""
 
     buckets: list[list[str]] = field(default_factory=list)
@@ -44,8 +44,10 @@ class Reduction:
     schedule: None to send everything at the end, and to leave the gradients' own connections to another model.
     """
 
-    def __init__(self, parallel_dims: ParallelDims, parameters: dict[str, Tensor], schedule: Schedule | None) -> None:
-        self.sends_early, schedule = schedule is not None, schedule or Schedule()
+    def __init__(
+        self, parallel_dims: ParallelDims, parameters: dict[str, Tensor], schedule: BucketOrder | None
+    ) -> None:
+        self.sends_early, schedule = schedule is not None, schedule or BucketOrder()
         self._parallel_dims, self._parameters, self._schedule = parallel_dims, parameters, schedule
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         known = all(name in parameters for bucket in schedule.buckets for name in bucket)

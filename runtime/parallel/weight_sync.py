@@ -13,7 +13,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.buckets import broadcast
 
 
-class Weights:
+class WeightSync:
     """Call `share` when wrapping, and before each forward that learns: adapters may have been added since."""
 
     def __init__(self, compiled: Compiled, model: nn.Module) -> None:

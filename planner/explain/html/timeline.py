@@ -20,7 +20,7 @@ _COLOURS = {"computes": "#63b179", "packs or unpacks": "#f0b23c", "waits": "#d94
 _MOST_BOXES = 4000
 
 
-class Span(NamedTuple):
+class Activity(NamedTuple):
     """One activity on all ranks."""
 
     activity: str
@@ -29,21 +29,21 @@ class Span(NamedTuple):
     end: Floats
 
 
-def spans(found: Prediction) -> Iterator[Span]:
+def spans(found: Prediction) -> Iterator[Activity]:
     for label, line, offset in (("forward", found.forward, 0.0), ("backward", found.backward, found.forward.seconds)):
         for index, (verb, step, _) in enumerate(line.actions):
             name, begin, end = f"{label} {step.name}", line.clocks[index] + offset, line.clocks[index + 1] + offset
             if not isinstance(step, Transfer):
-                yield Span("computes", name, begin, end)
+                yield Activity("computes", name, begin, end)
                 continue
             flight = line.flights[step]
             if verb == "wait":
                 arrived = np.maximum(begin, flight.end + offset)
-                yield Span("waits", name, begin, arrived)
+                yield Activity("waits", name, begin, arrived)
                 begin = arrived
             else:
-                yield Span("on the links", name, flight.begin + offset, flight.end + offset)
-            yield Span("packs or unpacks", name, begin, end)
+                yield Activity("on the links", name, flight.begin + offset, flight.end + offset)
+            yield Activity("packs or unpacks", name, begin, end)
 
 
 def timeline(found: Prediction) -> Markup:

@@ -13,7 +13,7 @@ from planner.layouts.balanced.workload import AttentionWorkload
 # A chunk has at most this part of a rank's tokens, and about this part of its work.
 _CHUNKS_IN_A_SHARE = 128
 _SAMPLES_IN_A_SHARE = 8
-# The work of all kinds is scaled to this total, so that sums stay exact at any length.
+# The work of all layer types is scaled to this total, so that sums stay exact at any length.
 _ALL_WORK = 1 << 40
 
 
@@ -21,7 +21,7 @@ _ALL_WORK = 1 << 40
 class Chunks:
     """Chunk i is [points[i], points[i + 1]). None crosses `bounds`, the ends of the layout's segments.
 
-    work_by_type: [workloads, chunks], the work of each chunk's queries. work: its sum over the kinds.
+    work_by_type: [workloads, chunks], the work of each chunk's queries. work: its sum over the layer types.
     """
 
     bounds: Ints

@@ -17,10 +17,10 @@ def candidate_orderings(chunks: Chunks, workloads: Sequence[AttentionWorkload]) 
     """With documents a, b, c from the heaviest to the lightest, and digits that count their chunks:
 
     as it is   b0 b1 b2 c0 c1 a0 a1 a2 a3    keeps windows, and the documents of unlike rows, together
-    sorted     a3 a2 a1 a0 b2 b1 b0 c1 c0    the heaviest queries meet the lightest at the seam
+    sorted     a3 a2 a1 a0 b2 b1 b0 c1 c0    the heaviest queries meet the lightest at the wrap point
     """
     index, bounds = np.arange(len(chunks.sizes)), chunks.bounds
-    # For one kind of self-attention over rows that are alike, the sorted order alone does nearly as well as both.
+    # For one layer type of self-attention over rows that are alike, the sorted order alone does nearly as well as both.
     if len(workloads) > 1 or workloads[0].cross or workloads[0].general or (workloads[0].mask.row != ALL_ROWS).any():
         yield index
     document = bounds.searchsorted(chunks.points[:-1], "right") - 1

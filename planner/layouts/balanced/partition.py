@@ -1,14 +1,14 @@
-"""Share out a circle of chunks, so that each rank has as many tokens and as much work as any other.
+"""Partition a cyclic ordering of chunks, so that each rank has as many tokens and as much work as any other.
 
-Slide an arc of one share of the tokens round the circle. On average it has one share of the work, so somewhere it
-has just that. A rank takes the arc, the circle closes over the gap, and the same holds for what is left.
+Slide a segment that holds one share of the tokens along the ordering. On average it has one share of the work, so
+somewhere it has just that. A rank takes that segment, the gap closes, and the same holds for what is left.
 """
 
 import numpy as np
 
 from planner.ir.ranges import Ints, total_by, totals_before
 
-# An arc this close to its share of the work is as good as an exact one.
+# A segment this close to its share of the work is as good as an exact one.
 _TOLERANCE = 1 / 1024
 _COARSE = 1 / 256
 _NUDGE = 8
@@ -16,7 +16,7 @@ _FIRST_REACH = 256
 
 
 def partition_evenly(ordering: Ints, sizes: Ints, work: Ints, ranks: int) -> Ints:
-    """The owner of each chunk. Arcs lie as near as they can to the seam, where the circle's two ends meet."""
+    """The owner of each chunk. Segments lie as near as they can to the wrap point, where the two ends meet."""
     owner = np.full(len(ordering), ranks - 1)
     tokens_left, work_left = int(sizes.sum()), int(work.sum())
     mean_rate = work_left / tokens_left
@@ -28,23 +28,23 @@ def partition_evenly(ordering: Ints, sizes: Ints, work: Ints, ranks: int) -> Int
         # Leaning against the error so far keeps the near misses from piling up on the last ranks.
         rate *= 1 + (_TOLERANCE if rate > mean_rate else -_TOLERANCE) * 3 / 4
         while True:
-            # Past half the circle, the two sides overlap, so that an arc may begin anywhere.
+            # Past half the ordering, the two sides overlap, so that a segment may begin anywhere.
             reach = min(reach, len(ordering))
             near = np.concatenate([ordering[-reach:], ordering[:reach]])
-            arc = _even_arc(sizes[near], work[near], tokens, rate, anyhow=reach == len(ordering))
-            if arc is not None:
+            segment = _even_segment(sizes[near], work[near], tokens, rate, anyhow=reach == len(ordering))
+            if segment is not None:
                 break
             reach *= 4
-        taken = near[arc[0] : arc[1]]
+        taken = near[segment[0] : segment[1]]
         owner[taken] = rank
         tokens_left, work_left = tokens_left - int(sizes[taken].sum()), work_left - int(work[taken].sum())
-        ordering = _without(ordering, arc[0] - reach, arc[1] - reach)
+        ordering = _without(ordering, segment[0] - reach, segment[1] - reach)
     return owner
 
 
-def _even_arc(sizes: Ints, work: Ints, tokens: int, rate: float, *, anyhow: bool) -> tuple[int, int] | None:
-    """The first and last-but-one chunk of the best arc, among chunks that have the seam in their middle."""
-    seam = len(sizes) // 2
+def _even_segment(sizes: Ints, work: Ints, tokens: int, rate: float, *, anyhow: bool) -> tuple[int, int] | None:
+    """The first and last-but-one chunk of the best segment, among chunks that have the wrap point in their middle."""
+    wrap = len(sizes) // 2
     tokens_before, work_before = np.zeros((2, len(sizes) + 1), dtype=np.int64)
     sizes.cumsum(out=tokens_before[1:])
     work.cumsum(out=work_before[1:])
@@ -63,9 +63,9 @@ def _even_arc(sizes: Ints, work: Ints, tokens: int, rate: float, *, anyhow: bool
         if not anyhow:
             return None
         found = miss.argmin()[None]
-    distance = np.maximum(np.maximum(start[found] - seam, seam - stop[found]), 0)
-    # An arc that begins at the seam is one run of the circle, and so has fewer ranges.
-    best = found[np.lexsort((miss[found], found != seam, distance))[0]]
+    distance = np.maximum(np.maximum(start[found] - wrap, wrap - stop[found]), 0)
+    # A segment that begins at the wrap point is one run of the ordering, and so has fewer ranges.
+    best = found[np.lexsort((miss[found], found != wrap, distance))[0]]
     if miss[best] <= tokens * rate * _COARSE:
         return int(best), int(stop[best])
     # One light chunk has as many tokens as several heavy ones, so the ends are also moved one at a time.
@@ -79,14 +79,14 @@ def _even_arc(sizes: Ints, work: Ints, tokens: int, rate: float, *, anyhow: bool
 
 
 def _without(ordering: Ints, start: int, stop: int) -> Ints:
-    """Remove an arc, whose ends count from the seam. The gap becomes the seam."""
+    """Remove a segment, whose ends count from the wrap point. The gap becomes the wrap point."""
     if start <= 0 <= stop:
         return ordering[stop : len(ordering) + start]
     return np.roll(ordering, -stop)[: len(ordering) - (stop - start)]
 
 
 def blended(ordering: Ints, owner: Ints, sizes: Ints, work: Ints, ranks: int) -> Ints:
-    """A circle in which every arc has its share of the work, so that another kind of work may choose the arcs.
+    """An ordering in which every segment has its share of the work, so that another layer type may choose them.
 
     Rank follows rank, and within each the heavy chunks take turns with the light ones.
     """

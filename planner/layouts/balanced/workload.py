@@ -11,7 +11,7 @@ from planner.spec.schema import Attention
 class AttentionWorkload:
     """One layer type.
 
-    pair_cost, key_cost: what a pair and a fetched key cost over all its layers, relative to other kinds.
+    pair_cost, key_cost: what a pair and a fetched key cost over all its layers, relative to other layer types.
     cross: the keys belong to another sequence. general: a general mask is bound.
     """
 

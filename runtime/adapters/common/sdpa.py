@@ -25,14 +25,14 @@ _TOKENS = 2
 
 
 @dataclass(frozen=True)
-class DenseMask:
+class AttnMask:
     """An `attn_mask`, as whole 4-D tensors. visible: bool. bias: None where the mask only hides."""
 
     visible: Tensor | None = None
     bias: Tensor | None = None
 
     @classmethod
-    def read(cls, mask: Tensor | None) -> "DenseMask":
+    def read(cls, mask: Tensor | None) -> "AttnMask":
         if mask is None:
             return cls()
         mask = to_whole(mask)
@@ -53,7 +53,7 @@ class AttentionCall:
     k: Tensor
     v: Tensor
     causal: bool
-    mask: DenseMask
+    mask: AttnMask
     options: dict[str, Any]
     has_heads: bool = True
 
@@ -96,7 +96,7 @@ class SdpaBatch(Batch):
             operands = [_four_dims(x, leading) for x in (query, key, value)]
             rows = max(map(len, operands))
             q, k, v = (x if len(x) == rows else x.expand(rows, -1, -1, -1) for x in operands)
-            mask = DenseMask.read(None if attn_mask is None else _four_dims(to_whole(attn_mask), leading))
+            mask = AttnMask.read(None if attn_mask is None else _four_dims(to_whole(attn_mask), leading))
             options = {"scale": scale, "dropout": dropout_p}
             out = self.attend_to(AttentionCall(q, k, v, bool(is_causal), mask, options, has_heads=query.ndim > 3))
         if out is NotImplemented:

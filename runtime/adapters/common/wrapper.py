@@ -34,7 +34,7 @@ from runtime.base.trees import tensors_in
 from runtime.comm.bad_step import guarded_forward
 from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.grad_sync import Averager
-from runtime.parallel.weight_sync import Weights
+from runtime.parallel.weight_sync import WeightSync
 
 _ATTRIBUTE = "_seqplan_wrapper"
 
@@ -61,7 +61,7 @@ class Wrapper:
 
     def __init__(self, compiled: Compiled, model: nn.Module, root: nn.Module | None = None) -> None:
         self.compiled, self.model, self.root, self.state = compiled, model, model if root is None else root, _State()
-        self.weights = Weights(compiled, model)
+        self.weights = WeightSync(compiled, model)
 
     def install(self) -> None:
         """Give all ranks the first one's weights, and average their gradients from now on. Collective."""

@@ -12,8 +12,8 @@ from planner.backend import Attention, Compiled, Row, Shape
 from runtime.adapters.common.batch_metadata import PACKING_KWARGS
 from runtime.adapters.common.forward_context import CURRENT, warn_once
 from runtime.adapters.common.found_attention import MaskRule, Tokens, heads_of, plan_call
-from runtime.adapters.common.sdpa import AttentionCall, DenseMask, plan_dense
-from runtime.adapters.hf.context import RUN_KEYWORD, Run
+from runtime.adapters.common.sdpa import AttentionCall, AttnMask, plan_dense
+from runtime.adapters.hf.context import RUN_KEYWORD, PretrainedBatch
 from runtime.adapters.hf.latents import Latents, up_projection
 from runtime.adapters.hf.masks import LazyMask, MaskNote, lazy_mask, note_of
 from runtime.adapters.sharded.boundary import as_input, to_whole
@@ -67,7 +67,7 @@ def _attention(
         key, value = key.expand(key.latent, key.rope) if latents is None else key.shaped_like_keys(module, query)
     with subclasses_off():
         run, is_local = _batch_of(module, (query, key, value), attention_mask, given_run)
-        mask = None if isinstance(attention_mask, Run) else attention_mask
+        mask = None if isinstance(attention_mask, PretrainedBatch) else attention_mask
         options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
         options |= {"bias": run.biases.get(module, position_bias), QUERY_SCALE: others.pop(QUERY_SCALE, None)}
         given = [name for name, option in others.items() if option is not None and option is not False]
@@ -81,12 +81,12 @@ def _attention(
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         # Without a mask, eager attention hides nothing, whatever the module says of itself.
         causal = bool(causal) and mask is None and vars(module).get(OWN_ATTENTION) != "eager"
-        call = AttentionCall(query, key, value, causal, DenseMask(), options)
+        call = AttentionCall(query, key, value, causal, AttnMask(), options)
         out = _on_local_tensors(run, module, call, mask, latents) if is_local else _on_shards(run, module, call, mask)
         return out.transpose(1, 2).contiguous(), None
 
 
-def _sent_latents(module: nn.Module, latents: Latents, run: Run, is_local: bool) -> Latents | None:
+def _sent_latents(module: nn.Module, latents: Latents, run: PretrainedBatch, is_local: bool) -> Latents | None:
     """None where keys and values must be made at once. A cache holds those."""
     if run.keeps_cache:
         return None
@@ -97,21 +97,25 @@ def _sent_latents(module: nn.Module, latents: Latents, run: Run, is_local: bool)
     return None
 
 
-def _batch_of(module: nn.Module, operands: tuple[Tensor, ...], mask: object, given: object) -> tuple[Run, bool]:
+def _batch_of(
+    module: nn.Module, operands: tuple[Tensor, ...], mask: object, given: object
+) -> tuple[PretrainedBatch, bool]:
     """The batch, and whether the operands are plain tensors of this rank's tokens. Other plain tensors are whole."""
     shard = next(filter(is_sharded, operands), None)
-    run: object = shard.context if shard is not None else given or (mask if isinstance(mask, Run) else CURRENT.get())
+    run: object = (
+        shard.context if shard is not None else given or (mask if isinstance(mask, PretrainedBatch) else CURRENT.get())
+    )
     if run is None and (note := note_of(mask)) is not None:
         run = note.batch
-    if not isinstance(run, Run) or module not in run.forward.labels:
+    if not isinstance(run, PretrainedBatch) or module not in run.forward.labels:
         label = type(module).__name__
         raise ValueError(f"{label} belongs to a context-parallel model, and ran outside it. Call the model itself.")
-    is_local = shard is None and (given is not None or isinstance(mask, Run) or run.forward.local_depth > 0)
+    is_local = shard is None and (given is not None or isinstance(mask, PretrainedBatch) or run.forward.local_depth > 0)
     return run.latest or run, is_local
 
 
 def _on_local_tensors(
-    run: Run, module: nn.Module, call: AttentionCall, mask: object, latents: Latents | None
+    run: PretrainedBatch, module: nn.Module, call: AttentionCall, mask: object, latents: Latents | None
 ) -> Tensor:
     """On a rank without tokens the tensors hold a filler, which attention must not see."""
     q, k, v = call.q, call.k, call.v
@@ -129,7 +133,7 @@ def _on_local_tensors(
     return out if queries.count else F.pad(out, (0, 0, 0, call.q.shape[2]))
 
 
-def _on_shards(run: Run, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
+def _on_shards(run: PretrainedBatch, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
     sequences = run.compiled.sequences_of(run.layer_types[module]) if module in run.layer_types else (run.last,) * 2
     queries, keys = (_placement(run, x, sequence) for x, sequence in zip((call.q, call.k), sequences, strict=True))
     if sequences[0] == sequences[1] and queries.size == keys.size:
@@ -145,7 +149,7 @@ def _on_shards(run: Run, module: nn.Module, call: AttentionCall, mask: object) -
     return to_whole(out) if whole else out
 
 
-def _scaled(run: Run, q: Tensor, options: dict[str, Any]) -> Tensor:
+def _scaled(run: PretrainedBatch, q: Tensor, options: dict[str, Any]) -> Tensor:
     factors: Callable[[Tensor], Tensor] | None = options.pop(QUERY_SCALE)
     if factors is None:
         return q
@@ -153,7 +157,7 @@ def _scaled(run: Run, q: Tensor, options: dict[str, Any]) -> Tensor:
     return (q * factors(to_device(positions, q.device))[:, None, :, None]).to(q.dtype)
 
 
-def _placement(run: Run, x: Tensor, sequence: str) -> Placement:
+def _placement(run: PretrainedBatch, x: Tensor, sequence: str) -> Placement:
     """The plan's, if the tokens may be those of the sequence, and else the one that the tensor has."""
     if sequence in run.compiled.shapes and x.shape[2] == run.compiled.shape(sequence).length:
         return run.placement(sequence)
@@ -163,7 +167,7 @@ def _placement(run: Run, x: Tensor, sequence: str) -> Placement:
 
 
 def _plan(
-    run: Run, module: nn.Module, call: AttentionCall, mask: object, queries: Placement, keys: Placement
+    run: PretrainedBatch, module: nn.Module, call: AttentionCall, mask: object, queries: Placement, keys: Placement
 ) -> tuple[Compiled, str, dict[str, Any]]:
     """A layer type of the batch's plan where one says what the model asks for, and else a plan for this call."""
     note, compiled, options = note_of(mask), run.compiled, dict(call.options)
@@ -196,7 +200,7 @@ def _plan(
 
 
 def _plan_dense(
-    run: Run, call: AttentionCall, mask: object, sides: list[Tokens]
+    run: PretrainedBatch, call: AttentionCall, mask: object, sides: list[Tokens]
 ) -> tuple[Compiled, str, dict[str, Any]]:
     queries, keys = sides
     if mask is None:
@@ -206,7 +210,7 @@ def _plan_dense(
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 3, 4):
         raise ValueError(f"{run.monitor.where()} gives attention a {type(mask).__name__} as its mask. Use a tensor.")
     mask = mask.built() if isinstance(mask, LazyMask) else mask
-    dense = DenseMask.read(mask[(None,) * (4 - mask.ndim)][..., : keys.placement.size])
+    dense = AttnMask.read(mask[(None,) * (4 - mask.ndim)][..., : keys.placement.size])
     bias = call.options["bias"]
     if isinstance(bias, nn.Module) and dense.bias is not None:
         raise ValueError(f"{run.monitor.where()} has a position bias, and cannot add a mask of other values to it.")
@@ -216,12 +220,12 @@ def _plan_dense(
     if not is_self and (queries.shape.packed or keys.shape.packed):
         run.monitor.mixes("attention")
     shapes = [_documents_only(side.shape) if is_self else _one_document(side.placement) for side in sides]
-    call = AttentionCall(call.q, call.k, call.v, False, DenseMask(dense.visible, bias), call.options)
+    call = AttentionCall(call.q, call.k, call.v, False, AttnMask(dense.visible, bias), call.options)
     sides = [Tokens(side.placement, shape) for side, shape in zip(sides, shapes, strict=True)]
     return plan_dense(run.compiled, MaskRule(False), call, *sides)
 
 
-def _keys(run: Run, note: MaskNote | None, rule: MaskRule, planned: Shape) -> Shape | None:
+def _keys(run: PretrainedBatch, note: MaskNote | None, rule: MaskRule, planned: Shape) -> Shape | None:
     if note is None:
         return _documents_only(planned)
     # Chunks begin at the first real token, which a plan knows only of padding that it skips.
@@ -237,19 +241,21 @@ def _one_document(placement: Placement) -> Shape:
     return Shape((Row((placement.size,)),))
 
 
-def _is_planned(run: Run, placement: Placement) -> bool:
+def _is_planned(run: PretrainedBatch, placement: Placement) -> bool:
     sequence = placement.table.sequence
     return sequence in run.compiled.shapes and placement is run.placement(sequence)
 
 
-def _planned_shape(run: Run, placement: Placement) -> Shape:
+def _planned_shape(run: PretrainedBatch, placement: Placement) -> Shape:
     if _is_planned(run, placement):
         return run.compiled.shape(placement.table.sequence)
     run.monitor.mixes("attention over other tokens")
     return _one_document(placement)
 
 
-def _layer_type(run: Run, module: nn.Module, call: AttentionCall, rule: MaskRule, sides: list[Tokens]) -> str | None:
+def _layer_type(
+    run: PretrainedBatch, module: nn.Module, call: AttentionCall, rule: MaskRule, sides: list[Tokens]
+) -> str | None:
     compiled, heads = run.compiled, heads_of(call.q, call.k, call.v)
     sequences, tp = tuple(side.placement.table.sequence for side in sides), compiled.spec.topology.tp
 

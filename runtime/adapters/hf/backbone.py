@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from planner.backend import Stack
 from runtime.adapters.common.batch_metadata import PACKING_KWARGS
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.patches import BucketBias
@@ -27,7 +27,7 @@ _COLLECTED = ("output_hidden_states", "output_router_logits")
 class SplitStack:
     """name: what a spec's patterns call it. at_layers: the split begins at its layers, and not at its inputs.
 
-    known: a family describes its code. kinds: the layer type of each attention module, where a pattern names it.
+    known: a family describes its code. layer_types: the layer type of each attention module, where a pattern names it.
     next_layers: for each layer that can hand its local result to the next, that layer.
     """
 
@@ -37,7 +37,7 @@ class SplitStack:
     known: bool
     at_layers: bool = False
     patch: str | None = None
-    kinds: dict[nn.Module, str] = field(default_factory=dict)
+    layer_types: dict[nn.Module, str] = field(default_factory=dict)
     gathered: dict[nn.Module, str] = field(default_factory=dict)
     next_layers: dict[nn.Module, nn.Module] = field(default_factory=dict)
 
@@ -47,12 +47,14 @@ class SplitStack:
         found = inspect.signature(type(self.module).forward).parameters.values()
         return {"**" if each.kind is each.VAR_KEYWORD else each.name for each in found}
 
-    def forward(self, run: Run, original: Forward, arguments: Arguments) -> Any:
+    def forward(self, run: PretrainedBatch, original: Forward, arguments: Arguments) -> Any:
         """The stack's output, which holds shards."""
         given, sequence = self.arguments(run, arguments), self.stack.sequence
         if self.patch == "bucket_bias":
             bias, layers = BucketBias(self.module), run.compiled.spec.attention
-            run.biases |= {m: bias if layers[kind].kv_sequence == sequence else None for m, kind in self.kinds.items()}
+            run.biases |= {
+                m: bias if layers[name].kv_sequence == sequence else None for m, name in self.layer_types.items()
+            }
         if run.replicated:
             return original(**given)
         # Collected outputs, and DeepStack's features, come between the layers.
@@ -69,7 +71,7 @@ class SplitStack:
         run.warn_of_gathering(sequence)
         return output
 
-    def crossing_documents(self, run: Run, call: Callable[[], Any]) -> tuple[Any, Event | None]:
+    def crossing_documents(self, run: PretrainedBatch, call: Callable[[], Any]) -> tuple[Any, Event | None]:
         """The result of `call`, and the first op in it that may have carried one packed document into another."""
         monitor, sequence = run.monitor, self.stack.sequence
         if not run.is_packed(sequence):
@@ -87,7 +89,7 @@ class SplitStack:
             event = Event("code on whole tensors", run.forward.labels[self.module], sequence)
         return output, event
 
-    def arguments(self, run: Run, arguments: Arguments) -> Arguments:
+    def arguments(self, run: PretrainedBatch, arguments: Arguments) -> Arguments:
         """What the stack is given for these arguments, before any is split."""
         sequence, inputs = self.stack.sequence, run.inputs[self.stack.sequence]
         given = {name: x for name, x in arguments.items() if name == "attention_mask" or name not in PACKING_KWARGS}
@@ -110,7 +112,7 @@ class SplitStack:
             given["encoder_attention_mask"] = run.masks[self.stack.memory]
         return given
 
-    def _shards(self, run: Run, given: Arguments) -> Arguments:
+    def _shards(self, run: PretrainedBatch, given: Arguments) -> Arguments:
         """The arguments that are split here."""
         stack, size = self.stack, run.inputs[self.stack.sequence].real.shape
         shards: Arguments = {}

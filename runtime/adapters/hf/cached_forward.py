@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from runtime.adapters.common.batch_metadata import check_shape
 from runtime.adapters.hf.cache_layers import ShardedLayer, StatesLayer, UnusableCache, shards_of
-from runtime.adapters.hf.decode_context import Filling, Prefill, Step
+from runtime.adapters.hf.decode_context import Decode, Filling, Prefill
 from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
 from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import Arguments
@@ -121,7 +121,7 @@ class CachedForward:
             check_shape("attention_mask", seen, (len(tokens), total))
             arguments["attention_mask"], seen = seen[:, past:], seen.to(tokens.device, torch.bool)
         arguments.setdefault("position_ids", torch.arange(past, total, device=tokens.device)[None])
-        make_run = partial(Step, shards=shards, states=states, seen=seen)
+        make_run = partial(Decode, shards=shards, states=states, seen=seen)
         variant = replace(self.entry, make_run=make_run, shares_prefixes=False)
         return original(**arguments, **{VARIANT_KEYWORD: variant.forward})
 

@@ -16,7 +16,7 @@ RUN_KEYWORD = "seqplan_batch"
 """Under this keyword a layer that is a region gets its batch, since transformers recomputes it past every hook."""
 
 
-class Run(SdpaBatch):
+class PretrainedBatch(SdpaBatch):
     """inputs: each sequence's documents and padding. last: the sequence whose result the head reads.
 
     masks: each sequence's `attention_mask` as the model is given it. The plan has all that these say.
@@ -51,10 +51,10 @@ class Run(SdpaBatch):
         self.skips_padding, self.wants_whole, self.chunked, self.is_lenient = True, False, False, False
         self.document_starts: Flags | None = None
         self.next_layers: Mapping[nn.Module, nn.Module] = {}
-        self.latest: Run | None = None
+        self.latest: PretrainedBatch | None = None
         self.head_input: Tensor | None = None
         self.biases: dict[nn.Module, nn.Module | None] = {}
-        self.fuse: Callable[[Run, dict[str, Any]], dict[str, Any]] | None = None
+        self.fuse: Callable[[PretrainedBatch, dict[str, Any]], dict[str, Any]] | None = None
         self.folded_stack: Callable[..., Any] | None = None
         self.same_tokens: Tensor | None = None
         self.extras: dict[str, Any] = {}

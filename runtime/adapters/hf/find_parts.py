@@ -158,9 +158,9 @@ def find_towers(spec: Spec, model: Any, family: Family | None, decoder: SplitSta
     return Fusion(media, base, decoder, towers)
 
 
-def find_kinds(compiled: Compiled, sequence: str, parent: nn.Module, prefix: str) -> dict[nn.Module, str]:
+def find_layer_types(compiled: Compiled, sequence: str, parent: nn.Module, prefix: str) -> dict[nn.Module, str]:
     """The layer type of each attention module. The call of one that no pattern names is matched by what it asks for."""
-    kinds: dict[nn.Module, str] = {}
+    layer_types: dict[nn.Module, str] = {}
     for name, layer in compiled.spec.attention.items():
         if layer.sequence == sequence and layer.modules:
             modules = [module for _, module in matching(parent, layer.modules, prefix)]
@@ -169,8 +169,8 @@ def find_kinds(compiled: Compiled, sequence: str, parent: nn.Module, prefix: str
                     f"attention.{name}.modules ({', '.join(layer.modules)}) matches no module of "
                     f"{type(parent).__name__}. Mend the pattern, or remove it."
                 )
-            kinds |= dict.fromkeys(modules, name)
-    return kinds
+            layer_types |= dict.fromkeys(modules, name)
+    return layer_types
 
 
 def find_gathered(spec: Spec, found: SplitStack) -> dict[nn.Module, str]:
@@ -184,7 +184,7 @@ def find_gathered(spec: Spec, found: SplitStack) -> dict[nn.Module, str]:
     parents = [layer for _, layer in matching(module, [found.stack.layers])] if found.at_layers else [module]
     sharded = {inner for parent in parents for inner in parent.modules()} - {*parents}
     for name, each in named.items():
-        if any(inner in found.kinds for inner in each.modules()):
+        if any(inner in found.layer_types for inner in each.modules()):
             raise ValueError(f"{key} names {name}, which holds attention. Name only the module that mixes tokens.")
         if each not in sharded:
             raise ValueError(f"{key} names {name}, which is not inside a split layer. Remove it.")

@@ -18,7 +18,7 @@ from runtime.adapters.common.stock import has_caller_hooks, has_transformers_for
 from runtime.adapters.common.wrapper import facts_of
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.heads import Head, RowHead, Task, TokenHead, leaves_loss_to_model
 from runtime.adapters.hf.inputs import (
     Arguments,
@@ -76,7 +76,7 @@ class CPForward:
     stacks: list[SplitStack]
     known: bool
     head: Head | None = None
-    make_run: Callable[..., Run] = Run
+    make_run: Callable[..., PretrainedBatch] = PretrainedBatch
     fusion: Fusion | None = None
     shares_prefixes: bool = True
 
@@ -85,7 +85,7 @@ class CPForward:
         if VARIANT_KEYWORD in kwargs:
             return kwargs.pop(VARIANT_KEYWORD)(original, *args, **kwargs)
         outer = self.wrapped.running()
-        assert outer is None or isinstance(outer, Run)
+        assert outer is None or isinstance(outer, PretrainedBatch)
         if outer is not None and self.module in outer.ahead:
             outer.ahead.remove(self.module)
             return self._inside(outer, original, by_keyword(original, args, kwargs))
@@ -107,7 +107,7 @@ class CPForward:
     def _is_stack(self) -> bool:
         return self.module is self.stacks[0].module
 
-    def _read_ahead(self, outer: Run | None, original: Forward, arguments: Arguments) -> Any:
+    def _read_ahead(self, outer: PretrainedBatch | None, original: Forward, arguments: Arguments) -> Any:
         wrapped, model, head = self.wrapped, self.module, self.head
         parallel_dims, labels = parallel_dims_of(wrapped.compiled), () if head is None else head.labels
         training = model.training and torch.is_grad_enabled()
@@ -168,7 +168,7 @@ class CPForward:
         device = batch_device(model, arguments)
         args, kwargs = map_tensors(as_input, (args, kwargs))
         with self._forward_pass(None, agreed.seed, arguments, device, training) as forward:
-            run = Run(forward, wrapped.compiled, wrapped.kinds, {}, self.stacks[-1].stack.sequence)
+            run = PretrainedBatch(forward, wrapped.compiled, wrapped.layer_types, {}, self.stacks[-1].stack.sequence)
             run.document_starts = documents
             # A subclass's own head may call any kernel.
             run.wants_whole = not wrapped.is_transformers_class
@@ -186,7 +186,7 @@ class CPForward:
 
     @contextmanager
     def _forward_pass(
-        self, outer: Run | None, seed: int, arguments: Arguments, device: torch.device, with_replicas: bool
+        self, outer: PretrainedBatch | None, seed: int, arguments: Arguments, device: torch.device, with_replicas: bool
     ) -> Iterator[ForwardPass]:
         if outer is not None:
             yield outer.forward
@@ -201,9 +201,9 @@ class CPForward:
 
     def _run(
         self, forward: ForwardPass, compiled: Compiled, inputs: dict[str, TextInputs], given: Arguments, device: Any
-    ) -> Run:
+    ) -> PretrainedBatch:
         inputs = {name: replace(x, position_ids=to_device(x.position_ids, device)) for name, x in inputs.items()}
-        run = self.make_run(forward, compiled, self.wrapped.kinds, inputs, self.stacks[-1].stack.sequence)
+        run = self.make_run(forward, compiled, self.wrapped.layer_types, inputs, self.stacks[-1].stack.sequence)
         run.ahead = {self.module.base_model, *(found.module for found in self.stacks)} - {self.module}
         run.passing, run.is_lenient = set(given), not self.stacks[-1].known
         for name, each in inputs.items():
@@ -215,7 +215,7 @@ class CPForward:
                 run.masks[name] = to_device(torch.from_numpy(each.real), device)
         return run
 
-    def _for_model(self, run: Run, given: Arguments, task: Task) -> Arguments:
+    def _for_model(self, run: PretrainedBatch, given: Arguments, task: Task) -> Arguments:
         if self._is_stack:
             return given
         given = {name: x for name, x in given.items() if name not in task.withheld} | {"return_dict": True}
@@ -227,7 +227,7 @@ class CPForward:
             run.extras["attention_mask"] = given.pop("attention_mask")
         return given
 
-    def _inside(self, run: Run, original: Forward, arguments: Arguments) -> Any:
+    def _inside(self, run: PretrainedBatch, original: Forward, arguments: Arguments) -> Any:
         if self._is_stack:
             return self._stack(run, original, arguments)
         if run.fuse and self.fusion and self.module is self.fusion.base:
@@ -237,7 +237,7 @@ class CPForward:
                 return original(**arguments)
         return original(**arguments)
 
-    def _stack(self, run: Run, original: Forward, arguments: Arguments) -> Any:
+    def _stack(self, run: PretrainedBatch, original: Forward, arguments: Arguments) -> Any:
         found, wrapped = self.stacks[0], self.wrapped
         event = wrapped.crossing.get(found) if run.is_packed(found.stack.sequence) else None
         if run.folded_stack is not None:
@@ -255,7 +255,7 @@ class CPForward:
             output["last_hidden_state"] = run.result(output["last_hidden_state"])
         return output
 
-    def _by_document(self, run: Run, original: Forward, arguments: Arguments, event: Event) -> Any:
+    def _by_document(self, run: PretrainedBatch, original: Forward, arguments: Arguments, event: Event) -> Any:
         """Unknown code that looks across tokens is given one packed document at a time."""
         found, compiled = self.stacks[0], run.compiled
         sequence, size = found.stack.sequence, run.inputs[found.stack.sequence].real.shape
@@ -293,7 +293,7 @@ class CPForward:
         run.latest = None
         return output
 
-    def _whole(self, run: Run, output: Any, fields: Arguments) -> Any:
+    def _whole(self, run: PretrainedBatch, output: Any, fields: Arguments) -> Any:
         """The head's losses are whole already."""
         if not fields:
             return self.wrapped.whole_outputs(run, output)

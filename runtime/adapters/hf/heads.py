@@ -15,7 +15,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from planner.backend import Logits
 from runtime.adapters.common.batch_metadata import TextInputs, check_range, check_shape
 from runtime.adapters.common.stock import has_caller_hooks, is_tokenwise
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.sharded.boundary import to_local, to_whole
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
@@ -57,7 +57,7 @@ class Head(Protocol):
     def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         """Check the labels. Nothing is sent here, so one rank may raise alone."""
 
-    def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
         """The fields that replace those of the model's output."""
 
 
@@ -129,7 +129,7 @@ class TokenHead:
         drops_logits = model.training and self.is_language
         return Task((targets,), chunked=drops_logits and can_chunk(model), drops_logits=drops_logits)
 
-    def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
         logits, loss = output[self.field], None
         if task.targets:
             x, head = self.local_input(model, run, logits)
@@ -155,7 +155,7 @@ class TokenHead:
             fields["loss"] = None if loss is None else loss + weight * balance
         return fields
 
-    def local_input(self, model: Any, run: Run, logits: Tensor) -> tuple[Tensor, linear_cross_entropy.Head]:
+    def local_input(self, model: Any, run: PretrainedBatch, logits: Tensor) -> tuple[Tensor, linear_cross_entropy.Head]:
         """This rank's hidden states and what makes logits of them, or else its logits and None."""
         if run.head_input is None:
             return run.local(logits, 1, run.last), None
@@ -169,7 +169,7 @@ class TokenHead:
         classes: int = model.config.get_text_config().vocab_size if self.is_language else model.config.num_labels
         return classes
 
-    def _balance(self, model: Any, run: Run, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
+    def _balance(self, model: Any, run: PretrainedBatch, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
         parallel_dims, real = parallel_dims_of(run.compiled), run.held(torch.from_numpy(run.inputs[run.last].real))
         joined |= model.training and torch.is_grad_enabled()
         flat = run.placement(run.last).tiled(len(real))
@@ -207,7 +207,7 @@ class RowHead:
             reads_padding = bool((ids.cpu().numpy()[~real] != pad).any())
         return Task(targets, reads_padding=reads_padding)
 
-    def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
         if not task.targets:
             return {}
         logits, problem = to_whole(output[self.field]), self._problem(model)
@@ -258,7 +258,7 @@ class SpanHead:
         targets = tuple(_one_for_each_row(name, arguments[name], (len(inputs.real),)).long() for name in given)
         return Task(targets, reads_padding=not inputs.real.all())
 
-    def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
         if not task.targets:
             return {}
         length = output.start_logits.shape[1]
@@ -288,7 +288,7 @@ class TwoHeads:
         tokens, rows = (head.read(model, arguments, inputs, ignore_index) for head in (self.tokens, self.rows))
         return replace(tokens, targets=tokens.targets + rows.targets, reads_padding=rows.reads_padding)
 
-    def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
         fields = self.tokens.finish(model, run, output, replace(task, targets=task.targets[:1]), count)
         if task.targets:
             fields["loss"] = (

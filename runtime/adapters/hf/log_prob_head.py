@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runtime.adapters.common.batch_metadata import TextInputs
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
 from runtime.adapters.hf.heads import Arguments, Task, TokenHead, can_chunk
 from runtime.adapters.sharded.boundary import from_local
@@ -29,7 +29,7 @@ class LogProbHead(TokenHead):
             raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
         return Task(task.targets, chunked=can_chunk(model))
 
-    def finish(self, model: Any, run: Run, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
         x, head = self.local_input(model, run, output[self.field])
         ignore_index = run.compiled.spec.loss.ignore_index
         with run.on_own_tokens():

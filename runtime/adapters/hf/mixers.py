@@ -19,7 +19,7 @@ from planner import Plan
 from runtime.adapters.common.forward_context import CURRENT, Batch
 from runtime.adapters.common.regions import Args, Kwargs, LocalCall
 from runtime.adapters.common.stock import class_name, has_stock_methods, has_transformers_forward, is_tokenwise
-from runtime.adapters.hf.decode_context import Prefill, Step
+from runtime.adapters.hf.decode_context import Decode, Prefill
 from runtime.adapters.hf.internals import function_behind
 from runtime.adapters.hf.regions import LayerRegion
 from runtime.adapters.sharded.tensor import ShardedTensor
@@ -120,7 +120,7 @@ def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
 def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The override on a mixer's forward."""
     split, run = SPLIT.get(), CURRENT.get()
-    if isinstance(run, Step) and module in run.forward.labels:
+    if isinstance(run, Decode) and module in run.forward.labels:
         return original(*args, **kwargs | {"cache": run.states})
     if split is None or split.module is not module:
         return original(*args, **kwargs)

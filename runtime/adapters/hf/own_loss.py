@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runtime.adapters.common.batch_metadata import host_batch
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.internals import OWN_LOSS, loss_function_of, token_loss_shifts
 from runtime.adapters.sharded.boundary import to_whole
 from runtime.base.torch_internals import write_count
@@ -23,7 +23,7 @@ class OwnLoss:
     Any other loss is that of one device on this replica's batch, and is refused where that is not what was asked for.
     """
 
-    def __init__(self, run: Run, model: Any) -> None:
+    def __init__(self, run: PretrainedBatch, model: Any) -> None:
         self._run, self._model = run, model
         self._stock = loss_function_of(model)
         self._results: list[tuple[Tensor, int]] = []

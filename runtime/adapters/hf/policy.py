@@ -39,13 +39,13 @@ class PretrainedPolicy(Policy):
         family: Family | None,
         stacks: list[SplitStack],
         towers: Iterable[nn.Module],
-        kinds: Mapping[nn.Module, str],
+        layer_types: Mapping[nn.Module, str],
         local: set[nn.Module],
         projection: nn.Module | None,
         unsplit: set[nn.Module],
         hooks: str | None,
     ) -> None:
-        self._kinds, self._local, self._projection, self._unsplit = kinds, local, projection, unsplit
+        self._layer_types, self._local, self._projection, self._unsplit = layer_types, local, projection, unsplit
         self._mixing = family.mixing if family else ()
         self._gathered = {module: found.stack.sequence for found in stacks for module in found.gathered}
         self._mixers: dict[nn.Module, str] = {}
@@ -89,7 +89,7 @@ class PretrainedPolicy(Policy):
             return partial(EmbeddingRegion, checked=True)
         if not self.is_local(module):
             return None
-        if module in self._layers or (module in self._kinds and type(module).__name__.endswith("Attention")):
+        if module in self._layers or (module in self._layer_types and type(module).__name__.endswith("Attention")):
             return partial(LayerRegion, takes_batch=_takes_keywords(module))
         return FeedForwardRegion if module in self._in_layers and class_name(module).endswith(_FEED_FORWARD) else None
 
@@ -99,7 +99,9 @@ class PretrainedPolicy(Policy):
         if _file(module) not in self._files or class_name(module).endswith(self._mixing):
             return False
         # Layers that hand their keys to later ones must hand them shards.
-        shares_keys = getattr(getattr(module, "config", None), "num_kv_shared_layers", 0) and module in self._kinds
+        shares_keys = (
+            getattr(getattr(module, "config", None), "num_kv_shared_layers", 0) and module in self._layer_types
+        )
         return not shares_keys and has_stock_forward(module) and has_stock_methods(module)
 
     def sees_whole(self, module: nn.Module) -> bool:

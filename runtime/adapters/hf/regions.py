@@ -8,7 +8,7 @@ from torch import Tensor
 from runtime.adapters.common.forward_context import Batch
 from runtime.adapters.common.regions import Args, Kwargs, LocalCall, Region
 from runtime.adapters.hf.chain import Chain
-from runtime.adapters.hf.context import RUN_KEYWORD, Run
+from runtime.adapters.hf.context import RUN_KEYWORD, PretrainedBatch
 from runtime.adapters.hf.masks import LazyMask, note_of
 from runtime.adapters.sharded.placement import Placement
 from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded
@@ -51,7 +51,7 @@ class LayerRegion(Region):
 
     def enter(self, batch: Batch, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         module = batch.forward.modules[-1]
-        if not (isinstance(batch, Run) and module in batch.next_layers and args and args[0] is lead):
+        if not (isinstance(batch, PretrainedBatch) and module in batch.next_layers and args and args[0] is lead):
             return super().enter(batch, lead, call, args, kwargs)
         local = self.local_call(batch, lead, args, kwargs)
         return Chain(batch, batch.next_layers, self, lead).begin(module, call, local, (args, kwargs))
@@ -85,15 +85,20 @@ class ProjectionRegion(Region):
     """A language head's projection. Where the loss is taken in chunks, it keeps its input and makes no logits."""
 
     def placement(self, batch: Batch, lead: ShardedTensor) -> Placement:
-        return batch.placement(batch.last) if isinstance(batch, Run) and batch.chunked else lead.placement
+        return batch.placement(batch.last) if isinstance(batch, PretrainedBatch) and batch.chunked else lead.placement
 
     def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         run = local.batch
-        if isinstance(run, Run) and run.same_tokens is not None and not run.chunked and _has_all_tokens(run, local):
+        if (
+            isinstance(run, PretrainedBatch)
+            and run.same_tokens is not None
+            and not run.chunked
+            and _has_all_tokens(run, local)
+        ):
             (hidden,), (first, copies) = tensors_in(local.values), first_and_copies(run.same_tokens.flatten())
             logits = call(hidden.flatten(0, 1)[to_device(first, hidden.device)])
             return local.results(logits[to_device(copies, hidden.device)].unflatten(0, hidden.shape[:2]))
-        if not (isinstance(run, Run) and run.chunked):
+        if not (isinstance(run, PretrainedBatch) and run.chunked):
             return super().run(local, call, args, kwargs)
         (hidden,) = tensors_in(local.values)
         run.head_input = hidden[:, : local.placement.count] if not local.placement.count else hidden
@@ -101,5 +106,5 @@ class ProjectionRegion(Region):
         return call(hidden[:, :0])
 
 
-def _has_all_tokens(run: Run, local: LocalCall) -> bool:
+def _has_all_tokens(run: PretrainedBatch, local: LocalCall) -> bool:
     return local.placement is run.placement(run.last) and local.placement.count > 0

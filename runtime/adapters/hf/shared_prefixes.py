@@ -14,7 +14,7 @@ from planner.backend import PADDING, Compiled, Fold, Ints, Shape, fold, interlea
 from runtime.adapters.common.batch_metadata import PACKING_KWARGS, TextInputs
 from runtime.adapters.common.forward_context import warn_once
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.wrapper import PretrainedModel
 from runtime.adapters.sharded.boundary import from_local, to_whole
@@ -81,11 +81,11 @@ class SharedPrefixes:
         others = {name: compiled.layout(name) for name in compiled.shapes if name != sequence}
         return compiled.with_layouts(others | {sequence: layout})
 
-    def same_tokens(self, run: Run) -> Tensor:
+    def same_tokens(self, run: PretrainedBatch) -> Tensor:
         """[rows, local tokens], on the host: a number that is equal where the hidden states are."""
         return run.held(torch.from_numpy(self.fold.place).view(run.inputs[run.last].real.shape))
 
-    def forward(self, run: Run, original: Forward, arguments: Arguments) -> Any:
+    def forward(self, run: PretrainedBatch, original: Forward, arguments: Arguments) -> Any:
         """The stack's output for the caller's rows."""
         found, size = self.found, run.inputs[run.last].real.shape
         given = {name: x for name, x in arguments.items() if name not in (*PACKING_KWARGS, "position_ids")}
@@ -105,8 +105,8 @@ class SharedPrefixes:
         return output
 
 
-class _FoldedRun(Run):
-    def __init__(self, run: Run, shared: SharedPrefixes, device: torch.device) -> None:
+class _FoldedRun(PretrainedBatch):
+    def __init__(self, run: PretrainedBatch, shared: SharedPrefixes, device: torch.device) -> None:
         row, real = shared.fold.row, np.ones((1, len(shared.fold.source)), bool)
         starts = np.zeros_like(real)
         starts[0, np.cumsum(row.documents)[:-1]] = True
@@ -138,7 +138,9 @@ class _FoldedRun(Run):
 class _Unfolding:
     """From a result for each token of the trees to one for each token of the rows, with zeros at the padding."""
 
-    def __init__(self, shared: SharedPrefixes, inner: Run, run: Run, device: torch.device) -> None:
+    def __init__(
+        self, shared: SharedPrefixes, inner: PretrainedBatch, run: PretrainedBatch, device: torch.device
+    ) -> None:
         self._inner, self._run, sequence, rank = inner, run, run.last, run.group.index
         place = shared.fold.place.reshape(run.inputs[sequence].real.shape)
         step = unfold_step(shared.folded, sequence, place, run.compiled.layout(sequence))

@@ -50,7 +50,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
         entries[model] = CPForward(wrapped, model, stacks, head is not None, head, fusion=fusion)
     for found in stacks:
         entries[found.module] = CPForward(wrapped, found.module, [found], found.known)
-        for module in found.kinds:
+        for module in found.layer_types:
             install_patch(found.patch, module)
     for module, entry in entries.items():
         override_forward(module, entry.forward)

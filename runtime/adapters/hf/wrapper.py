@@ -16,7 +16,7 @@ from runtime.adapters.common.survey import Policy
 from runtime.adapters.common.wrapper import Wrapper
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.configs import Configs
-from runtime.adapters.hf.find_parts import find_gathered, find_kinds, find_local, stock_name
+from runtime.adapters.hf.find_parts import find_gathered, find_layer_types, find_local, stock_name
 from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
 from runtime.adapters.hf.internals import OWN_LOSS
 from runtime.adapters.hf.multimodal.fusion import Fusion
@@ -29,7 +29,7 @@ from runtime.base.patching import matching
 class PretrainedModel(Wrapper):
     """model: what `apply` was given. pretrained: the transformers model in it. family: None where none describes it.
 
-    kinds: the layer type of each attention module that the spec's patterns name.
+    layer_types: the layer type of each attention module that the spec's patterns name.
     crossing: for each stack, an op that was seen to look across packed documents.
     keeps_logits: the caller reads the logits in training, so the loss is not taken in chunks.
     """
@@ -47,7 +47,7 @@ class PretrainedModel(Wrapper):
         super().__init__(compiled, model, pretrained)
         self.pretrained, self.family, self.stacks, self.head, self.fusion = pretrained, family, stacks, head, fusion
         self.draws_elsewhere, self.keeps_logits = family is None, False
-        self.kinds: dict[nn.Module, str] = {}
+        self.layer_types: dict[nn.Module, str] = {}
         self.crossing: dict[SplitStack, Event] = {}
         self._general: dict[str, Compiled] = {}
         self.policy()
@@ -87,14 +87,14 @@ class PretrainedModel(Wrapper):
         }
 
     def policy(self) -> Policy:
-        spec, model, self.kinds = self.compiled.spec, self.pretrained, {}
+        spec, model, self.layer_types = self.compiled.spec, self.pretrained, {}
         for found in self.stacks:
-            found.kinds = find_kinds(self.compiled, found.stack.sequence, found.module, found.name)
+            found.layer_types = find_layer_types(self.compiled, found.stack.sequence, found.module, found.name)
             found.gathered = find_gathered(spec, found)
-            self.kinds |= found.kinds
+            self.layer_types |= found.layer_types
         towers: list[nn.Module] = []
         for split in self.fusion.towers if self.fusion else ():
-            self.kinds |= find_kinds(self.compiled, split.tower.sequence, split.module, split.name)
+            self.layer_types |= find_layer_types(self.compiled, split.tower.sequence, split.module, split.name)
             towers += [layer for _, layer in matching(split.module, [split.tower.layers])]
         inside = {inner for found in self.stacks for child in found.module.children() for inner in child.modules()}
         entries = {model, model.base_model, *(found.module for found in self.stacks)}
@@ -102,7 +102,9 @@ class PretrainedModel(Wrapper):
         unsplit = entries if splits_head else set(model.modules()) - inside - {m for t in towers for m in t.modules()}
         projection = model.get_output_embeddings() if splits_head else None
         local = find_local(spec, model, self.stacks)
-        return PretrainedPolicy(self.family, self.stacks, towers, self.kinds, local, projection, unsplit, spec.hooks)
+        return PretrainedPolicy(
+            self.family, self.stacks, towers, self.layer_types, local, projection, unsplit, spec.hooks
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -139,11 +141,11 @@ class PretrainedModel(Wrapper):
                 count = max(len(row.documents) for row in own.rows)
                 sizes = ((1,) * (len(row.documents) - 1) + (count - len(row.documents) + 1,) for row in own.rows)
                 shapes[stack.memory] = replace(own, rows=tuple(map(Row, sizes)))
-        kinds = {name: layer for name, layer in self.compiled.spec.attention.items() if layer.sequence in inputs}
+        layers = {name: layer for name, layer in self.compiled.spec.attention.items() if layer.sequence in inputs}
         for sequence, each in inputs.items():
             if each.general_mask is not None:
-                return self._with_general_mask(sequence).bind_shapes(shapes, dict.fromkeys(kinds, each.general_mask))
-        if general := [name for name, layer in kinds.items() if layer.mask == "general"]:
+                return self._with_general_mask(sequence).bind_shapes(shapes, dict.fromkeys(layers, each.general_mask))
+        if general := [name for name, layer in layers.items() if layer.mask == "general"]:
             raise ValueError(f"attention.{general[0]} has `mask: general`, so each batch needs a 4-D attention_mask.")
         return self.compiled.bind_shapes(shapes)
 

@@ -1,1 +1,1 @@
-"""Split a plain `nn.Module`. Its spec says which arguments hold tokens, and what kinds of attention it has."""
+"""Split a plain `nn.Module`. Its spec says which arguments hold tokens, and which layer types it has."""

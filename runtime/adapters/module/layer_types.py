@@ -25,8 +25,8 @@ class PlainBatch(SdpaBatch):
             if any(self.hides_pairs(x.placement.table.sequence) for x in split):
                 raise ValueError(
                     f"{self.monitor.where()} attends with {call.q.shape[2]} queries to {call.k.shape[2]} keys, which "
-                    "fits no kind of attention in the spec, and so would ignore the documents, padding or masks of the "
-                    "batch. Add a kind."
+                    "fits no layer type in the spec, and so would ignore the documents, padding or masks of the "
+                    "batch. Add one under `attention`."
                 )
             for x in split:  # Joined tokens are what such a call is for.
                 self.forward.gathered.pop(x.placement.table.sequence, None)
@@ -50,7 +50,7 @@ class PlainBatch(SdpaBatch):
         if not names:
             raise ValueError(
                 f"{self.monitor.where()} calls scaled_dot_product_attention, but the `modules` of no kind of attention "
-                f"name it. Add it to attention.{next(iter(layers))}.modules, or add a kind."
+                f"name it. Add it to attention.{next(iter(layers))}.modules, or add a layer type."
             )
         return names
 

@@ -15,7 +15,7 @@ from runtime.comm.dtensor import is_dtensor
 class Structure:
     """For each module that the spec names: its layer type, or the sequence that it splits, gathers or holds locally."""
 
-    kinds: dict[nn.Module, str]
+    layer_types: dict[nn.Module, str]
     sharded: dict[nn.Module, str]
     gathered: dict[nn.Module, str]
     local: dict[nn.Module, str]
@@ -25,7 +25,7 @@ class Structure:
         spec = compiled.spec
         _check_entries(compiled, model)
         structure = cls(
-            named_modules(model, "attention.{}.modules", {name: kind.modules for name, kind in spec.attention.items()}),
+            named_modules(model, "attention.{}.modules", {name: each.modules for name, each in spec.attention.items()}),
             named_modules(model, "sequences.{}.modules", {name: own.modules for name, own in spec.sequences.items()}),
             named_modules(model, "sequences.{}.gather", {name: own.gather for name, own in spec.sequences.items()}),
             named_modules(model, "sequences.{}.local", {name: own.local for name, own in spec.sequences.items()}),
@@ -36,7 +36,7 @@ class Structure:
     def _check_overlaps(self, model: nn.Module) -> None:
         gathered = {inner for outer in self.gathered for inner in outer.modules()}
         for name, module in model.named_modules():
-            if module in gathered and (module in self.kinds or module in self.sharded or module in self.local):
+            if module in gathered and (module in self.layer_types or module in self.sharded or module in self.local):
                 raise ValueError(f"The spec both splits {name} and gathers around it. Narrow one of the patterns.")
 
 

@@ -58,7 +58,7 @@ class PlainModel(Wrapper):
             agreed.facts |= {"the plan": self._fingerprint, **facts_of(model, arguments)}
         device = batch_device(model, arguments)
         with self.forward_pass(agreed.seed, arguments, device, with_replicas=training, training=training) as forward:
-            batch = PlainBatch(forward, compiled, self._structure.kinds)
+            batch = PlainBatch(forward, compiled, self._structure.layer_types)
             with self.using(batch), batch.guarding_whole_attention(self._structure.gathered):
                 for name, value in call.arguments.items():
                     many = call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
@@ -103,7 +103,7 @@ class _PlainPolicy(Policy):
             rule.body, rule.inside_hooks = GatheredModule(structure.gathered[module]), True
         if module in structure.sharded:
             rule.cut = partial(_first_float, structure.sharded[module])
-        if module in structure.kinds:
+        if module in structure.layer_types:
             rule.after = partial(_check_attended, module)
         return rule
 
@@ -133,7 +133,7 @@ def _check_attended(module: nn.Module, batch: Batch, output: Any) -> Any:
     if not in_backward() and module not in batch.forward.attended:
         raise ValueError(
             f"{batch.monitor.where()} is named in attention.{batch.layer_types[module]}.modules, but its attention "
-            "cannot be found: it made no call of F.scaled_dot_product_attention on a shard of that kind's sequences. "
+            "cannot be found: it made no call of F.scaled_dot_product_attention on a shard of its sequences. "
             "Check `sequence`, `kv_sequence` and where the split begins."
         )
     return output

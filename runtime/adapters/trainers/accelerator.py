@@ -26,7 +26,7 @@ from runtime.adapters.trainers.models import (
     follow_mixed_precision,
     whole_optimizer_state,
 )
-from runtime.adapters.trainers.replicas import deal_generators, gather_objects, gather_tensors, share_generators
+from runtime.adapters.trainers.replicas import gather_objects, gather_tensors, seed_replicas, share_generators
 from runtime.adapters.trainers.subclassing import mix_in
 from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import holds_dtensors
@@ -72,7 +72,7 @@ def apply_to_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> No
 def fit_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> None:
     mix_in(accelerator, OnReplicas)
     accelerator._seqplan, accelerator._seqplan_wrap, accelerator._seqplan_replaced = compiled, wrap, Replaced()
-    deal_generators(parallel_dims_of(compiled), accelerator.device)
+    seed_replicas(parallel_dims_of(compiled), accelerator.device)
 
 
 class OnReplicas:
@@ -119,7 +119,7 @@ class OnReplicas:
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         for model in (each for each in args if isinstance(each, nn.Module)):
             # The script may have seeded each rank since `apply`.
-            deal_generators(self.parallel_dims, self.device)
+            seed_replicas(self.parallel_dims, self.device)
             self.split_model(model)
         if self.distributed_type == DistributedType.DEEPSPEED:
             _leave_total_batch_to_deepspeed(self.state.deepspeed_plugin.deepspeed_config, self.num_processes)
@@ -153,7 +153,7 @@ class OnReplicas:
         if "rank" in getattr(data_loader.worker_init_fn, "keywords", ()):
             data_loader.worker_init_fn = partial(data_loader.worker_init_fn, rank=index)
         if isinstance(data_loader.dataset, IterableDataset) and not self.pads_batches:
-            stream = loaders.DealtStream(data_loader, replicas, index, split_batches=options.split_batches)
+            stream = loaders.ReplicaStream(data_loader, replicas, index, split_batches=options.split_batches)
             data_loader, replicas, index = DataLoader(stream, None, collate_fn=loaders.unchanged), 1, 0
         prepared = prepare_data_loader(
             data_loader,
@@ -171,7 +171,7 @@ class OnReplicas:
         )
         for sampler in (prepared.sampler, prepared.batch_sampler):
             if type(sampler) is BatchSamplerShard and not self.pads_batches:
-                sampler.__class__ = loaders.DealtBatches
+                sampler.__class__ = loaders.ReplicaBatches
         prepared.begin = Override(prepared.begin, partial(_begin_epoch, self._seqplan, self.device))
         self._dataloaders.append(prepared)
         return prepared
@@ -188,7 +188,7 @@ class OnReplicas:
         loader = self.gradient_state.active_dataloader
         sizes, kept = self._seqplan_sizes[-1] if self._seqplan_sizes else loaders.current_sizes(loader), slice(None)
         if (
-            loaders.dealer_of(loader) is None
+            loaders.replica_source(loader) is None
             and self.gradient_state.end_of_dataloader
             and self.gradient_state.remainder > 0
         ):
@@ -272,7 +272,7 @@ class OnReplicas:
 
 
 class _OncePerReplica:
-    """accelerate steps a schedule once for each rank, as it was sized for a loader that was not yet dealt out."""
+    """accelerate steps a schedule once for each rank, as it was sized for a loader that was not yet sharded."""
 
     replicas: int
 

@@ -17,7 +17,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from planner.backend import Compiled, Loss
 from runtime.adapters.common.wrapper import Wrapper
 from runtime.adapters.trainers.accelerator import accelerator_refusals, fit_accelerator
-from runtime.adapters.trainers.loaders import DealtStream, Sizes, current_sizes
+from runtime.adapters.trainers.loaders import ReplicaStream, Sizes, current_sizes
 from runtime.adapters.trainers.models import Wrap, applied_plan, fit_optimizer, whole_optimizer_state
 from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import holds_dtensors
@@ -132,11 +132,11 @@ class _OnReplicas(Trainer):
 
     def num_examples(self, dataloader: Any) -> int:
         stream = getattr(dataloader, "dataset", None)
-        return len(stream.dataset) if isinstance(stream, DealtStream) else super().num_examples(dataloader)  # type: ignore[arg-type]
+        return len(stream.dataset) if isinstance(stream, ReplicaStream) else super().num_examples(dataloader)  # type: ignore[arg-type]
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         output, stream = super().evaluation_loop(dataloader, *args, **kwargs), getattr(dataloader, "dataset", None)
-        return output._replace(num_samples=stream.samples) if isinstance(stream, DealtStream) else output
+        return output._replace(num_samples=stream.samples) if isinstance(stream, ReplicaStream) else output
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         def noting_sizes() -> Iterator[Any]:

@@ -23,7 +23,7 @@ from runtime.adapters.trainers.models import (
     no_sync_of_parts,
     whole_optimizer_state,
 )
-from runtime.adapters.trainers.replicas import deal_generators, share_generators
+from runtime.adapters.trainers.replicas import seed_replicas, share_generators
 from runtime.adapters.trainers.subclassing import mix_in
 from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import holds_dtensors
@@ -144,7 +144,7 @@ class _Strategy:
     def _split(self, model: nn.Module, *, is_container: bool) -> None:
         """Wrap the model. is_container: its steps may call its parts, and never its own forward."""
         compiled = self._seqplan
-        deal_generators(self.parallel_dims, self.root_device)
+        seed_replicas(self.parallel_dims, self.root_device)
         if applied_plan(compiled, model) is None:
             for part in _networks(model) if is_container else [model]:
                 self._seqplan_replaced.during(part, partial(self._seqplan_wrap, compiled, part))

@@ -37,7 +37,7 @@ def _spread(samples: Sequence[Any], replicas: int) -> list[Sequence[Any]]:
     return [samples[starts[index] : starts[index + 1]] for index in range(replicas)]
 
 
-class DealtBatches(BatchSamplerShard):  # type: ignore[misc]
+class ReplicaBatches(BatchSamplerShard):  # type: ignore[misc]
     """Takes the place of accelerate's batch sampler. last_sizes: those of the epoch's last step."""
 
     last_sizes: Sizes = None
@@ -77,7 +77,7 @@ class _CollateShare:
         return self.collate(own if self.is_batched else own[0]), sizes
 
 
-class DealtStream(IterableDataset[Any]):
+class ReplicaStream(IterableDataset[Any]):
     """One replica's batches of a stream. Every rank reads all samples, and collates only its own.
 
     recent: the sizes of the last two steps that were read. samples: how many all replicas have had in this epoch.
@@ -112,11 +112,11 @@ def unchanged(batch: Any) -> Any:
     return batch
 
 
-def dealer_of(loader: Any) -> DealtBatches | DealtStream | None:
-    if isinstance(getattr(loader, "dataset", None), DealtStream):
+def replica_source(loader: Any) -> ReplicaBatches | ReplicaStream | None:
+    if isinstance(getattr(loader, "dataset", None), ReplicaStream):
         return loader.dataset  # type: ignore[no-any-return]
     for sampler in (getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)):
-        while sampler is not None and not isinstance(sampler, DealtBatches):
+        while sampler is not None and not isinstance(sampler, ReplicaBatches):
             sampler = getattr(sampler, "batch_sampler", None)
         if sampler is not None:
             return sampler
@@ -125,7 +125,7 @@ def dealer_of(loader: Any) -> DealtBatches | DealtStream | None:
 
 def current_sizes(loader: Any) -> Sizes:
     """Those of the step that one of accelerate's loaders has yielded last. It reads one step ahead."""
-    dealer = dealer_of(loader)
-    if isinstance(dealer, DealtStream):
-        return dealer.recent[-1 if loader.end_of_dataloader else -2]
-    return dealer.last_sizes if dealer is not None and loader.end_of_dataloader else None
+    source = replica_source(loader)
+    if isinstance(source, ReplicaStream):
+        return source.recent[-1 if loader.end_of_dataloader else -2]
+    return source.last_sizes if source is not None and loader.end_of_dataloader else None

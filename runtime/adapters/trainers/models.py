@@ -17,7 +17,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import compute_in
 from runtime.parallel.grad_sync import Averager
 from runtime.parallel.state_dict import on_host
-from runtime.parallel.weight_sync import Weights
+from runtime.parallel.weight_sync import WeightSync
 
 _REST = "_seqplan_rest"
 
@@ -120,7 +120,7 @@ def average_the_rest(compiled: Compiled, model: nn.Module, others: Iterable[nn.M
         return
     topology = compiled.user_spec.topology.model_copy(update={"weights": "replicated"})
     replicated = compiled.with_spec(compiled.user_spec.model_copy(update={"topology": topology}))
-    Weights(replicated, rest).share()
+    WeightSync(replicated, rest).share()
     Averager.of(replicated, rest).watch_parameters()
     vars(model)[_REST] = rest
 

@@ -41,7 +41,7 @@ def gather_objects(parallel_dims: ParallelDims, value: Any) -> list[Any]:
     return [values[first] for first in parallel_dims.first_ranks]
 
 
-def deal_generators(parallel_dims: ParallelDims, device: torch.device) -> None:
+def seed_replicas(parallel_dims: ParallelDims, device: torch.device) -> None:
     """Give the ranks of each replica the same random numbers. Collective.
 
     Where each rank has been seeded by its number, replica i takes those of rank i, as in a job without CP.

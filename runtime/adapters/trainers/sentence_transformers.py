@@ -75,7 +75,7 @@ def _gathered(parallel_dims: ParallelDims, x: Tensor) -> Tensor:
 
 
 def _on_all_ranks(original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """An evaluator would deal its texts to the ranks. As under FSDP, every rank now runs it on all of them."""
+    """An evaluator would split its texts over the ranks. As under FSDP, every rank now runs it on all of them."""
     module: Any = sys.modules["sentence_transformers.base.trainer"]
     stock = module.distributed_evaluation
     with patch.object(module, "distributed_evaluation", lambda model, enabled=True: stock(model, enabled=False)):

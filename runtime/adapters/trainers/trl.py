@@ -65,7 +65,7 @@ def _generation_batch_size(args: Any, replicas: int) -> int:
 def _refusals(trainer: Any, replicas: int) -> dict[str, object]:
     args = trainer.args
     refusals: dict[str, object] = {
-        "deals its rollouts to ranks itself. Use GRPOTrainer.": _is_a(trainer, "AsyncGRPOTrainer"),
+        "splits its rollouts over ranks itself. Use GRPOTrainer.": _is_a(trainer, "AsyncGRPOTrainer"),
         "generates by continuous batching, whose cache is not split. Turn off use_transformers_continuous_batching.": (
             getattr(args, "use_transformers_continuous_batching", False)
         ),

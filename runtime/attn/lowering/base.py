@@ -16,7 +16,7 @@ from runtime.base.online_softmax import accum_dtype
 from runtime.comm.exchange import Exchange, Wire
 from runtime.comm.wire import Format
 from runtime.kernels import KernelChoice
-from runtime.kernels.accumulators import Store
+from runtime.kernels.accumulators import Workspace
 from runtime.kernels.base import Traits
 from runtime.kernels.score_mod import ScoreMod
 
@@ -32,7 +32,7 @@ class Frame:
     """
 
     wire: Wire
-    store: Store
+    workspace: Workspace
     scores: ScoreMod
     seed: int
     sinks: Tensor | None
@@ -97,14 +97,14 @@ class Lowering(ABC):
 
     def _expand(self, step: Expand, frame: Frame) -> None:
         assert frame.up_projection is not None, "a schedule with latents runs with their projection"
-        sizes, (latent, rope) = self.schedule.sizes, map(frame.store.read, step.reads)
+        sizes, (latent, rope) = self.schedule.sizes, map(frame.workspace.read, step.reads)
         keys = expanded(latent, rope, frame.up_projection, sizes.heads, sizes.head_dim)
-        frame.store.tensors.update(zip(step.writes, keys, strict=True))
+        frame.workspace.tensors.update(zip(step.writes, keys, strict=True))
 
     @staticmethod
     def latent_gradients(step: Expand, frame: Frame) -> tuple[Tensor, Tensor]:
         assert frame.up_projection is not None, "a schedule with latents runs with their projection"
-        latent, rope, dk, dv = map(frame.store.read, step.reads)
+        latent, rope, dk, dv = map(frame.workspace.read, step.reads)
         return latent_gradients(latent, rope, dk, dv, frame.up_projection, frame.dup_projection)
 
     def exchange(self, step: Transfer) -> Exchange:

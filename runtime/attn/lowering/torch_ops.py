@@ -12,7 +12,7 @@ from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.online_softmax import EMPTY_LSE, Partial
 from runtime.base.rng import derive_seed
 from runtime.kernels import KernelChoice, assign
-from runtime.kernels.accumulators import Result, Sum
+from runtime.kernels.accumulators import Accumulator, PartialResult
 from runtime.kernels.base import Call, Gradients, Kernel, Tiles, Traits
 
 
@@ -29,17 +29,17 @@ class TorchLowering(Lowering):
         exchange = self.exchange(step)
 
         def start(frame: Frame) -> None:
-            sources, targets = [frame.store.read(value) for value in step.reads], []
+            sources, targets = [frame.workspace.read(value) for value in step.reads], []
             if step.combine == "copy":
                 targets = exchange.new_targets(self.traits.device)
-                frame.store.tensors.update(zip(step.writes, targets, strict=True))
+                frame.workspace.tensors.update(zip(step.writes, targets, strict=True))
             frame.scratch[step] = exchange.start(frame.wire, sources, targets)
 
         return [start]
 
     def wait(self, step: Transfer) -> list[Op]:
         def wait(frame: Frame) -> None:
-            target = frame.store.read if step.combine == "copy" else frame.store.running
+            target = frame.workspace.read if step.combine == "copy" else frame.workspace.running
             frame.scratch.pop(step)([target(value) for value in step.writes])
 
         return [wait]
@@ -58,19 +58,19 @@ class TorchLowering(Lowering):
 
     def merge(self, step: Merge) -> list[Op]:
         def merge(frame: Frame) -> None:
-            store, (out, lse) = frame.store, step.writes
-            result = Partial(*map(store.read if frame.sinks is None else store.running, step.reads))
+            workspace, (out, lse) = frame.workspace, step.writes
+            result = Partial(*map(workspace.read if frame.sinks is None else workspace.running, step.reads))
             if frame.sinks is not None:
                 result.merge(result.out.new_zeros(()), frame.sinks[:, None])
-            store.tensors[out] = result.out.to(self.traits.dtype)
-            store.tensors[lse] = result.lse.masked_fill_(result.lse == -torch.inf, EMPTY_LSE)
+            workspace.tensors[out] = result.out.to(self.traits.dtype)
+            workspace.tensors[lse] = result.lse.masked_fill_(result.lse == -torch.inf, EMPTY_LSE)
 
         return [merge]
 
     def expand_backward(self, step: Expand) -> list[Op]:
         def add(frame: Frame) -> None:
             for value, gradient in zip(step.writes, self.latent_gradients(step, frame), strict=True):
-                frame.store.running(value).add_(gradient)
+                frame.workspace.running(value).add_(gradient)
 
         return [add]
 
@@ -91,8 +91,8 @@ def _call_kernel(
     cut: Callable[[Tensor, slice], Tensor],
     frame: Frame,
 ) -> None:
-    (heads, local, kv_local), store = run, frame.store
-    *of_queries, k, v = (store.tensors[value] for value in step.reads)
+    (heads, local, kv_local), workspace = run, frame.workspace
+    *of_queries, k, v = (workspace.tensors[value] for value in step.reads)
     q, *merged = (cut(tensor, local) for tensor in of_queries)
     name = (step.name, kernel.name, heads.start)
     seed = derive_seed(frame.seed, *name) if frame.scores.dropout else 0
@@ -100,7 +100,7 @@ def _call_kernel(
     call = Call(q, cut(k, kv_local), cut(v, kv_local), frame.scores, heads, seed, state)
     if step.backward:
         out, lse, dout = merged
-        dq, dk, dv = map(partial(Sum, store), step.writes, (local, kv_local, kv_local))
+        dq, dk, dv = map(partial(Accumulator, workspace), step.writes, (local, kv_local, kv_local))
         kernel.backward(call, tiles, Gradients(out, lse, dout, dq, dk, dv, frame.dbias))
     else:
-        kernel.forward(call, tiles, Result(*(Sum(store, value, local) for value in step.writes)))
+        kernel.forward(call, tiles, PartialResult(*(Accumulator(workspace, value, local) for value in step.writes)))

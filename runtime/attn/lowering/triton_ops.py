@@ -56,7 +56,7 @@ class TritonLowering(Lowering):
             total.wanted = (np.arange(self.batch)[:, None] * outgoing.size[0] + tokens).ravel()
 
         def start(frame: Frame) -> None:
-            sources, targets = [frame.store.tensors[value] for value in step.reads], []
+            sources, targets = [frame.workspace.tensors[value] for value in step.reads], []
             if exchange.sends_in_place:
                 sent = buffer_under(sources, outgoing.nbytes)
             else:
@@ -65,7 +65,7 @@ class TritonLowering(Lowering):
                     pack(sources, sent)
             if step.combine == "copy":
                 targets = exchange.new_targets(device)
-                frame.store.tensors.update(zip(step.writes, targets, strict=True))
+                frame.workspace.tensors.update(zip(step.writes, targets, strict=True))
             received = exchange.landing_buffer(targets, device)
             frame.scratch[step] = exchange.post(frame.wire, sent, received), received
 
@@ -84,7 +84,7 @@ class TritonLowering(Lowering):
             wait_for_messages, received = frame.scratch.pop(step)
             wait_for_messages()
             if unpack is not None:
-                unpack([frame.store.tensors[value] for value in step.writes], received)
+                unpack([frame.workspace.tensors[value] for value in step.writes], received)
             if add is not None:
                 add(frame, [received.view(dtype) for dtype in exchange.form.dtypes])
 
@@ -113,7 +113,7 @@ class TritonLowering(Lowering):
 
         def rename(frame: Frame) -> None:
             for part, whole in zip(step.reads, step.writes, strict=True):
-                frame.store.tensors[whole] = frame.store.tensors[part]
+                frame.workspace.tensors[whole] = frame.workspace.tensors[part]
 
         return [rename]
 

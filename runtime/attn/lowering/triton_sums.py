@@ -70,7 +70,7 @@ class RunningSum:
         dtype = accum_dtype(self._form.dtypes[0])
         sums = tuple(torch.empty(shape, dtype=dtype, device=self._device) for shape in self._sum_shapes)
         frame.scratch[self] = Tensors(sums, outs)
-        frame.store.tensors.update(zip(self.values, outs, strict=True))
+        frame.workspace.tensors.update(zip(self.values, outs, strict=True))
         if self._fill is not None:
             self._fill(frame, outs)
 

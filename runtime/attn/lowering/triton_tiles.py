@@ -77,7 +77,7 @@ class StepTiles:
         fixed = self._fixed | _launch_options(blocks) | {"writer": side.writer, "closes": int(not result.is_remote)}
 
         def launch(frame: Frame) -> None:
-            q, k, v = map(frame.store.tensors.__getitem__, step.reads)
+            q, k, v = map(frame.workspace.tensors.__getitem__, step.reads)
             forward.forward_kernel[side.programs,](
                 q, k, v, side.table, result.target(frame), result.writers, **self._options(frame), **fixed
             )
@@ -96,9 +96,9 @@ class StepTiles:
         fixed = self._fixed | _launch_options(blocks)
 
         def launch(frame: Frame) -> None:
-            q, _, _, dout, k, v = map(frame.store.tensors.__getitem__, step.reads)
+            q, _, _, dout, k, v = map(frame.workspace.tensors.__getitem__, step.reads)
             backward.backward_kernel[by_keys.programs + by_queries.programs,](
-                (q, k, v, dout, frame.store.tensors[statistics]),
+                (q, k, v, dout, frame.workspace.tensors[statistics]),
                 *(by_queries.table, dq.writers, by_queries.writer, *frame.scratch[dq]),
                 *(by_keys.table, dkv.writers, by_keys.writer, *frame.scratch[dkv]),
                 by_keys.programs,
@@ -115,8 +115,8 @@ class StepTiles:
         grid, shape = (-(-fixed["queries"] // block) * fixed["heads"],), (fixed["heads"], 2, fixed["queries"])
 
         def launch(frame: Frame) -> None:
-            out, lse, dout = map(frame.store.tensors.__getitem__, step.reads[1:4])
-            result = frame.store.tensors[value] = lse.new_empty(shape)
+            out, lse, dout = map(frame.workspace.tensors.__getitem__, step.reads[1:4])
+            result = frame.workspace.tensors[value] = lse.new_empty(shape)
             backward.statistics_kernel[grid](out, dout, lse, result, BLOCK=block, **fixed)
 
         return launch
@@ -135,13 +135,13 @@ class StepTiles:
 
     def _library_forward(self, step: Attend, tile: Tile, window: Window, merge: Add, frame: Frame) -> None:
         assert self._library is not None
-        q, k, v = map(frame.store.tensors.__getitem__, step.reads)
+        q, k, v = map(frame.workspace.tensors.__getitem__, step.reads)
         operands = _tokens(q, tile.q0, tile.q1), _tokens(k, tile.k0, tile.k1), _tokens(v, tile.k0, tile.k1)
         merge(frame, [result.contiguous() for result in self._library.forward(*operands, window, frame.scores)])
 
     def _library_backward(self, step: Attend, tile: Tile, window: Window, adds: tuple[Add, Add], frame: Frame) -> None:
         assert self._library is not None
-        tensors = [frame.store.tensors[value] for value in step.reads]
+        tensors = [frame.workspace.tensors[value] for value in step.reads]
         q, out, lse, dout = (_tokens(tensor, tile.q0, tile.q1) for tensor in tensors[:4])
         k, v = (_tokens(tensor, tile.k0, tile.k1) for tensor in tensors[4:])
         lse = lse[..., 0].mT.clone(memory_format=torch.contiguous_format)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from planner.backend import ALL_ROWS
 from runtime.base.online_softmax import Partial, accum_dtype
-from runtime.kernels.accumulators import Result
+from runtime.kernels.accumulators import PartialResult
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
 from runtime.kernels.cpu.band_masks import BandMasks
 from runtime.kernels.cpu.flash import flash_backward, flash_forward
@@ -41,16 +41,16 @@ class CpuKernel:
         lacks = {"softcap": traits.softcap, "dropout": traits.dropout, "gradient for a bias": traits.bias_is_learned}
         return next((f"it has no {feature}" for feature, used in lacks.items() if used), None)
 
-    def forward(self, call: Call, tiles: Tiles, result: Result) -> None:
+    def forward(self, call: Call, tiles: Tiles, result: PartialResult) -> None:
         operands, lse = _Operands(call), result.lse[()]
         for run in operands.runs(tiles):
-            _merge(*_attend(operands, run), *result.out.reach(*run.queries), lse[run.queries])
+            _merge(*_attend(operands, run), *result.out.writable(*run.queries), lse[run.queries])
 
     def backward(self, call: Call, tiles: Tiles, gradients: Gradients) -> None:
         operands = _Operands(call)
         dk, dv = gradients.dk[()].transpose(1, 2), gradients.dv[()].transpose(1, 2)
         for run in operands.runs(tiles):
-            _add(_attend_backward(operands, run, gradients, dk, dv), *gradients.dq.reach(*run.queries))
+            _add(_attend_backward(operands, run, gradients, dk, dv), *gradients.dq.writable(*run.queries))
 
 
 def _attend(operands: "_Operands", run: CallGroup) -> tuple[list[Tensor], list[Tensor]]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.base.online_softmax import EMPTY_LSE
-from runtime.kernels.accumulators import Result
+from runtime.kernels.accumulators import PartialResult
 from runtime.kernels.base import Call, Gradients, Tile, Tiles, Traits
 from runtime.kernels.device.dense_mask import DenseMask
 from runtime.kernels.device.launches import Launch, Limits, Single, launches
@@ -64,7 +64,7 @@ class DeviceKernel(ABC):
     def attend_backward(self, operands: Operands, merged: Merged, random_state: Any) -> Sequence[Tensor]:
         """dq, dk and dv, and then the gradient of the bias if it is wanted."""
 
-    def forward(self, call: Call, tiles: Tiles, result: Result) -> None:
+    def forward(self, call: Call, tiles: Tiles, result: PartialResult) -> None:
         with _seeded(call.seed, call.q.device) if call.scores.dropout else nullcontext():
             for number, operands in enumerate(self._operands(call, tiles)):
                 out, lse, call.state[number] = self.attend(operands)

@@ -8,7 +8,7 @@ import numpy as np
 
 from planner.backend import ALL_ROWS
 from runtime.kernels.base import Call, Tile
-from runtime.kernels.device.varlen import Packed, Span
+from runtime.kernels.device.varlen import PackedRanges, Span
 from runtime.kernels.device.windows import FULL, Takes, Window, grouped, joined, sorted_out
 
 # The largest piece for which a bias or a mask is built.
@@ -52,8 +52,8 @@ class Single:
 class Pack:
     """A variable-length call, with a sequence for each tile and row. tables: what a kernel has worked out for it."""
 
-    queries: Packed
-    keys: Packed
+    queries: PackedRanges
+    keys: PackedRanges
     window: Window
     tables: dict[int, Any] = field(default_factory=dict)
 
@@ -106,4 +106,4 @@ def _packs(call: Call, tiles: list[Tile], window: Window, limits: Limits) -> Ite
             pending += [table[short], table[~short]]
         else:
             q0, q1, k0, k1 = table.T
-            yield Pack(Packed(q0, q1, call.q.device), Packed(k0, k1, call.q.device), window)
+            yield Pack(PackedRanges(q0, q1, call.q.device), PackedRanges(k0, k1, call.q.device), window)

@@ -11,7 +11,7 @@ from torch import Tensor
 from planner.backend import Ints, expand
 from runtime.base.online_softmax import Partial
 from runtime.base.upload import upload
-from runtime.kernels.accumulators import Result, Sum
+from runtime.kernels.accumulators import Accumulator, PartialResult
 
 # Up to this many runs are copied one by one, which needs no index and moves the fewest bytes.
 _FEW_RUNS = 4
@@ -30,10 +30,10 @@ class Span(NamedTuple):
     def read(self, tensor: Tensor) -> Tensor:
         return tensor[self.rows, self.tokens]
 
-    def merge(self, result: Result, out: Tensor, lse: Tensor) -> None:
+    def merge(self, result: PartialResult, out: Tensor, lse: Tensor) -> None:
         result.part(*self).merge(out, lse)
 
-    def add(self, total: Sum, part: Tensor) -> None:
+    def add(self, total: Accumulator, part: Tensor) -> None:
         total[self.rows, self.tokens].add_(part)
 
 
@@ -51,7 +51,7 @@ class _Return(NamedTuple):
         return part if self.absent is None else part.masked_fill_(self.absent, filler)
 
 
-class Packed:
+class PackedRanges:
     """Ranges of tokens laid end to end as [1, tokens, heads, dim]. They count through all rows, and may overlap.
 
     Results go back by gathers, in waves in which no token comes twice. A scatter would need atomic
@@ -80,12 +80,12 @@ class Packed:
         parts = [flat[start:stop] for start, stop, _ in self._runs.tolist()]
         return (torch.cat(parts) if len(parts) > 1 else parts[0])[None]
 
-    def merge(self, result: Result, out: Tensor, lse: Tensor) -> None:
+    def merge(self, result: PartialResult, out: Tensor, lse: Tensor) -> None:
         flat = Partial(*map(_flat_view, result))
         for back in self._returns:
             flat.part(back.target).merge(back.read(out, 0), back.read(lse, -torch.inf))
 
-    def add(self, total: Sum, part: Tensor) -> None:
+    def add(self, total: Accumulator, part: Tensor) -> None:
         flat = _flat_view(total)
         for back in self._returns:
             flat[back.target].add_(back.read(part, 0))
@@ -117,7 +117,7 @@ class Packed:
         yield _Return(slice(first, last), upload(source.clip(min=0), self._device), absent)
 
 
-def _flat_view(total: Sum) -> Tensor:
+def _flat_view(total: Accumulator) -> Tensor:
     """`flatten` could copy, and what is added would then be lost."""
     whole = total[()]
     return whole.view(-1, *whole.shape[2:])

@@ -18,7 +18,7 @@ from runtime.comm.dtensor import is_dtensor, joined
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.tools.checking.activations import first_difference, recording, shares
-from runtime.tools.checking.reference import IGNORED, Pieces, Result, one_device
+from runtime.tools.checking.reference import IGNORED, BatchDocuments, StepResult, one_device
 from runtime.tools.checking.report import Finding, Report, difference, tolerance, worst
 
 
@@ -65,14 +65,14 @@ def check_model(compiled: Compiled, model: nn.Module, batch: Mapping[str, Any]) 
     shifts = any(
         cls.__name__.endswith(("ForCausalLM", "LMHeadModel")) for m in model.modules() for cls in type(m).__mro__
     )
-    pieces = Pieces.of(batch, shifts=shifts)
+    pieces = BatchDocuments.of(batch, shifts=shifts)
     if isinstance(labels := batch.get("labels"), Tensor) and not labels.is_floating_point():
         ignored = labels == compiled.spec.loss.ignore_index
         ignored |= ~pieces.real.to(labels.device) if shifts and pieces.real is not None else False
         batch["labels"] = labels.masked_fill(ignored, IGNORED)
     with torch.enable_grad():
         with recording(wrapped) as our_activations:
-            ours = _backward(wrapped, Result.of(wrapped(**batch)), pieces.real)
+            ours = _backward(wrapped, StepResult.of(wrapped(**batch)), pieces.real)
         with recording(reference, pieces.real) as their_activations:
             theirs = _backward(reference, one_device(reference, batch, pieces, shifts=shifts), pieces.real)
     autocast = torch.is_autocast_enabled(parameter.device.type)
@@ -112,7 +112,7 @@ def _standalone(compiled: Compiled) -> Plan:
     return Plan(other.bind_shapes(compiled.shapes, compiled.masks))
 
 
-def _backward(model: nn.Module, result: Result, real: Tensor | None) -> Result:
+def _backward(model: nn.Module, result: StepResult, real: Tensor | None) -> StepResult:
     """From the loss, or else from a fixed random mix of the outputs. Padded positions are left out."""
     output = result.output
     if output is not None and real is not None and output.shape[:2] == real.shape:
@@ -126,7 +126,7 @@ def _backward(model: nn.Module, result: Result, real: Tensor | None) -> Result:
     model.zero_grad()
     if objective.requires_grad:
         objective.backward()
-    return Result(result.loss, output)
+    return StepResult(result.loss, output)
 
 
 def _gradient_differences(wrapped: nn.Module, reference: nn.Module) -> dict[str, float]:
@@ -142,7 +142,7 @@ def _gradient_differences(wrapped: nn.Module, reference: nn.Module) -> dict[str,
 
 
 def _compared(
-    group: Group, ours: Result, theirs: Result, gradients: dict[str, float], limit: float
+    group: Group, ours: StepResult, theirs: StepResult, gradients: dict[str, float], limit: float
 ) -> Iterator[Finding]:
     for subject, got, want in (("loss", ours.loss, theirs.loss), ("outputs", ours.output, theirs.output)):
         if got is not None and want is not None:

@@ -16,27 +16,27 @@ IGNORED = -100
 
 
 @dataclass(frozen=True)
-class Result:
+class StepResult:
     """output: the first float tensor that a model returns, besides its loss."""
 
     loss: Tensor | None
     output: Tensor | None
 
     @classmethod
-    def of(cls, returned: object) -> "Result":
+    def of(cls, returned: object) -> "StepResult":
         floats = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         return cls(next((t for t in floats if t.ndim == 0), None), next((t for t in floats if t.ndim), None))
 
 
 @dataclass(frozen=True)
-class Pieces:
+class BatchDocuments:
     """real: [rows, tokens], False at padding. documents: the row and the real tokens of each that must run alone."""
 
     real: Tensor | None
     documents: list[tuple[int, Tensor]]
 
     @classmethod
-    def of(cls, batch: Mapping[str, Any], *, shifts: bool) -> "Pieces":
+    def of(cls, batch: Mapping[str, Any], *, shifts: bool) -> "BatchDocuments":
         tokens = _tokens(batch)
         if tokens is None or ("position_ids" in batch and batch["position_ids"].ndim != 2):
             return cls(None, [])
@@ -54,10 +54,10 @@ class Pieces:
         return cls(real, [(row, tokens) for row, tokens in documents if len(tokens)])
 
 
-def one_device(model: nn.Module, batch: Mapping[str, Any], pieces: Pieces, *, shifts: bool) -> Result:
+def one_device(model: nn.Module, batch: Mapping[str, Any], pieces: BatchDocuments, *, shifts: bool) -> StepResult:
     """The documents' losses are weighed by their targets."""
     if (tokens := _tokens(batch)) is None or not pieces.documents:
-        return Result.of(model(**batch))
+        return StepResult.of(model(**batch))
     size = tokens.shape[:2]
     per_token = {n: x for n, x in batch.items() if isinstance(x, Tensor) and x.ndim > 1 and x.shape[1] == size[1]}
     if "attention_mask" in batch and "position_ids" not in batch:
@@ -66,7 +66,7 @@ def one_device(model: nn.Module, batch: Mapping[str, Any], pieces: Pieces, *, sh
     losses, weights, output = [], [], None
     for row, own in pieces.documents:
         alone = {name: x[row % len(x), own][None] for name, x in per_token.items()}
-        result = Result.of(model(**{n: x for n, x in (dict(batch) | alone).items() if n not in PACKING_KWARGS}))
+        result = StepResult.of(model(**{n: x for n, x in (dict(batch) | alone).items() if n not in PACKING_KWARGS}))
         count = len(own) if targets is None else int((targets[row, own[shifts:]] != IGNORED).sum())
         if result.loss is not None and count:
             losses.append(result.loss)
@@ -75,7 +75,7 @@ def one_device(model: nn.Module, batch: Mapping[str, Any], pieces: Pieces, *, sh
             output = result.output.new_zeros(*size, *result.output.shape[2:]) if output is None else output
             output[row, own] = result.output[0]
     total = [loss * weight / sum(weights) for loss, weight in zip(losses, weights, strict=True)]
-    return Result(torch.stack(total).sum() if total else None, output)
+    return StepResult(torch.stack(total).sum() if total else None, output)
 
 
 def _tokens(batch: Mapping[str, Any]) -> Tensor | None:

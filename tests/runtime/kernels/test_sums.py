@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from planner.ir.steps import Value
-from runtime.kernels.accumulators import Store, Sum
+from runtime.kernels.accumulators import Accumulator, Workspace
 from tests.support.attention_cases import Case, differences
 from tests.support.determinism import deterministic
 
@@ -21,22 +21,22 @@ def spans(size):
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.tuples(*map(spans, SHAPE[:3]), st.sampled_from([True, True, True, False])), max_size=6))
 def test_terms_in_any_order_give_their_sum(terms):
-    store, value = Store({}, lambda value: SHAPE, torch.float32, torch.device("cpu")), Value("dq", None)
+    workspace, value = Workspace({}, lambda value: SHAPE, torch.float32, torch.device("cpu")), Value("dq", None)
     expected = torch.zeros(SHAPE)
     with deterministic():
         for number, (rows, tokens, heads, reaches) in enumerate(terms, 1):
-            total = Sum(store, value, heads)
-            part, blank = total.reach(rows, tokens) if reaches else (total[rows, tokens], False)
+            total = Accumulator(workspace, value, heads)
+            part, blank = total.writable(rows, tokens) if reaches else (total[rows, tokens], False)
             part.fill_(number) if blank else part.add_(number)
             expected[rows, tokens, heads] += number
-        assert torch.equal(store.read(value), expected)
+        assert torch.equal(workspace.read(value), expected)
 
 
 def test_only_new_tokens_of_all_rows_and_heads_are_blank():
-    store = Store({}, lambda value: SHAPE, torch.float32, torch.device("cpu"))
-    total, everything = Sum(store, Value("dq", None), slice(None)), slice(None)
+    workspace = Workspace({}, lambda value: SHAPE, torch.float32, torch.device("cpu"))
+    total, everything = Accumulator(workspace, Value("dq", None), slice(None)), slice(None)
     asked = [(everything, 0, 3), (everything, 4, 6), (everything, 5, 8), (slice(0, 1), 8, 9), (everything, 9, 12)]
-    assert [total.reach(rows, slice(a, b))[1] for rows, a, b in asked] == [True, True, False, False, True]
+    assert [total.writable(rows, slice(a, b))[1] for rows, a, b in asked] == [True, True, False, False, True]
 
 
 def errors_on_nan(case):

@@ -11,10 +11,10 @@ from torch import Tensor
 from planner.backend import Ints, Row, expand, ints
 from runtime.adapters.common.batch_metadata import check_shape
 from runtime.adapters.hf.input_shapes import checked, tokens_of_audio
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, Packed, call_packed, call_with_mask
+from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_packed, call_with_mask
 
 
-def pack_clips(base: Any, arguments: Arguments) -> Packed:
+def pack_clips(base: Any, arguments: Arguments) -> PackedMedia:
     """Qwen2-Audio pads each clip to one length. No feature depends on the padding's tokens, so they are left out."""
     tower = base.audio_tower
     tokens_of_audio(tower.config, arguments)
@@ -34,7 +34,7 @@ def pack_clips(base: Any, arguments: Arguments) -> Packed:
     return _in_pairs(tower, sizes, embed, project, tower.layerdrop if tower.training else 0.0)
 
 
-def pack_chunks(base: Any, arguments: Arguments) -> Packed:
+def pack_chunks(base: Any, arguments: Arguments) -> PackedMedia:
     """Qwen2.5-Omni cuts each clip into chunks, which neither its convolutions nor its attention see beyond."""
     tower, size = base.audio_tower, base.audio_tower.n_window
     frames = _frames(tower, arguments)
@@ -65,9 +65,9 @@ def _in_pairs(
     embed: Callable[[Arguments, Tensor], tuple[Tensor, LayerCall]],
     project: Callable[[Tensor], Tensor],
     layerdrop: float = 0.0,
-) -> Packed:
+) -> PackedMedia:
     clip, pair = expand(np.zeros_like(sizes), sizes // 2)
-    return Packed(
+    return PackedMedia(
         Row(tuple(sizes.tolist())),
         (sizes.cumsum() - sizes)[clip] + 2 * pair,
         2,

@@ -12,10 +12,10 @@ from torch import Tensor
 from planner.backend import Row
 from runtime.adapters.common.batch_metadata import check_shape, runs_of
 from runtime.adapters.hf.input_shapes import checked
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, Packed, call_with_mask
+from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_with_mask
 
 
-def pack_llava(base: Any, arguments: Arguments) -> Packed:
+def pack_llava(base: Any, arguments: Arguments) -> PackedMedia:
     tower, config = base.vision_tower, base.config
     images, side = _fixed_size(tower.config, arguments)
     size, depth = side**2 + hasattr(tower.embeddings, "class_embedding"), len(tower.encoder.layers)
@@ -30,7 +30,7 @@ def pack_llava(base: Any, arguments: Arguments) -> Packed:
         x: Tensor = tower.embeddings(arguments["pixel_values"][which])
         return tower.pre_layrnorm(x) if hasattr(tower, "pre_layrnorm") else x
 
-    return Packed(
+    return PackedMedia(
         Row((size,) * images),
         starts,
         1,
@@ -41,7 +41,7 @@ def pack_llava(base: Any, arguments: Arguments) -> Packed:
     )
 
 
-def pack_gemma3(base: Any, arguments: Arguments) -> Packed:
+def pack_gemma3(base: Any, arguments: Arguments) -> PackedMedia:
     tower = base.vision_tower
     images, side = _fixed_size(tower.config, arguments)
     across = isqrt(base.config.mm_tokens_per_image)
@@ -55,10 +55,12 @@ def pack_gemma3(base: Any, arguments: Arguments) -> Packed:
 
     embed = _by_image(lambda arguments, which: tower.embeddings(arguments["pixel_values"][which]), order)
     starts, counts = np.arange(0, images * side**2, kernel**2), {"image_token_id": images * (side // kernel) ** 2}
-    return Packed(Row((side**2,) * images), starts, kernel**2, counts, embed, (len(tower.encoder.layers),), project)
+    return PackedMedia(
+        Row((side**2,) * images), starts, kernel**2, counts, embed, (len(tower.encoder.layers),), project
+    )
 
 
-def pack_idefics3(base: Any, arguments: Arguments) -> Packed | None:
+def pack_idefics3(base: Any, arguments: Arguments) -> PackedMedia | None:
     tower, kernel = base.vision_model, base.config.scale_factor
     pixels, patch = checked("pixel_values", arguments["pixel_values"], 5), tower.config.patch_size
     if pixels.shape[3] // patch != (side := pixels.shape[4] // patch) or pixels.shape[2] != tower.config.num_channels:
@@ -79,7 +81,7 @@ def pack_idefics3(base: Any, arguments: Arguments) -> Packed | None:
         return x
 
     starts = np.arange(0, len(real) * side**2, kernel**2)
-    return Packed(
+    return PackedMedia(
         Row((side**2,) * len(real), unseen=runs_of(~seen.flatten(1).cpu()[:, order].numpy().ravel())),
         starts,
         kernel**2,

@@ -12,11 +12,11 @@ from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.common.batch_metadata import TextInputs, check_shape, runs_of
 from runtime.adapters.common.forward_context import CURRENT
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import read_sequences
 from runtime.adapters.hf.internals import ADD_DEEPSTACK
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, Media, Packed, Tower
+from runtime.adapters.hf.multimodal.tower_schema import Arguments, Media, PackedMedia, Tower
 from runtime.adapters.hf.multimodal.towers import SplitTower
 from runtime.adapters.sharded.boundary import from_local
 from runtime.base.patching import Forward, override_forward
@@ -30,7 +30,7 @@ class Feed:
     """One tower's part of a batch. blank: the arguments of a stand-in, whose features go nowhere."""
 
     split: SplitTower
-    packed: Packed
+    packed: PackedMedia
     placed: Features
     blank: Arguments | None = None
 
@@ -103,7 +103,7 @@ class Fusion:
             own[split] = Feed(split, packed, Features(ints([]), packed.merge, ints([])), blank)
         return replace(fused, feeds=tuple(own[split] for split in self.towers if split in own))
 
-    def embedded(self, fused: Fused, run: Run, arguments: Arguments) -> Arguments:
+    def embedded(self, fused: Fused, run: PretrainedBatch, arguments: Arguments) -> Arguments:
         """The base model's arguments, with this rank's embeddings in place of the ids, images and sounds."""
         given = {name: x for name, x in arguments.items() if name not in ("input_ids", *self.media.arguments)}
         given |= {"position_ids": fused.positions, "use_cache": False}
@@ -139,7 +139,7 @@ class Fusion:
         places = places if packed.slots is None else places[packed.slots]
         return Feed(split, packed, Features(packed.starts, packed.merge, places))
 
-    def _places(self, tower: Tower, ids: Tensor, packed: Packed | None) -> Ints:
+    def _places(self, tower: Tower, ids: Tensor, packed: PackedMedia | None) -> Ints:
         """Where the placeholders stand, in the model's order of the features."""
         found = []
         for key, name in tower.placeholders.items():
@@ -170,12 +170,12 @@ def _refuse_general_mask(arguments: Arguments) -> None:
 def _add_local_features(original: Forward, hidden: Tensor, where: Tensor, features: Tensor) -> Tensor:
     """DeepStack's features, and the mask of their placeholders, are this rank's own."""
     run = CURRENT.get()
-    if not isinstance(run, Run) or where is not run.extras.get("visual_pos_masks"):
+    if not isinstance(run, PretrainedBatch) or where is not run.extras.get("visual_pos_masks"):
         return original(hidden, where, features)  # type: ignore[no-any-return]
     return from_local(run, original(run.local(hidden, 1, run.last), where, features), 1, run.placement(run.last))
 
 
-def _placeholders(run: Run, text: TextInputs, placed: Features, embeddings: Tensor) -> Tensor:
+def _placeholders(run: PretrainedBatch, text: TextInputs, placed: Features, embeddings: Tensor) -> Tensor:
     """[rows, this rank's tokens]."""
     whole = np.zeros(text.real.shape, dtype=bool)
     whole.flat[placed.placeholder_idx] = True

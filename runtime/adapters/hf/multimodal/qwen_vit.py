@@ -9,13 +9,13 @@ from torch import Tensor
 
 from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, Packed, call_packed
+from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_packed
 
 PLACEHOLDERS = {"image_token_id": "pixel_values", "video_token_id": "pixel_values_videos"}
 GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 
 
-def pack_patches(base: Any, arguments: Arguments) -> Packed:
+def pack_patches(base: Any, arguments: Arguments) -> PackedMedia:
     """Each image and each frame is a document. Where the tower has windows, the tokens follow their order."""
     from transformers import vision_utils  # Only these families need it.
 
@@ -44,7 +44,7 @@ def pack_patches(base: Any, arguments: Arguments) -> Packed:
     early = list(getattr(tower, "deepstack_visual_indexes", ()))
     blocks = [block for block in range(len(tower.blocks)) if block in early]
     mergers = [tower.merger, *(tower.deepstack_merger_list[early.index(block)] for block in blocks)]
-    return Packed(
+    return PackedMedia(
         Row(documents, chunks=windows),
         np.arange(len(slots)) * merge,
         merge,

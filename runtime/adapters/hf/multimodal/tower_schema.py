@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Ints, Row
-from runtime.adapters.hf.context import Run
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.sharded.boundary import from_local
 from runtime.base.trees import map_tensors
 
 Arguments = dict[str, Any]
-LayerCall = Callable[[nn.Module, Tensor, Run], Tensor]
+LayerCall = Callable[[nn.Module, Tensor, PretrainedBatch], Tensor]
 """Run one layer on a shard of [tokens, width]."""
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class PackedMedia:
     """The images or clips of one batch as one row of tokens, in which the tokens of a feature are consecutive.
 
     starts, merge: the first token of each feature, and how many it has.
@@ -57,7 +57,7 @@ class Tower:
     layers: str
     placeholders: Mapping[str, str]
     others: tuple[str, ...]
-    pack: Callable[[Any, Arguments], Packed | None]
+    pack: Callable[[Any, Arguments], PackedMedia | None]
     blank: Callable[[Any], Arguments]
 
 
@@ -78,13 +78,13 @@ class Media:
         return [*names, *(self.rotary or ()), *filter(None, [self.blocks])]
 
 
-def call_with_mask(layer: nn.Module, x: Tensor, run: Run) -> Tensor:
+def call_with_mask(layer: nn.Module, x: Tensor, run: PretrainedBatch) -> Tensor:
     """For layers that take a batch. Some hand their attention nothing but the mask, so the run goes in its place."""
     output: Tensor = layer(x[None], run)
     return output[0]
 
 
-def call_packed(layer: nn.Module, x: Any, run: Run, **tables: Any) -> Tensor:
+def call_packed(layer: nn.Module, x: Any, run: PretrainedBatch, **tables: Any) -> Tensor:
     """For layers that take packed tokens. Told of one document, they call attention once. tables: local ones."""
     ends = torch.tensor([0, len(x)], dtype=torch.int32, device="cpu")
     placement = run.placement(x.placement.table.sequence)

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner.backend import FeatureRouting, Features, Transfer
-from runtime.adapters.hf.context import Run
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, Packed, Tower
+from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.multimodal.tower_schema import Arguments, PackedMedia, Tower
 from runtime.adapters.sharded.boundary import from_local
 from runtime.comm.collectives import Route, move
 from runtime.comm.mesh import parallel_dims_of
@@ -25,7 +25,7 @@ class SplitTower:
     name: str
 
     def features(
-        self, run: Run, packed: Packed, placed: Features, arguments: Arguments, device: torch.device
+        self, run: PretrainedBatch, packed: PackedMedia, placed: Features, arguments: Arguments, device: torch.device
     ) -> Tensor:
         """[placeholders, levels, width] for this rank's placeholders, row after row.
 
@@ -45,7 +45,7 @@ class SplitTower:
         order = np.argsort(placed.placeholder_idx[routing.src_rank == group.index])
         return carried(routing.deliver, rows[torch.from_numpy(order).to(device)])
 
-    def _taps(self, run: Run, packed: Packed, arguments: Arguments, device: torch.device) -> Tensor:
+    def _taps(self, run: PretrainedBatch, packed: PackedMedia, arguments: Arguments, device: torch.device) -> Tensor:
         """[this rank's tokens, taps, width]."""
         sequence, layers = self.tower.sequence, self.module.get_submodule(self.tower.layers.removesuffix(".*"))
         held = local_positions(run.compiled, sequence, device)

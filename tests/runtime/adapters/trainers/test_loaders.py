@@ -3,7 +3,7 @@
 import pytest
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from runtime.adapters.trainers.loaders import DealtBatches, DealtStream
+from runtime.adapters.trainers.loaders import ReplicaBatches, ReplicaStream
 
 
 class Numbers(IterableDataset):
@@ -17,10 +17,10 @@ class Numbers(IterableDataset):
 def steps_of(kind, count, size, replicas, index, drop_last):
     if kind == "stream":
         loader = DataLoader(Numbers(count), size, collate_fn=list, drop_last=drop_last)
-        stream = DealtStream(loader, replicas, index, split_batches=False)
+        stream = ReplicaStream(loader, replicas, index, split_batches=False)
         return [(batch, stream.recent[-1]) for batch in stream]
     split = kind == "split"
-    batches = DealtBatches(BatchSampler(range(count), size * replicas**split, drop_last), replicas, index, split)
+    batches = ReplicaBatches(BatchSampler(range(count), size * replicas**split, drop_last), replicas, index, split)
     steps = [(batch, batches.last_sizes) for batch in batches]
     assert len(steps) == len(batches)
     return steps
