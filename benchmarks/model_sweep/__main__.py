@@ -29,10 +29,9 @@ OUTCOMES = ("split", "gathered", "refused", "wrong", "crashed", "not built")
 _INTRODUCTION = """# Every transformers model
 
 `torchrun --nproc-per-node 2 -m benchmarks.model_sweep --write docs/model-table.md` wrote this page under transformers
-{version}. Each type is built tiny, in float64 where it runs so, wrapped with only
-`topology: {{cp: 2}}`, and trained for one step on gloo
-ranks. Its loss and every gradient are compared with one process, within {tolerance}.
-That process runs eager attention, whose softmax is in float32, or else `sdpa`. Image-text models get text alone here.
+{version}. Each type is built tiny, in float64 where it runs so, wrapped with only `topology: {{cp: 2}}`, and trained
+for one step on gloo ranks. Its loss and every gradient are compared with one process, within {tolerance}. That process
+runs eager attention, whose softmax is in float32, or else `sdpa`. Image-text models get text alone here.
 
 | Outcome | Meaning |
 |---|---|
