@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Node(NamedTuple):
-    """attention: the layer type whose step this is. None for the splits, gathers and the loss, which run once a batch."""
+    """attention: the layer type of this step. None for the splits, gathers and the loss, which run once a batch."""
 
     attention: str | None
     name: str
