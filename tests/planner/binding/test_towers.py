@@ -112,8 +112,9 @@ def test_sparse_and_flat_configs_are_read(tmp_path):
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": "llava", "vision_config": {"model_type": "pixtral"}})
     )
-    with pytest.raises(planner.SpecError, match="vision_config of type pixtral"):
-        planner.compile({"model": str(tmp_path), "topology": {"cp": 2}})
+    # A tower of another type runs whole, and so has no sequence.
+    spec = compiled_of(planner.compile({"model": str(tmp_path), "topology": {"cp": 2}})).spec
+    assert (list(spec.sequences), list(spec.attention)) == (["text"], ["decoder"])
 
 
 @pytest.mark.parametrize(
