@@ -269,7 +269,10 @@ class Averager:
                 self._reduction.before_store(parameter)
 
     def _on_stored(self, parameter: Tensor) -> None:
-        self._unstored.discard(id(parameter))
+        # Autograd calls the hook also where a backward has returned None for the parameter.
+        if id(parameter) not in self._unstored:
+            return
+        self._unstored.remove(id(parameter))
         if self._taken is not None:
             self._taken.append(id(parameter))
         if self._reduction is not None:

@@ -244,3 +244,30 @@ def take_gradients_in_backward():
 
 def test_an_engine_that_takes_a_gradient_before_it_is_averaged_is_refused(ranks):
     ranks(2).run(take_gradients_in_backward)
+
+
+class Scale(torch.autograd.Function):
+    """x * weight. It returns no gradient for the weight where x is empty, as a kernel on a rank without tokens does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return None, (gradient * x).sum(0) if len(x) else None
+
+
+def gradients_with_an_empty_rank():
+    norm, found = runtime.average_gradients(plan(), nn.RMSNorm(4)), []
+    for rows in ([3, 0], [3, 1], [0, 1]):
+        norm.zero_grad()
+        Scale.apply(torch.ones(rows[dist.get_rank()], 4), norm.weight).sum().backward()
+        found.append(norm.weight.grad.tolist())
+    return found
+
+
+def test_a_backward_that_returns_none_on_one_rank_counts_as_zero(ranks):
+    assert ranks(2).run(gradients_with_an_empty_rank) == [[[1.5] * 4, [2.0] * 4, [0.5] * 4]] * 2
