@@ -120,7 +120,7 @@ class _Distribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, context: ShardContext, dim: int, placement: Placement, x: Tensor) -> Tensor:
         x = whole(x)
-        return split(context, x.index_select(dim, placement.index(x.device)), dim, placement, order_of(x))
+        return split(context, placement.take(x, dim), dim, placement, order_of(x))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from runtime.base.torch_internals import traced
 from runtime.base.upload import upload
 from runtime.comm.transport import Group
 
@@ -48,6 +49,11 @@ class Placement:
         """The indices that a rank stores, by default this one."""
         rank = self.table.group.index if rank is None else rank
         return self.cached(("index", device, rank), lambda: upload(np.flatnonzero(self.owner == rank), device))
+
+    def take(self, whole: Tensor, dim: int) -> Tensor:
+        """A copy of this rank's part."""
+        with traced(f"split {self.table.sequence}"):
+            return whole.index_select(dim, self.index(whole.device))
 
     def count_below(self, index: int) -> int:
         """How many of this rank's indices come before `index`."""
@@ -133,9 +139,9 @@ def redistribute(local: Tensor, dim: int, source: Placement, target: Placement |
     table = source.cached(("gather", device), routes) if target is None else target.cached((source, device), routes)
     local = local.resolve_conj().contiguous()
     parts = [local if len(rows) == source.count else local.index_select(dim, rows) for rows, _ in table]
-    received = _all_to_all(
-        group, parts, dim, [len(slots) for _, slots in table], "gather" if target is None else "move"
-    )
+    step = "gather" if target is None else "move"
+    with traced(f"{step} {source.table.sequence}"):
+        received = _all_to_all(group, parts, dim, [len(slots) for _, slots in table], step)
     out = local.new_empty(*local.shape[:dim], source.size if target is None else target.count, *local.shape[dim + 1 :])
     for (_, slots), part in zip(table, received, strict=True):
         out.index_copy_(dim, slots, part)

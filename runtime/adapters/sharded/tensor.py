@@ -253,7 +253,7 @@ def local_part(x: Any, dim: int, placement: Placement) -> Any:
         return x
     if x.stride(dim) == 0 and placement.size:
         return x.narrow(dim, 0, placement.count)
-    return x.index_select(dim, placement.index(x.device))
+    return placement.take(x, dim)
 
 
 def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

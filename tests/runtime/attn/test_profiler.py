@@ -37,7 +37,8 @@ def test_the_trace_lists_a_ranks_steps_in_the_order_of_explain(ranks, strategy, 
 
 def names_of_a_training_step():
     model, ids = runtime.apply(planner.compile({"topology": {"cp": 2}}), tiny()), token_ids(1, 16)
-    return set(names_in_trace(lambda: (model(input_ids=ids, labels=ids).loss.backward(), model(input_ids=ids))))
+    training = names_in_trace(lambda: model(input_ids=ids, labels=ids).loss.backward())
+    return {*training, *names_in_trace(lambda: model(input_ids=ids).logits.tolist())}
 
 
 def test_the_steps_around_attention_are_named_too(ranks):
