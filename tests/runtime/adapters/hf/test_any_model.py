@@ -13,6 +13,7 @@ from benchmarks.model_sweep.compare import BATCHES, TOLERANCE, batch_of, differe
 from benchmarks.model_sweep.tiny import TASKS, tiny_model
 from planner.backend import FAMILIES
 from runtime.adapters.common.wrapper import Wrapper
+from runtime.adapters.hf.mixers import is_mixer
 from tests.support.families import noise, own_rows, plan_of
 from tests.support.models import assert_close, token_ids
 
@@ -46,11 +47,11 @@ def family_steps(name):
         assert_same_steps(model, reference, kinds=["padded"])
     [wrapper] = Wrapper.within(model)
     layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-    mixing = {
-        *wrapper.stacks[0].gathered,
-        *(m for m in model.modules() if type(m).__name__.endswith(FAMILIES[name].mixing)),
-    }
-    return [layer in wrapper.state.survey.regions for layer in layers if mixing.isdisjoint(layer.modules())]
+    # In a layer with a convolution or a recurrence, that module is the region.
+    mixers = [module for module in model.modules() if is_mixer(module)]
+    mixing = {*mixers, *(m for m in model.modules() if type(m).__name__.endswith(FAMILIES[name].mixing))}
+    plain = [layer for layer in layers if mixing.isdisjoint(layer.modules())]
+    return [module in wrapper.state.survey.regions for module in (*plain, *mixers)]
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ def shifted_window(shift):
     @property
     def window(self):
         left, right = vars(self)["window"]
-        return Window(None if left is None else max(left + shift, 0), right)
+        # Ascend's op would refuse a band of one key, where this fault is to give wrong numbers.
+        return Window(None if left is None else max(left + shift, min(left, 1)), right)
 
     return patch.object(packing.Pack, "window", window.setter(lambda s, w: vars(s).update(window=w)), create=True)
 
