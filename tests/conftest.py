@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -32,6 +33,8 @@ def pytest_runtest_call():
 def pytest_collection_finish(session):
     libraries = {name for item in session.items for mark in item.iter_markers("imports") for name in mark.args}
     os.environ["SEQPLAN_TEST_IMPORTS"] = " ".join(sorted(libraries))
+    # What has been imported by now stays, so no collection need look at it again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """What the server that forks the ranks imports for them."""
 
 import contextlib
+import gc
 import importlib
 import os
 
@@ -16,6 +17,8 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 import torch.utils.checkpoint
 
+import runtime  # noqa: F401
+
 with contextlib.suppress(ImportError):
     import transformers.models.llama.modeling_llama
     import transformers.trainer  # noqa: F401
@@ -23,3 +26,6 @@ with contextlib.suppress(ImportError):
 # The libraries that the selected tests name in their `imports` mark.
 for name in os.environ.get("SEQPLAN_TEST_IMPORTS", "").split():
     importlib.import_module(name)
+
+# A full collection over these modules takes a second, and makes each rank copy their pages.
+gc.freeze()
