@@ -107,6 +107,8 @@ def split_divergence(group: Group, module: Any) -> Iterator[None]:
 
     def apply(student: Tensor, weight: Tensor, bias: Any, teacher: Tensor, *others: Any) -> Sequence[Any]:
         assert not is_sharded(student), "TRL calls the backbone itself, and so gets whole tensors"
+        # The teacher's head gets no gradient. If it is sharded, the backward of its gather fails without one.
+        others = tuple(x.detach() if isinstance(x, Tensor) else x for x in others)
 
         def of_rows(rows: Tensor) -> Any:
             return stock.apply(student.index_select(0, rows), weight, bias, teacher.index_select(0, rows), *others)
