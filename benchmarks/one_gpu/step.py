@@ -74,7 +74,7 @@ def contenders(name, options):
     with ExitStack() as stack:
         dist.init_process_group("fake", rank=options.cp - 1, world_size=options.cp, store=FakeStore())
         stack.callback(dist.destroy_process_group)
-        stack.enter_context(patch.object(Group, "all_gather", lambda group, numbers: [numbers] * group.size))
+        stack.enter_context(patch.object(Group, "all_gather", lambda group, numbers, step=None: [numbers] * group.size))
         stack.enter_context(patch.multiple(Group, post=wire.post, all_to_all=wire.all_to_all))
         plan = planner.compile({"topology": {"cp": options.cp, "strategy": options.strategy}})
         yield alone, {options.cp - 1: steps(runtime.apply(plan, model), options)}
