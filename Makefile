@@ -28,7 +28,7 @@ test: install
 	$(BIN)/python -m pytest -q $(WORKERS) -m 'not slow and not sweep'
 
 test-sweep: install
-	$(BIN)/python -m pytest -q $(WORKERS) -m sweep
+	$(BIN)/python -m pytest -q $(WORKERS) -m 'sweep and not slow'
 
 test-slow: install
 	$(BIN)/python -m pytest -q -m slow

@@ -328,9 +328,7 @@ def _run_whole(op: Any, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, A
         alike = y.ndim == lead.ndim > 1 and y.shape[dim] == lead.placement.size > 1
         if not (alike and holds_activations(y) and y.layout == torch.strided):
             return y
-        return split(
-            lead.context, y.index_select(dim, lead.placement.index(y.device)), dim, lead.placement, order_of(y)
-        )
+        return split(lead.context, lead.placement.take(y, dim), dim, lead.placement, order_of(y))
 
     return map_tensors(split_again, out)
 
