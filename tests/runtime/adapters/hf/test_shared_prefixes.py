@@ -54,7 +54,7 @@ def a_random_batch(family, seed):
         ids = nn.utils.rnn.pad_sequence(documents, batch_first=True, padding_side=side)
         real = ids > 0
         batch = {"input_ids": ids, "attention_mask": real.long(), "use_cache": False}
-        if family == "gpt2":
+        if family in ("gpt2", "falcon_h1"):
             batch["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
         labels = ids.masked_fill(~(real & F.pad(real, (1, -1))), -100)
         balance = {"output_router_logits": True} if family in ("mixtral", "gpt_oss") else {}
