@@ -12,6 +12,8 @@ os.environ["BENCHMARK_SIZES"] = "round"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+# There are more processes than cores, so a thread would spin while it waits for one that is not running.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)

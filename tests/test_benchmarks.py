@@ -10,7 +10,7 @@ from benchmarks.attention.cases import CASES
 from benchmarks.features import FEATURES
 from benchmarks.one_gpu import layer, step
 from benchmarks.sizes import near
-from tests.support.launch import ROOT, torchrun
+from tests.support.launch import ROOT, forked_run
 from tests.support.models import tiny
 
 pytestmark = pytest.mark.sweep
@@ -32,7 +32,7 @@ def test_drawn_sizes_are_near_the_nominal_one_and_not_round(monkeypatch):
 
 def test_attention(tmp_path):
     sizes = ("--tokens", 524, "--repeats", 1, "--seconds", 0)
-    printed = torchrun("-m", "benchmarks.attention", *sizes, "--save", tmp_path / "rows.jsonl")
+    printed = forked_run("-m", "benchmarks.attention", *sizes, "--save", tmp_path / "rows.jsonl")
     saved = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert [row[0] for row in rows(printed)] == [row["case"] for row in saved] == list(CASES)
     assert {"seqplan", "ring, all-gather", "ring, all-to-all"} <= saved[0]["shares"].keys()
@@ -43,22 +43,22 @@ def test_attention(tmp_path):
 
 def test_attention_in_bfloat16():
     sizes = ("--tokens", 524, "--repeats", 1, "--seconds", 0, "--dtypes", "bfloat16")
-    assert [row[0] for row in rows(torchrun("-m", "benchmarks.attention", *sizes))] == list(CASES)
+    assert [row[0] for row in rows(forked_run("-m", "benchmarks.attention", *sizes))] == list(CASES)
 
 
 def test_features():
-    printed = torchrun("-m", "benchmarks.features", "--tokens", 524, "--repeats", 1, "--seconds", 0)
+    printed = forked_run("-m", "benchmarks.features", "--tokens", 524, "--repeats", 1, "--seconds", 0)
     assert [row[0] for row in rows(printed)] == list(FEATURES)
 
 
 def test_training_step(tmp_path):
     tiny().save_pretrained(tmp_path)
-    printed = torchrun("-m", "benchmarks.training_step", "--model", tmp_path, "--tokens", 64, "--repeats", 1)
+    printed = forked_run("-m", "benchmarks.training_step", "--model", tmp_path, "--tokens", 64, "--repeats", 1)
     assert [row[0] for row in rows(printed)] == ["1", "8"]
 
 
 def test_the_allocator_sees_the_memory_that_explain_predicts():
-    found = rows(torchrun("-m", "benchmarks.memory", "--tokens", 2048))
+    found = rows(forked_run("-m", "benchmarks.memory", "--tokens", 2048))
     assert [float(row[-1]) for row in found] == pytest.approx([1] * 4, abs=0.2)
 
 
@@ -72,8 +72,7 @@ def test_scale():
 
 
 def run_module(*arguments):
-    command = [sys.executable, "-m", *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240, check=True).stdout
+    return forked_run("-m", *arguments, ranks=1)
 
 
 def test_one_gpu_on_the_cpu():
@@ -85,7 +84,10 @@ def test_host_time():
     host_time = pytest.importorskip("benchmarks.host_time", reason="needs Triton")
     if subprocess.run(["git", "cat-file", "-e", host_time.BASELINE], cwd=ROOT, check=False).returncode:
         pytest.skip("needs the repository's history")
-    assert [row[0] for row in rows(run_module("benchmarks.host_time", "--repeats", 1))] == list(host_time.CASES)
+    # It needs a process in which Triton is not interpreted.
+    command = [sys.executable, "-m", "benchmarks.host_time", "--repeats", "1"]
+    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240, check=True).stdout
+    assert [row[0] for row in rows(printed)] == list(host_time.CASES)
 
 
 def test_packing():
@@ -93,14 +95,14 @@ def test_packing():
 
 
 def test_hybrid():
-    printed = torchrun("-m", "benchmarks.hybrid", "--tokens", 512, "--width", 64, "--repeats", 1)
+    printed = forked_run("-m", "benchmarks.hybrid", "--tokens", 512, "--width", 64, "--repeats", 1)
     split, gathered = (float(row[-1]) for row in rows(printed)[:2])
     assert split < 0.75 < gathered
 
 
 def test_shared_prefixes(tmp_path):
     tiny().save_pretrained(tmp_path)
-    printed = torchrun("-m", "benchmarks.shared_prefixes", "--model", tmp_path, "--prompt", 40, "--answer", 8)
+    printed = forked_run("-m", "benchmarks.shared_prefixes", "--model", tmp_path, "--prompt", 40, "--answer", 8)
     assert [row[0] for row in rows(printed)] == ["2"]
 
 
@@ -109,7 +111,7 @@ def test_wrapped_layer():
 
 
 def test_model_sweep(tmp_path):
-    torchrun("-m", "benchmarks.model_sweep", "--task", "causal", "--write", tmp_path / "page.md", "opt", "bart")
+    forked_run("-m", "benchmarks.model_sweep", "--task", "causal", "--write", tmp_path / "page.md", "opt", "bart")
     page = (tmp_path / "page.md").read_text()
     assert "| split | split | split | `opt` |" in page
     assert "| split | split | refused | `bart` |" in page

@@ -16,6 +16,7 @@ def differences(out):
     ]
 
 
+@pytest.mark.sweep
 def test_finetuning_under_torchrun_matches_one_process(tmp_path):
     letters = {letter: index for index, letter in enumerate("?abcdefghijklmnopqrstuvwxyz ")}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="?"))

@@ -27,7 +27,8 @@ def run(*command, timeout=300, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_works(tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
     for name in ("planner", "runtime", "specs"):

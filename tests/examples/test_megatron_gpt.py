@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from tests.support.launch import ROOT, torchrun
+from tests.support.launch import ROOT, forked_run
 
 EXAMPLE = ROOT / "examples" / "megatron_gpt.py"
 
 
 def losses(*options, ranks):
-    return [float(loss) for loss in re.findall(r"loss (\S+)", torchrun(EXAMPLE, *options, ranks=ranks))]
+    return [float(loss) for loss in re.findall(r"loss (\S+)", forked_run(EXAMPLE, *options, ranks=ranks))]
 
 
 @pytest.mark.sweep

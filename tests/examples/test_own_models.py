@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("example", "cases", "tolerance"), [("small_gpt", 1, 1e-4), ("cpm_attention", 4, 1e-9)])
 def test_example_prints_a_difference_within_the_tolerance(tmp_path, example, cases, tolerance):
     (tmp_path / "transformers.py").write_text("raise ModuleNotFoundError('transformers')")

@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.support.launch import ROOT, torchrun
+from tests.support.launch import ROOT, forked_run
 from tests.support.models import tiny
 from tests.support.trainers import launched
 
@@ -53,5 +53,5 @@ def test_at_a_tiny_size(ranks, tmp_path, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_on_the_pretrained_model(tmp_path, name):
-    ours = torchrun(f"examples/{name}", "--output", tmp_path / "ranks")
+    ours = forked_run(f"examples/{name}", "--output", tmp_path / "ranks")
     assert_same_numbers(ours, printed(name, "--cp", 1, "--output", tmp_path / "one"))

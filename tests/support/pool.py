@@ -18,6 +18,13 @@ CASE_SECONDS = 240
 GRACE_SECONDS = 3
 
 
+def forking():
+    """Its processes are forked from one server that has imported the libraries once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preload"])
+    return context
+
+
 class Pool:
     """`run(function, ...)` calls a module-level function on every rank, and returns the list of results.
 
@@ -56,9 +63,8 @@ class Pool:
         return self._folder / f"rank{rank}.log"
 
     def _start(self):
-        # Ranks are forked from one server that has imported the libraries once. A device's driver survives no fork.
-        context = multiprocessing.get_context("spawn" if self._on_devices else "forkserver")
-        context.set_forkserver_preload(["tests.support.preload"])
+        # A device's driver survives no fork.
+        context = multiprocessing.get_context("spawn") if self._on_devices else forking()
         self._starts += 1
         store = self._folder / f"store{self._starts}"
         for rank in range(self.size):
@@ -92,7 +98,6 @@ def _serve(rank, size, backend, environment, store, log, pipe, on_devices):
     import torch
     import torch.distributed as dist
 
-    torch.set_num_threads(1)
     if on_devices:
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     timeout = timedelta(seconds=CASE_SECONDS)
@@ -104,6 +109,8 @@ def _serve(rank, size, backend, environment, store, log, pipe, on_devices):
             return
         try:
             torch.manual_seed(0)
+            # Each time, since a trainer may have raised it.
+            torch.set_num_threads(1)
             reply = pickle.dumps((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))

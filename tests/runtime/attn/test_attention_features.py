@@ -21,6 +21,7 @@ def test_feature_matches_one_process_on_the_best_kernel(ranks, strategy, feature
     assert kernels == {"blockwise" if feature in NEED_THE_FALLBACK else "cpu"}
 
 
+@pytest.mark.sweep
 @settings(max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(cases())
 def test_any_combination_matches_one_process(ranks, case):

@@ -42,6 +42,7 @@ def error_ratios(strategy, dtype, autocast, kernel):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("cp", [2, 4, 8])
 def test_the_error_does_not_grow_with_the_ring(ranks, cp, dtype):

@@ -35,6 +35,7 @@ def lose_rank_one(fault, direction, report):
     return None
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("fault", ["dies", "stalls"])
 def test_the_survivor_names_the_step_and_the_peer(tmp_path, fault, direction):

@@ -49,6 +49,7 @@ def bfloat16_errors(tokens):
     return np.array([float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True)])
 
 
+@pytest.mark.sweep
 def test_the_error_of_bfloat16_gradients_does_not_grow_with_the_length():
     assert (bfloat16_errors(12288) / bfloat16_errors(4096)).max() < 1.1
 

@@ -29,6 +29,7 @@ def quick_calibration(path, in_node=None):
         return calibrate(Path(path), dtypes=["float32"], repeats=1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("cp", "in_node"), [(2, 2), (4, 2)])
 def test_calibration_writes_a_file_that_a_spec_can_name(ranks, tmp_path, cp, in_node):
     path = tmp_path / "machine.yaml"
@@ -68,6 +69,7 @@ def test_a_failed_write_leaves_the_old_calibration(ranks, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == [old]
 
 
+@pytest.mark.sweep
 def test_one_process_is_told_to_use_torchrun(tmp_path):
     command = [sys.executable, "-m", "runtime", "calibrate", "-o", tmp_path / "out.yaml"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)

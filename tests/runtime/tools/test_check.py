@@ -16,7 +16,7 @@ from planner.plan import compiled_of
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.tools.checking.command import check_spec
 from runtime.tools.checking.report import Report
-from tests.support.launch import torchrun
+from tests.support.launch import forked_run
 from tests.support.models import restarting_positions, tiny, token_ids
 from tests.support.plans import small_spec
 
@@ -126,6 +126,6 @@ def test_a_kernel_that_is_off_by_one_fails_the_check(ranks):
 def test_the_command_checks_the_model_that_a_spec_names(tmp_path):
     tiny().save_pretrained(tmp_path / "model")
     (tmp_path / "spec.yaml").write_text("model: model\ntopology: {cp: 2}\n")
-    lines = torchrun("-m", "runtime", "check", tmp_path / "spec.yaml", "--tokens", 40).splitlines()
+    lines = forked_run("-m", "runtime", "check", tmp_path / "spec.yaml", "--tokens", 40).splitlines()
     assert [line.split()[1] for line in lines] == ["attention", "attention", "loss", "outputs", "gradients", "split"]
     assert all(line.startswith("ok") for line in lines)

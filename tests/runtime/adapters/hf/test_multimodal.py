@@ -81,6 +81,7 @@ def test_family_matches_one_process_on_even_shares(ranks, cp):
             assert max(held) <= whole / cp + 4, (family, sequence)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tower", [pytest.param(1, marks=pytest.mark.sweep), 2])
 def test_teams_of_a_smaller_cp_take_different_documents(ranks, tower):
     results = ranks(4).run(usual_steps, MULTIMODAL, {"cp": tower, "layout": "contiguous"})
@@ -102,6 +103,7 @@ def under_each_topology(cases):
         assert held < whole
 
 
+@pytest.mark.sweep
 def test_tower_takes_any_layout_and_strategy(ranks):
     cases = [
         ("qwen2_5_vl", {"layout": "contiguous"}, "ulysses"),
@@ -122,6 +124,7 @@ def lone_and_absent(families):
         assert list(step(family, [[7], [2]])) == ["text"]
 
 
+@pytest.mark.sweep
 def test_one_image_is_split_and_none_leaves_the_tower_without_gradients(ranks):
     ranks(3).run(lone_and_absent, KINDS)
 

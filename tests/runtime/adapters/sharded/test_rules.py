@@ -156,6 +156,7 @@ def random_cases(seeds):
 NOT_ON_THE_CPU = {"_fused_rms_norm", "_fused_rms_norm_backward", "_pin_memory", "<random>"}
 
 
+@pytest.mark.sweep
 def test_every_rule_matches_one_device(ranks):
     names = ranks(3).run(random_cases, range(3))[0]
     assert {*RULES, *(f"linear {name}" for name in LINEAR_RULES)} - names <= NOT_ON_THE_CPU

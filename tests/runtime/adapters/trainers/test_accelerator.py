@@ -22,7 +22,7 @@ def accelerator_of(topology, **options):
 def script(topology, folder, *, counts_targets=False):
     with launched(), computed_pairs() as pairs:
         accelerator, logs = accelerator_of(topology, gradient_accumulation_steps=2), []
-        processes, model = accelerator.num_processes, tiny()
+        processes, model = accelerator.num_processes, tiny().double()
         set_seed(7, device_specific=True)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
         # As accelerate's examples do, the schedule is sized for the loader before it is dealt out.

@@ -157,6 +157,7 @@ def test_a_stream_of_5_samples_gives_5_predictions(ranks, tmp_path):
         assert own_loss == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("variant", [None, swept("lora")])
 def test_a_sharded_checkpoint_resumes_at_another_cp_and_in_a_plain_trainer(ranks, tmp_path, variant):
     changes = {"variant": variant, "load_best_model_at_end": True}

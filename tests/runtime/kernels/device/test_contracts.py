@@ -38,6 +38,7 @@ def test_output_and_gradients_match_one_process(ranks, kernel, placement, name):
         assert max(result["pairs"] for result in results) < results[0]["visible"]
 
 
+@pytest.mark.sweep
 @each_kernel
 @settings(max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(case=cases())

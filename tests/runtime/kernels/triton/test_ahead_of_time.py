@@ -1,5 +1,6 @@
 """The kernels compile for real GPUs, with the arguments of real launches, and fit their shared memory."""
 
+from itertools import product
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -15,7 +16,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from benchmarks.lone_rank import lone_rank  # noqa: E402
 from tests.support.meta_device import KERNELS, launches  # noqa: E402
 
-pytestmark = [pytest.mark.cuda, pytest.mark.sweep]
+pytestmark = pytest.mark.cuda
 
 # The most that one block may ask for, in bytes.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -54,25 +55,24 @@ VARIANTS = {
     "128": {},
     "256": {"head_dim": 256},
     "64, with every feature": {"head_dim": 64, "options": FEATURES},
-}
-MORE_VARIANTS = {
     "192 and 128": {"head_dim": 192, "value_dim": 128},
     "128, with every feature": {"options": FEATURES},
     "256, with every feature": {"head_dim": 256, "options": FEATURES},
     "80, queries travel": {"head_dim": 80, "cross": True},
 }
+# Each takes up to a minute to compile.
+IN_THE_SWEEP = ((90, "128"), (80, "64, with every feature"))
 
 
 @pytest.mark.parametrize(
     ("capability", "variant"),
     [
-        pytest.param(capability, name, marks=[pytest.mark.slow] * (capability == 86 or name in MORE_VARIANTS))
-        for capability in SHARED_MEMORY
-        for name in VARIANTS | MORE_VARIANTS
+        pytest.param(*case, marks=pytest.mark.sweep if case in IN_THE_SWEEP else pytest.mark.slow)
+        for case in product(SHARED_MEMORY, VARIANTS)
     ],
 )
 def test_every_launch_compiles_and_fits(capability, variant):
-    kernels = compiled_kernels(capability, **(VARIANTS | MORE_VARIANTS)[variant])
+    kernels = compiled_kernels(capability, **VARIANTS[variant])
     assert {"forward_kernel", "backward_kernel", "statistics_kernel", "copy_kernel"} <= dict(kernels).keys()
     for name, kernel in kernels:
         assert kernel.asm["cubin"]

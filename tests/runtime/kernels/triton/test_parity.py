@@ -10,6 +10,7 @@ from tests.support.attention_cases import Case, check, differences
 from tests.support.determinism import deterministic
 from tests.support.interpreter import Interpreted, needs_interpreter
 from tests.support.oracle import dense_attention, dense_mask
+from tests.support.stack import swept
 
 pytestmark = [pytest.mark.cuda, needs_interpreter]
 
@@ -38,7 +39,10 @@ MORE_CASES = {
 }
 
 
-@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.sweep) for name in MORE_CASES)])
+QUICK = ("causal ring", "padded packs, direct")
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else swept(name) for name in CASES | MORE_CASES])
 def test_results_and_gradients_are_the_oracles(ranks, name):
     case = (CASES | MORE_CASES)[name]
     results = check(Interpreted(ranks(case.cp)), case)
