@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 
+POOL_FIXTURES = {"ranks", "megatron_ranks"}
 SMALL_GRID = 8
 # A case in these folders builds a model and its twin, which takes ten times as long as one of bare attention.
 MODEL_FOLDERS, MODEL_CASES = ("tests/runtime/adapters/", "tests/runtime/parallel/"), 2
@@ -14,7 +15,7 @@ def mark_sweeps(items):
     grids = defaultdict(list)
     for item in items:
         is_marked = item.get_closest_marker("slow") or item.get_closest_marker("sweep")
-        if "ranks" in item.fixturenames and hasattr(item, "callspec") and not is_marked:
+        if POOL_FIXTURES.intersection(item.fixturenames) and hasattr(item, "callspec") and not is_marked:
             grids[item.nodeid.partition("[")[0]].append(item)
     for name, grid in grids.items():
         if name.startswith(MODEL_FOLDERS):
