@@ -45,7 +45,8 @@ $(MINDSPEED)/.installed: pyproject.toml constraints-mindspeed.txt
 
 test-mindspeed: $(MINDSPEED)/.installed
 	EXPECTED_VERSIONS='torch 2.7.1, transformers 4.57.1' $(MINDSPEED)/bin/python -m pytest -q @tests/mindspeed.txt
-	$(MINDSPEED)/bin/python -m pytest -q -m sweep tests/runtime/adapters/megatron tests/examples/test_megatron_gpt.py
+	$(MINDSPEED)/bin/python -m pytest -q -m sweep tests/runtime/adapters/megatron tests/examples/test_megatron_gpt.py \
+		tests/runtime/attn/test_attention.py
 	EXPECTED_VERSIONS='torch 2.7.1, transformers 5.2.0' PYTHONPATH=$(MINDSPEED)/transformers-5.2 \
 		$(MINDSPEED)/bin/python -m pytest -q tests/runtime/test_versions.py
 

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -90,5 +91,7 @@ def _distributed_attention() -> Any:
         import deepspeed
         from deepspeed.sequence.layer import DistributedAttention
 
-        deepspeed.init_distributed("gloo")
+        # It would compile an all-reduce for inference, which takes minutes and which Ulysses does not call.
+        with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
+            deepspeed.init_distributed("gloo")
     return DistributedAttention

@@ -6,9 +6,9 @@ from collections import defaultdict
 import pytest
 
 POOL_FIXTURES = {"ranks", "megatron_ranks"}
-SMALL_GRID = 8
+CASES = 5
 # A case in these folders builds a model and its twin, which takes ten times as long as one of bare attention.
-MODEL_FOLDERS, MODEL_CASES = ("tests/runtime/adapters/", "tests/runtime/parallel/"), 2
+MODEL_FOLDERS, MODEL_CASES = ("tests/runtime/adapters/", "tests/runtime/parallel/"), 1
 
 
 def mark_sweeps(items):
@@ -18,20 +18,17 @@ def mark_sweeps(items):
         if POOL_FIXTURES.intersection(item.fixturenames) and hasattr(item, "callspec") and not is_marked:
             grids[item.nodeid.partition("[")[0]].append(item)
     for name, grid in grids.items():
-        if name.startswith(MODEL_FOLDERS):
-            kept = _cover(grid)[:MODEL_CASES]
-        else:
-            kept = _cover(grid) if len(grid) > SMALL_GRID else grid
+        kept = _most_varied(grid, MODEL_CASES if name.startswith(MODEL_FOLDERS) else CASES)
         for item in set(grid).difference(kept):
             item.add_marker(pytest.mark.sweep)
 
 
-def _cover(grid):
-    """Some cases that hold every value of every `parametrize`. Each adds as many new values as it can."""
-    shuffled, picked = sorted(grid, key=lambda item: zlib.crc32(item.name.encode())), []
+def _most_varied(grid, count):
+    """Up to `count` cases. Each adds as many values of the `parametrize` marks as it can."""
+    left, picked, seen = sorted(grid, key=lambda item: zlib.crc32(item.name.encode())), [], set()
     values = {item: set(enumerate(item.callspec._idlist)) for item in grid}
-    missing = set().union(*values.values())
-    while missing:
-        picked.append(max(shuffled, key=lambda item: len(values[item] & missing)))
-        missing -= values[picked[-1]]
+    while left and len(picked) < count:
+        picked.append(max(left, key=lambda item: len(values[item] - seen)))
+        left.remove(picked[-1])
+        seen |= values[picked[-1]]
     return picked

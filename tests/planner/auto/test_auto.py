@@ -137,6 +137,7 @@ def test_a_general_mask_is_balanced():
     assert imbalance(explained(bound)["attention"]["decoder"]["pairs"]) < 1.2
 
 
+@pytest.mark.sweep
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
     cp=st.sampled_from([2, 3, 4, 6]),

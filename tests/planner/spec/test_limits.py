@@ -49,6 +49,7 @@ def test_a_spec_past_a_limit_is_refused_in_little_memory(tmp_path, message):
         tracemalloc.stop()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["auto", "zigzag"])
 def test_planning_grows_no_faster_than_the_rows(layout):
     def peak(rows):

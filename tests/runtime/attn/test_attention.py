@@ -53,6 +53,7 @@ def test_window_shows_exactly_w_keys(ranks, window):
     check(ranks(4), Case(4, rows=((32,),), window=window))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernel", ["cpu", "blockwise"])
 @pytest.mark.parametrize("options", [{}, {"window": 700}, {"mask": "full", "window": 90}])
 def test_tiles_larger_than_the_kernels_pieces(ranks, options, kernel):

@@ -134,6 +134,7 @@ def largest_allocation(feature, length):
     return mode.largest, sum(saved)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("feature", "length"), [("softcap", 2048), ("learned", 2048), pytest.param("alibi", 4096, marks=pytest.mark.slow)]
 )

@@ -208,7 +208,7 @@ def interrupt_a_wait(waits_for, folder):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("waits_for", ["a message", swept("a collective")])
+@pytest.mark.parametrize("waits_for", ["a message", "a collective"])
 def test_ctrl_c_ends_the_wait_for_a_stalled_rank(tmp_path, waits_for):
     pool = Pool(2, tmp_path)
     try:

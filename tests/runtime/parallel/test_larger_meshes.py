@@ -108,7 +108,8 @@ def train_in_a_pipeline(schedule_name):
     assert 0 < sum(pairs) < 0.6 * 4 * sum(size * (size + 1) / 2 for pack in PACKS for size in pack)
 
 
-@pytest.mark.parametrize("schedule", ["Schedule1F1B", swept("ScheduleGPipe")])
+@pytest.mark.sweep
+@pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleGPipe"])
 def test_two_stages_train_with_different_packs_in_flight(ranks, schedule):
     ranks(4).run(train_in_a_pipeline, schedule)
 

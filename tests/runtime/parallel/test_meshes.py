@@ -266,6 +266,7 @@ def wrapped_by_the_caller():
         model.eval()(input_ids=ids, labels=ids).loss.backward()
 
 
+@pytest.mark.sweep
 def test_external_wrappers_must_span_the_cp_ranks(ranks):
     ranks(4).run(wrapped_by_the_caller)
 
@@ -306,6 +307,7 @@ def on_a_given_mesh():
     assert_same_gradients(model, reference)
 
 
+@pytest.mark.sweep
 def test_the_callers_mesh_decides_which_ranks_share_a_batch(ranks):
     ranks(4).run(on_a_given_mesh)
 
@@ -357,6 +359,7 @@ def checked(topology):
     return str(report)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("topology", [{"cp": 2, "tp": 2} | SHARDED, {"cp": 2, "weights": "external"}], ids=str)
 def test_check_runs_under_cut_weights(ranks, topology):
     assert len(set(ranks(4).run(checked, topology))) == 1

@@ -152,6 +152,7 @@ def other_modes():
     assert_same_text(copy.deepcopy(runtime.apply(plan_of(), adapted())), adapted(), new=3, **batch)
 
 
+@pytest.mark.sweep
 def test_beams_second_turns_stops_and_lora_equal_one_process(ranks):
     ranks(2).run(other_modes)
 

@@ -82,7 +82,7 @@ def test_family_matches_one_process_on_even_shares(ranks, cp):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("tower", [pytest.param(1, marks=pytest.mark.sweep), 2])
+@pytest.mark.parametrize("tower", [1, 2])
 def test_teams_of_a_smaller_cp_take_different_documents(ranks, tower):
     results = ranks(4).run(usual_steps, MULTIMODAL, {"cp": tower, "layout": "contiguous"})
     # A rank with no document has one filler token.
@@ -137,6 +137,7 @@ def replica_without_media(families):
         assert_same_step(model, reference, own, batch_of_rows(family, rows))
 
 
+@pytest.mark.sweep
 def test_replica_with_text_alone_beside_one_with_images(ranks):
     ranks(4).run(replica_without_media, ("llava", "qwen3_vl", OMNI))
 
@@ -158,6 +159,7 @@ def sharded_weights(cases):
         assert stack.held_share(model) < 0.6
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "cases",
     [
@@ -204,6 +206,7 @@ def checkpointed(families):
         assert_same_step(model, reference, batch_of_rows(family, usual_rows(family)))
 
 
+@pytest.mark.sweep
 def test_towers_are_checkpointed(ranks):
     ranks(2).run(checkpointed, KINDS)
 
@@ -277,6 +280,7 @@ def with_other_tools():
     assert_same_step(model, reference, batch_of_rows("llava", usual_rows("llava")))
 
 
+@pytest.mark.sweep
 def test_log_probs_check_generation_without_cp_and_lora(ranks):
     ranks(2).run(with_other_tools)
 

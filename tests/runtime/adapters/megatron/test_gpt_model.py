@@ -10,6 +10,7 @@ STRATEGIES = {name: {"strategy": name} for name in ("auto", "ring", "ulysses", "
 STRATEGIES["hybrid"] = {"strategy": "hybrid", "ulysses": 2}
 FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
 SELECTIVE = {"recompute_granularity": "selective"}
+pytestmark = pytest.mark.sweep
 needs_sinks = pytest.mark.skipif(megatron.release() < (0, 15), reason="the stock attention has no window or sink")
 
 
@@ -69,7 +70,6 @@ def test_another_rank_order(check):
     assert results[0]["cp_ranks"] == [0, 2]
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("batch", ["rows", "packed"])
 @pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name != "auto"])
 @pytest.mark.parametrize(
@@ -79,7 +79,6 @@ def test_each_strategy_beside_each_other_axis(check, axes, strategy, batch):
     check(Job(STRATEGIES[strategy], batch, cp=4, **axes), world=8)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("batch", ["packed", "balanced"])
 def test_tp_pp_and_cp_together_in_another_order(check, batch):
     results = check(Job({}, batch, tp=2, pp=2, order="cp-tp-ep-dp-pp", run_config=FULL, our_loss=True), world=8)

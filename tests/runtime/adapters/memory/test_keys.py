@@ -79,6 +79,7 @@ def beside(topology, lora):
         assert_same_gradients(model, reference)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("topology", "lora"),
     [

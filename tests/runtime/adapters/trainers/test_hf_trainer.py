@@ -158,7 +158,7 @@ def test_a_stream_of_5_samples_gives_5_predictions(ranks, tmp_path):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("variant", [None, swept("lora")])
+@pytest.mark.parametrize("variant", [None, "lora"])
 def test_a_sharded_checkpoint_resumes_at_another_cp_and_in_a_plain_trainer(ranks, tmp_path, variant):
     changes = {"variant": variant, "load_best_model_at_end": True}
     first = ranks(4).run(on_ranks, {"dp": 2, "cp": 2, "weights": "sharded"}, tmp_path / "a", **changes)
