@@ -1,6 +1,6 @@
 """The host's time for a wrapped layer of a known family, against the stock layer. Attention is left out of both.
 
-    python -m benchmarks.wrapped_layer [--family llama] [--rounds 60]
+    python -m benchmarks.wrapped_layer [--family llama] [--rounds 200]
 
 The tensors are tiny, so the time is Python's and the dispatcher's. It runs at cp 1, where a layer takes the same path
 as on more ranks. A layer's time is the slope of a training step's over the number of layers, in CPU time of the thread.
@@ -61,7 +61,7 @@ def layer_seconds(family, rounds, *, checkpointing):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--family", default="llama")
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=200)
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)

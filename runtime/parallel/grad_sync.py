@@ -78,7 +78,8 @@ class Averager:
     def __init__(self, compiled: Compiled, model: nn.Module) -> None:
         self._compiled, self._model = compiled, WeakModel(model)
         self._paused, self._unused = 0, Unused()
-        self._watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # By id. Each forward looks all parameters up, for which a WeakValueDictionary is too slow.
+        self._watched: dict[int, weakref.ref[Tensor]] = {}
         self._unstored: set[int] = set()
         self._schedule, self._under_ddp = BucketOrder(), False
         self._reduction: Reduction | None = None
@@ -145,7 +146,7 @@ class Averager:
             if parameter.requires_grad and id(parameter) not in self._watched:
                 if is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(self._compiled).dp_cp):
                     raise ValueError(f"{name} is sharded over dp or cp. Set topology.weights to external.")
-                self._watched[id(parameter)] = parameter
+                self._watched[id(parameter)] = weakref.ref(parameter, partial(self._watched.pop, id(parameter)))
                 parameter.register_hook(partial(self._on_gradient, id(parameter)))
                 parameter.register_post_accumulate_grad_hook(self._on_stored)
 
@@ -177,7 +178,7 @@ class Averager:
         if weights == "replicated":
             self._under_ddp |= active_ddp() is not None
             part = model if module is None else module
-            if part is None or {id(p) for p in parameters_in(part) if p.requires_grad}.difference(self._watched):
+            if part is None or [p for p in parameters_in(part) if id(p) not in self._watched and p.requires_grad]:
                 self._model.adopt(module)
                 self.watch_parameters()
         if in_backward():
