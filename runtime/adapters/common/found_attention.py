@@ -83,7 +83,9 @@ def _spec_for(compiled: Compiled, name: str, rule: MaskRule, heads: Heads, seque
     )
     # The layout is only what `auto` assumes when it picks a strategy.
     assumed = dict.fromkeys(sequences, Sequence(layout="zigzag" if rule.causal else "contiguous"))
-    update = {"model": None, "batch": None, "sequences": assumed, "attention": {name: layer}, "tensors": {}}
+    # All that names one of the model's own sequences is left out.
+    update: dict[str, object] = {"model": None, "batch": None, "mixers": {}, "tensors": {}}
+    update |= {"sequences": assumed, "attention": {name: layer}}
     return compiled.with_spec(compiled.user_spec.model_copy(update=update))
 
 

@@ -100,6 +100,7 @@ def unknown_steps(name, task):
         pytest.param("zaya", "causal", marks=pytest.mark.sweep),  # Convolutions, and a shift of the values.
         pytest.param("falcon", "causal", marks=pytest.mark.sweep),  # It calls torch's attention itself.
         pytest.param("doge", "causal", marks=pytest.mark.sweep),  # It computes with its mask.
+        pytest.param("zamba2", "causal", marks=pytest.mark.sweep),  # Recurrences beside attention that no spec names.
         pytest.param("got_ocr2", "image-text", marks=pytest.mark.sweep),  # It holds the decoder of a family.
     ],
 )
