@@ -22,6 +22,7 @@ import planner
 import runtime
 
 TOLERANCE = 1e-4
+HEADER = "step  tokens  documents   seconds      loss   one process   loss difference   gradient difference"
 
 
 def packs(tokenizer: transformers.PreTrainedTokenizerBase, most: int) -> Iterator[list[torch.Tensor]]:
@@ -61,9 +62,9 @@ def main() -> None:
     options = parser.parse_args()
     ranks, first = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0)) == 0
 
-    def say(text: str, end: str = "\n") -> None:
+    def say(text: str) -> None:
         if first:
-            print(text, end=end, flush=True)
+            print(text, flush=True)
 
     say(f"\nLoading {options.model} on {ranks} ranks. The first run downloads it.")
     if not first:
@@ -76,20 +77,21 @@ def main() -> None:
     model = runtime.apply(plan, model)
 
     optimizer = torch.optim.SGD([*model.parameters(), *(reference.parameters() if reference else ())], lr=1e-2)
-    say("\nstep  tokens  documents   seconds      loss   one process   loss difference   gradient difference")
     found = [0.0]
     for step, documents in zip(range(1, options.steps + 1), packs(tokenizer, options.tokens), strict=False):
         ids = torch.cat(documents)[None]
         positions = torch.cat([torch.arange(len(document)) for document in documents])[None]
-        say(f"{step:4}  {ids.numel():6}  {len(documents):9}", end="")
         started = time.perf_counter()
         loss = model(input_ids=ids, position_ids=positions, labels=ids).loss
         loss.backward()
-        say(f"  {time.perf_counter() - started:8.1f}  {loss.item():8.5f}", end="")
+        seconds = time.perf_counter() - started
+        if step == 1:  # seqplan has just reported how it runs the model, so the table starts here.
+            say(f"\n{HEADER}")
         if reference:
             expected = one_process_step(reference, documents)
             found += abs(loss.item() - expected), gradient_difference(model, reference)
-            say(f"  {expected:12.5f}  {found[-2]:16.1e}  {found[-1]:20.1e}")
+            row = f"{step:4}  {ids.numel():6}  {len(documents):9}  {seconds:8.1f}  {loss.item():8.5f}"
+            say(f"{row}  {expected:12.5f}  {found[-2]:16.1e}  {found[-1]:20.1e}")
         optimizer.step()
         optimizer.zero_grad()
         if torch.distributed.is_initialized():

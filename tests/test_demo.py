@@ -11,9 +11,9 @@ from tests.support.models import tiny
 
 
 def differences(out):
-    return [
-        float(number) for row in re.findall(r"(\S+e-\d+|0.0e\+00) +(\S+e-\d+)$", out, re.MULTILINE) for number in row
-    ]
+    """The last two of the eight columns, from the rows that no other output has broken."""
+    rows = re.findall(r"^(?: +[\d.]+){6} +(\S+) +(\S+)$", out, re.MULTILINE)
+    return [float(number) for row in rows for number in row]
 
 
 @pytest.mark.sweep
