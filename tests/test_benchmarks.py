@@ -3,11 +3,14 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks.attention.cases import CASES
 from benchmarks.features import FEATURES
+from benchmarks.model_sweep.compare import exact_step
 from benchmarks.one_gpu import layer, step
 from benchmarks.sizes import near
 from tests.support.launch import ROOT, forked_run
@@ -115,3 +118,15 @@ def test_model_sweep(tmp_path):
     page = (tmp_path / "page.md").read_text()
     assert "| split | split | split | `opt` |" in page
     assert "| split | split | refused | `bart` |" in page
+
+
+def test_the_exact_reference_of_the_model_sweep_does_not_round_to_float32():
+    class Rounds(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.tensor(0.1, dtype=torch.float64))
+
+        def forward(self):
+            return SimpleNamespace(loss=self.weight.float() * self.weight.to(torch.float32))
+
+    assert [x.item() for x in exact_step(Rounds(), [(1, {})])] == [0.1 * 0.1, 0.2]

@@ -5,7 +5,7 @@ import copy
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 BATCHES, TOKENS, FIRST_DOCUMENT = ("plain", "padded", "packed"), 21, 8
 # Many models round their norms, softmax or logits to float32.
@@ -34,6 +34,18 @@ def step(model, weighted):
     loss = sum(weight * model(**copy.deepcopy(batch)).loss for weight, batch in weighted)
     loss.backward()
     return [loss.detach(), *(torch.zeros_like(x) if x.grad is None else x.grad for x in model.parameters())]
+
+
+class _NoFloat32(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        args, kwargs = tree_map(lambda x: torch.float64 if x is torch.float32 else x, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def exact_step(model, weighted):
+    """`step` of a float64 model, in float64 also where its code asks for float32."""
+    with _NoFloat32():
+        return step(model, weighted)
 
 
 def difference(found, expected):
