@@ -7,7 +7,6 @@ from contextlib import redirect_stdout
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -18,6 +17,7 @@ import planner
 import runtime
 from benchmarks.attention.alone import BACKWARD, FORWARD, Attention
 from benchmarks.attention.cases import Case
+from benchmarks.deepspeed_setup import start_deepspeed
 
 
 class Contender(NamedTuple):
@@ -88,10 +88,6 @@ def has_deepspeed() -> bool:
 def _distributed_attention() -> Any:
     os.environ["DS_ACCELERATOR"] = "cpu"
     with redirect_stdout(sys.stderr):
-        import deepspeed
+        start_deepspeed()
         from deepspeed.sequence.layer import DistributedAttention
-
-        # It would compile an all-reduce for inference, which takes minutes and which Ulysses does not call.
-        with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
-            deepspeed.init_distributed("gloo")
     return DistributedAttention

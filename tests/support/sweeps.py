@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import pytest
 
-POOL_FIXTURES = {"ranks", "megatron_ranks"}
 CASES = 5
 # A case in these folders builds a model and its twin, which takes ten times as long as one of bare attention.
 MODEL_FOLDERS, MODEL_CASES = ("tests/runtime/adapters/", "tests/runtime/parallel/"), 1
@@ -15,7 +14,7 @@ def mark_sweeps(items):
     grids = defaultdict(list)
     for item in items:
         is_marked = item.get_closest_marker("slow") or item.get_closest_marker("sweep")
-        if POOL_FIXTURES.intersection(item.fixturenames) and hasattr(item, "callspec") and not is_marked:
+        if "ranks" in item.fixturenames and hasattr(item, "callspec") and not is_marked:
             grids[item.nodeid.partition("[")[0]].append(item)
     for name, grid in grids.items():
         kept = _most_varied(grid, MODEL_CASES if name.startswith(MODEL_FOLDERS) else CASES)

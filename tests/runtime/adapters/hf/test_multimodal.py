@@ -164,7 +164,7 @@ def sharded_weights(cases):
     "cases",
     [
         [("llava", "sharded"), ("llava", "external")],
-        pytest.param([(family, each) for family in KINDS for each in ("sharded", "external")], marks=pytest.mark.sweep),
+        [(family, each) for family in KINDS for each in ("sharded", "external")],
     ],
 )
 def test_replica_with_text_alone_under_fsdp(ranks, cases):

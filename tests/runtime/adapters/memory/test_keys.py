@@ -85,8 +85,8 @@ def beside(topology, lora):
     [
         ({"weights": "sharded", "keep_attention": True}, False),
         ({"tp": 2}, True),
-        swept({"tp": 2, "weights": "sharded"}, False),
-        swept({"weights": "sharded"}, True),
+        ({"tp": 2, "weights": "sharded"}, False),
+        ({"weights": "sharded"}, True),
     ],
 )
 def test_all_keys_beside_fsdp_tensor_parallelism_and_lora(ranks, topology, lora):

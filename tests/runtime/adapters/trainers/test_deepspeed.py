@@ -11,6 +11,7 @@ import transformers
 from accelerate import DistributedType, PartialState
 
 import runtime
+from benchmarks.deepspeed_setup import start_deepspeed
 from tests.support.models import tiny, token_ids
 from tests.support.pool import Pool
 from tests.support.spies import computed_pairs
@@ -29,15 +30,6 @@ def own_ranks(tmp_path_factory):
         pool.close()
 
 
-def started():
-    import deepspeed
-
-    # Its shared-memory collectives would be compiled first, which takes minutes.
-    with patch("deepspeed.comm.torch.build_shm_op", lambda: None):
-        deepspeed.init_distributed("gloo")
-    return deepspeed
-
-
 def zero(stage):
     """The model is many times larger than a bucket, so that gradients leave during backward."""
     sizes = {"reduce_bucket_size": 2000} | ({"stage3_param_persistence_threshold": 0} if stage == 3 else {})
@@ -47,7 +39,7 @@ def zero(stage):
 def whole_weights(model):
     if not dist.is_initialized():
         return weights_of(model)
-    with started().zero.GatheredParameters(list(model.parameters())):
+    with start_deepspeed().zero.GatheredParameters(list(model.parameters())):
         return weights_of(model)
 
 
@@ -58,7 +50,9 @@ def own_loop(topology, stage):
         if dist.is_initialized():
             runtime.apply(plan_of(**topology), model)
             config = zero(stage) | {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}
-            engine = started().initialize(model=model, optimizer=optimizer, config=config | {"gradient_clipping": 0})[0]
+            engine = start_deepspeed().initialize(
+                model=model, optimizer=optimizer, config=config | {"gradient_clipping": 0}
+            )[0]
         for count in range(1, 7):
             ids = token_ids(2, 37, count)
             if engine is not None:
@@ -89,7 +83,7 @@ def with_trainer(stage, folder):
     with launched(), computed_pairs() as pairs, patch.dict(os.environ), ExitStack() as stack:
         options = {"per_device_train_batch_size": 4, "use_cpu": True}
         if dist.is_initialized():
-            started()
+            start_deepspeed()
             # With DeepSpeed, accelerate looks for ranks only on accelerators.
             on_cpus = ("gloo", DistributedType.MULTI_CPU)
             stack.enter_context(patch.object(PartialState, "_prepare_backend", lambda *_: on_cpus))
@@ -129,7 +123,9 @@ def use_other_parameters():
         experts = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
         model = runtime.average_gradients(plan_of(cp=2), experts)
         config = zero(2) | {"train_micro_batch_size_per_gpu": 1}
-        engine = started().initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
+        engine = start_deepspeed().initialize(
+            model=model, optimizer=torch.optim.SGD(model.parameters()), config=config
+        )[0]
         with pytest.raises(RuntimeError, match=r"Only some ranks used 0\.bias in this step"):
             engine.backward(experts[dist.get_rank()](torch.ones(4)).sum())
 
