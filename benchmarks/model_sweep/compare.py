@@ -36,15 +36,17 @@ def step(model, weighted):
     return [loss.detach(), *(torch.zeros_like(x) if x.grad is None else x.grad for x in model.parameters())]
 
 
-class _NoFloat32(TorchDispatchMode):
+class NoFloat32(TorchDispatchMode):
+    """Keeps a float64 model in float64 where its code asks for float32."""
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         args, kwargs = tree_map(lambda x: torch.float64 if x is torch.float32 else x, (args, kwargs or {}))
         return op(*args, **kwargs)
 
 
 def exact_step(model, weighted):
-    """`step` of a float64 model, in float64 also where its code asks for float32."""
-    with _NoFloat32():
+    """`step` of a float64 model, without any rounding to float32."""
+    with NoFloat32():
         return step(model, weighted)
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 import runtime
+from benchmarks.model_sweep.compare import NoFloat32
 from planner.explain.export import as_json
 from planner.plan import compiled_of
 from runtime.adapters.hf.mixers import SPLIT_FILES
@@ -49,15 +50,25 @@ def packed_step(model, reference, rows):
     assert_same_gradients(model, reference)
 
 
+def two_token_step(family, plan):
+    """In float64: two targets give gradients above 10, which the stock float32 scan itself misses by 2e-4."""
+    model, reference = runtime.apply(plan, tiny(family).double()), tiny(family).double()
+    ids = token_ids(2, 37)[:, :2]
+    model.gradient_checkpointing_enable()
+    with NoFloat32():
+        assert_same_step(model, reference, {"input_ids": ids, "labels": ids, "use_cache": False})
+
+
 def steps(family, layout):
-    model, reference = twins(family, plan=plan_of(sequences={"text": {"layout": layout}}))
+    plan = plan_of(sequences={"text": {"layout": layout}})
+    model, reference = twins(family, plan=plan)
     ids, mask = token_ids(2, 37), (torch.arange(37) >= torch.tensor([[0], [9]])).long()
     assert_same_step(model, reference, {"input_ids": ids, "labels": ids, "use_cache": False})
     labels = ids.masked_fill(torch.arange(37) <= torch.tensor([[0], [9]]), -100)
     assert_same_step(model, reference, {"input_ids": ids, "attention_mask": mask, "labels": labels, "use_cache": False})
     model.gradient_checkpointing_enable()
     packed_step(model, reference, ROWS)
-    assert_same_step(model, reference, {"input_ids": ids[:, :2], "labels": ids[:, :2], "use_cache": False})
+    two_token_step(family, plan)
     return linear_work(model, {"input_ids": ids}), linear_work(reference, {"input_ids": ids})
 
 
