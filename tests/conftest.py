@@ -40,15 +40,27 @@ def pytest_collection_finish(session):
 
 
 @pytest.fixture(scope="session")
-def ranks(tmp_path_factory):
-    """`ranks(n)` is the pool of n gloo ranks."""
+def shared_pools():
     pools = {}
-
-    def pool(size):
-        if size not in pools:
-            pools[size] = Pool(size, tmp_path_factory.mktemp(f"ranks{size}"))
-        return pools[size]
-
-    yield pool
+    yield pools
     for each in pools.values():
         each.close()
+
+
+@pytest.fixture(scope="session")
+def ranks(shared_pools, tmp_path_factory):
+    """`ranks(n)` is the pool of n gloo ranks."""
+
+    def pool(size):
+        if size not in shared_pools:
+            shared_pools[size] = Pool(size, tmp_path_factory.mktemp(f"ranks{size}"))
+        return shared_pools[size]
+
+    return pool
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _close_crowded_pools(shared_pools):
+    yield
+    for each in shared_pools.values():
+        each.close_if_crowded()

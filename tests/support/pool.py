@@ -16,6 +16,8 @@ import pytest
 CASE_SECONDS = 240
 # Once one rank has failed, the others may be waiting for it.
 GRACE_SECONDS = 3
+# Each gloo group has a thread that polls, also in an idle rank. A thousand of them take a whole core.
+MOST_GROUPS = 16
 
 
 def forking():
@@ -52,6 +54,11 @@ class Pool:
             if not ok:
                 report.append(f"--- rank {rank}\n{text}\n{self._log(rank).read_text()[-2000:]}")
         return pytest.fail("\n".join(report), pytrace=False)
+
+    def close_if_crowded(self):
+        """Ends ranks that hold many process groups of earlier tests. The next `run` starts fresh ones."""
+        if self._processes and max(self.run(_count_groups)) > MOST_GROUPS:
+            self.close()
 
     def close(self):
         for process in self._processes:
@@ -90,6 +97,12 @@ class Pool:
                 if not reply[0]:
                     deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         return replies
+
+
+def _count_groups():
+    from torch.distributed import distributed_c10d
+
+    return len(distributed_c10d._world.pg_map)
 
 
 def _serve(rank, size, backend, environment, store, log, pipe, on_devices):
