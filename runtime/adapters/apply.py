@@ -10,11 +10,11 @@ from torch import nn
 from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.adapters.diffusion import find_diffusion_model, wrap_diffusion
-from runtime.adapters.memory import prepare_memory
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
 from runtime.base.versions import is_at_least, require_for_wrapping
 from runtime.parallel.fsdp_internals import is_fully_sharded
+from runtime.wrapper.memory import prepare_memory
 
 Target = TypeVar("Target")
 

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.common.batch_metadata import batch_device
-from runtime.adapters.common.forward_context import Batch, warn_once
-from runtime.adapters.common.gathered import GatheredModule
-from runtime.adapters.common.module_calls import ModuleRule
-from runtime.adapters.common.regions import Args, Kwargs, VouchedRegion
-from runtime.adapters.common.sdpa import AttentionCall, SdpaBatch
-from runtime.adapters.common.survey import MakeRegion, Policy
-from runtime.adapters.common.wrapper import Wrapper, facts_of
 from runtime.adapters.module.match_spec import named_modules
-from runtime.adapters.sharded.boundary import as_input
-from runtime.adapters.sharded.placement import Placement
 from runtime.base.patching import Forward, by_keyword, override_forward
 from runtime.base.torch_internals import not_traced, uncompiled
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
+from runtime.sharded_tensor.boundary import as_input
+from runtime.sharded_tensor.placement import Placement
+from runtime.wrapper.batch_metadata import batch_device
+from runtime.wrapper.context import Batch, warn_once
+from runtime.wrapper.forward import Wrapper, facts_of
+from runtime.wrapper.gathered import GatheredModule
+from runtime.wrapper.module_calls import ModuleRule
+from runtime.wrapper.module_modes import MakeRegion, Policy
+from runtime.wrapper.regions import Args, Kwargs, VouchedRegion
+from runtime.wrapper.sdpa import AttentionCall, SdpaBatch
 
 
 def find_diffusion_model(compiled: Compiled, model: nn.Module) -> nn.Module | None:

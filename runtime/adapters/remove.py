@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from runtime.adapters.common.wrapper import Wrapper
+from runtime.wrapper.forward import Wrapper
 
 Model = TypeVar("Model", bound=nn.Module)
 

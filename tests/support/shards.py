@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from runtime.adapters.sharded import registry, tensor
-from runtime.adapters.sharded.boundary import distribute, to_whole
-from runtime.adapters.sharded.context import ShardContext
-from runtime.adapters.sharded.monitor import Monitor
-from runtime.adapters.sharded.placement import Placements
 from runtime.comm.transport import Group
+from runtime.sharded_tensor import registry, tensor
+from runtime.sharded_tensor.boundary import distribute, to_whole
+from runtime.sharded_tensor.context import ShardContext
+from runtime.sharded_tensor.monitor import Monitor
+from runtime.sharded_tensor.placement import Placements
 
 
 def world():

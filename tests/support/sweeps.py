@@ -7,7 +7,7 @@ import pytest
 
 CASES = 5
 # A case in these folders builds a model and its twin, which takes ten times as long as one of bare attention.
-MODEL_FOLDERS, MODEL_CASES = ("tests/runtime/adapters/", "tests/runtime/parallel/"), 1
+MODEL_FOLDERS, MODEL_CASES = ("tests/runtime/adapters/", "tests/runtime/parallel/", "tests/runtime/wrapper/"), 1
 
 
 def mark_sweeps(items):

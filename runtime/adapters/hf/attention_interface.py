@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from planner.backend import Attention, Compiled, Row, Shape
-from runtime.adapters.common.batch_metadata import PACKING_KWARGS
-from runtime.adapters.common.forward_context import CURRENT, warn_once
-from runtime.adapters.common.found_attention import MaskRule, Tokens, heads_of, plan_call
-from runtime.adapters.common.sdpa import AttentionCall, AttnMask, plan_dense
 from runtime.adapters.hf.context import RUN_KEYWORD, PretrainedBatch
 from runtime.adapters.hf.latents import Latents, up_projection
 from runtime.adapters.hf.masks import LazyMask, MaskNote, lazy_mask, note_of
-from runtime.adapters.sharded.boundary import as_input, to_whole
-from runtime.adapters.sharded.placement import Placement
-from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded
 from runtime.base.patching import OWN_ATTENTION
 from runtime.base.readback import to_device
 from runtime.base.torch_internals import not_traced, subclasses_off
+from runtime.sharded_tensor.boundary import as_input, to_whole
+from runtime.sharded_tensor.placement import Placement
+from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
+from runtime.wrapper.batch_metadata import PACKING_KWARGS
+from runtime.wrapper.context import CURRENT, warn_once
+from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, plan_call
+from runtime.wrapper.sdpa import AttentionCall, AttnMask, plan_dense
 
 # transformers reads meaning into substrings of this name, such as "flash" and "sdpa".
 IMPLEMENTATION = "seqplan"

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Stack
-from runtime.adapters.common.batch_metadata import PACKING_KWARGS
 from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.patches import BucketBias
-from runtime.adapters.sharded.boundary import to_whole
-from runtime.adapters.sharded.monitor import Event
-from runtime.adapters.sharded.tensor import split_dim
 from runtime.base.patching import Forward
+from runtime.sharded_tensor.boundary import to_whole
+from runtime.sharded_tensor.monitor import Event
+from runtime.sharded_tensor.tensor import split_dim
+from runtime.wrapper.batch_metadata import PACKING_KWARGS
 
 _COLLECTED = ("output_hidden_states", "output_router_logits")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from runtime.adapters.common.forward_context import Batch
-from runtime.adapters.common.regions import Args, Kwargs, LocalCall
 from runtime.base.patching import Forward
 from runtime.base.torch_internals import call_under, compiler_stance
 from runtime.base.trees import tensors_in
+from runtime.wrapper.context import Batch
+from runtime.wrapper.regions import Args, Kwargs, LocalCall
 
 
 class Chain:

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.common.batch_metadata import Flags, TextInputs, positions_in_documents
-from runtime.adapters.common.forward_context import ForwardPass
-from runtime.adapters.common.sdpa import SdpaBatch
 from runtime.adapters.hf.internals import collected_outputs
 from runtime.comm.sharding import local_positions
+from runtime.wrapper.batch_metadata import Flags, TextInputs, positions_in_documents
+from runtime.wrapper.context import ForwardPass
+from runtime.wrapper.sdpa import SdpaBatch
 
 RUN_KEYWORD = "seqplan_batch"
 """Under this keyword a layer that is a region gets its batch, since transformers recomputes it past every hook."""
@@ -71,6 +71,10 @@ class PretrainedBatch(SdpaBatch):
     def document_positions(self) -> Tensor:
         """[rows, tokens], on the host: how far each token of the last sequence is from the start of its document."""
         return positions_in_documents(self.inputs[self.last].starts)
+
+    def mixer_cache(self, mixer: nn.Module) -> Any:
+        """The cache in which a mixer keeps its state during generation, or None."""
+        return None
 
     def result(self, hidden: Tensor) -> Tensor:
         """What the head gets of the last stack's result."""

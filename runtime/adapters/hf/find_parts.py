@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from planner.backend import FAMILIES, Compiled, Family, Spec, Stack, either
-from runtime.adapters.common.stock import has_transformers_forward
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.multimodal.families import media_of
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.multimodal.towers import SplitTower
 from runtime.base.patching import matching
+from runtime.wrapper.stock import has_transformers_forward
 
 
 def find_pretrained(model: nn.Module) -> list[PreTrainedModel]:

@@ -11,11 +11,6 @@ import torch
 from torch import Tensor
 
 from planner.backend import Compiled
-from runtime.adapters.common.batch_metadata import TextInputs, batch_device, device_batch, host_batch
-from runtime.adapters.common.forward_context import ForwardPass, warn_once
-from runtime.adapters.common.gathered import by_document
-from runtime.adapters.common.stock import has_caller_hooks, has_transformers_forward
-from runtime.adapters.common.wrapper import facts_of
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import PretrainedBatch
@@ -35,8 +30,6 @@ from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
 from runtime.adapters.hf.own_loss import OwnLoss
 from runtime.adapters.hf.shared_prefixes import SharedPrefixes
 from runtime.adapters.hf.wrapper import PretrainedModel
-from runtime.adapters.sharded.boundary import as_input, to_whole
-from runtime.adapters.sharded.monitor import Event
 from runtime.base.patching import OWN_ATTENTION, Forward, by_keyword
 from runtime.base.readback import to_device
 from runtime.base.rng import draw_seed
@@ -45,6 +38,13 @@ from runtime.base.trees import map_tensors, tensors_in
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
 from runtime.loss.cross_entropy import check_count
+from runtime.sharded_tensor.boundary import as_input, to_whole
+from runtime.sharded_tensor.monitor import Event
+from runtime.wrapper.batch_metadata import TextInputs, batch_device, device_batch, host_batch
+from runtime.wrapper.context import ForwardPass, warn_once
+from runtime.wrapper.forward import facts_of
+from runtime.wrapper.gathered import by_document
+from runtime.wrapper.stock import has_caller_hooks, has_transformers_forward
 
 _OPTIONS = [
     "use_cache",

@@ -13,10 +13,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import slice_logits_to_keep
 
 from planner.backend import Logits
-from runtime.adapters.common.batch_metadata import TextInputs, check_range, check_shape
-from runtime.adapters.common.stock import has_caller_hooks, is_tokenwise
 from runtime.adapters.hf.context import PretrainedBatch
-from runtime.adapters.sharded.boundary import to_local, to_whole
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
 from runtime.base.torch_internals import forward_hooks
@@ -26,6 +23,9 @@ from runtime.loss.auxiliary import balance_loss, joined_mean
 from runtime.loss.cross_entropy import Count, global_loss
 from runtime.loss.linear_cross_entropy import Projection
 from runtime.parallel.fsdp_internals import is_fully_sharded, sharded_linear
+from runtime.sharded_tensor.boundary import to_local, to_whole
+from runtime.wrapper.batch_metadata import TextInputs, check_range, check_shape
+from runtime.wrapper.stock import has_caller_hooks, is_tokenwise
 
 Arguments = dict[str, Any]
 

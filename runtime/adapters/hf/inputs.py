@@ -9,7 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from planner.backend import Stack
-from runtime.adapters.common.batch_metadata import (
+from runtime.adapters.hf.input_shapes import TOKENS_OF, checked
+from runtime.adapters.hf.masks import LazyMask
+from runtime.base.trees import tensors_in
+from runtime.wrapper.batch_metadata import (
     PACKING_KWARGS,
     Flags,
     TextInputs,
@@ -17,9 +20,6 @@ from runtime.adapters.common.batch_metadata import (
     check_shape,
     positions_in_documents,
 )
-from runtime.adapters.hf.input_shapes import TOKENS_OF, checked
-from runtime.adapters.hf.masks import LazyMask
-from runtime.base.trees import tensors_in
 
 Arguments = dict[str, Any]
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from runtime.adapters.common.stock import class_name, has_transformers_forward
 from runtime.adapters.hf.internals import implementation_of
 from runtime.base.patching import Forward
 from runtime.base.torch_internals import backward_hooks, forward_hooks
+from runtime.wrapper.stock import class_name, has_transformers_forward
 
 # Their forward passes what `expand_kv` returns straight to attention.
 _CLASSES = ("transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention",)

@@ -6,14 +6,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runtime.adapters.common.batch_metadata import TextInputs
 from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
 from runtime.adapters.hf.heads import Arguments, Task, TokenHead, can_chunk
-from runtime.adapters.sharded.boundary import from_local
 from runtime.base.patching import overrides_in
 from runtime.loss.cross_entropy import Count
 from runtime.loss.log_probs import local_log_probs
+from runtime.sharded_tensor.boundary import from_local
+from runtime.wrapper.batch_metadata import TextInputs
 
 _UNUSED = ("num_items_in_batch", "logits_to_keep", "return_dict", "output_hidden_states", "output_router_logits")
 

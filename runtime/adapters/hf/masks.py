@@ -11,13 +11,13 @@ from torch import Tensor
 from transformers import masking_utils
 
 from planner.backend import Row, Shape
-from runtime.adapters.common.batch_metadata import runs_of
-from runtime.adapters.common.forward_context import CURRENT
-from runtime.adapters.common.found_attention import MaskRule
 from runtime.adapters.hf.internals import mask_function_parts
-from runtime.adapters.sharded.boundary import to_whole
 from runtime.base.torch_internals import no_torch_function, wrapper_tensor
 from runtime.base.trees import map_tensors
+from runtime.sharded_tensor.boundary import to_whole
+from runtime.wrapper.batch_metadata import runs_of
+from runtime.wrapper.context import CURRENT
+from runtime.wrapper.found_attention import MaskRule
 
 
 @dataclass(frozen=True)

@@ -16,19 +16,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner import Plan
-from runtime.adapters.common.forward_context import CURRENT, Batch
-from runtime.adapters.common.regions import Args, Kwargs, LocalCall
-from runtime.adapters.common.stock import class_name, has_stock_methods, has_transformers_forward, is_tokenwise
-from runtime.adapters.hf.decode_context import Decode, Prefill
+from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.internals import function_behind
 from runtime.adapters.hf.regions import LayerRegion
-from runtime.adapters.sharded.tensor import ShardedTensor
 from runtime.base.patching import Forward, is_wrapped
 from runtime.base.torch_internals import not_traced
 from runtime.mixers.convolution import causal_conv, last_tokens
 from runtime.mixers.delta_rule import delta_rule
 from runtime.mixers.mamba import selective_scan
 from runtime.mixers.mamba2 import mamba2_scan
+from runtime.sharded_tensor.tensor import ShardedTensor
+from runtime.wrapper.context import CURRENT, Batch
+from runtime.wrapper.regions import Args, Kwargs, LocalCall
+from runtime.wrapper.stock import class_name, has_stock_methods, has_transformers_forward, is_tokenwise
 
 _CONVOLUTION = "causal_conv1d_forward"
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
@@ -120,11 +120,11 @@ def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
 def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The override on a mixer's forward."""
     split, run = SPLIT.get(), CURRENT.get()
-    if isinstance(run, Decode) and module in run.forward.labels:
-        return original(*args, **kwargs | {"cache": run.states})
+    if isinstance(run, PretrainedBatch) and run.replicated and module in run.forward.labels:
+        return original(*args, **kwargs | {"cache": run.mixer_cache(module)})
     if split is None or split.module is not module:
         return original(*args, **kwargs)
-    if isinstance(run := split.batch, Prefill) and (states := run.states_to_fill(module)) is not None:
+    if isinstance(run := split.batch, PretrainedBatch) and (states := run.mixer_cache(module)) is not None:
         kwargs["cache"] = states
     forward = stock_forward(module)
     return with_globals(forward, _split_functions(split, forward.__globals__))(module, *args, **kwargs)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.adapters.common.batch_metadata import host_batch
 from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.internals import OWN_LOSS, loss_function_of, token_loss_shifts
-from runtime.adapters.sharded.boundary import to_whole
 from runtime.base.torch_internals import write_count
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
 from runtime.loss.cross_entropy import check_count, global_loss
+from runtime.sharded_tensor.boundary import to_whole
+from runtime.wrapper.batch_metadata import host_batch
 
 
 class OwnLoss:

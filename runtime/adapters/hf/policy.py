@@ -8,22 +8,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from planner.backend import Family
-from runtime.adapters.common.forward_context import Batch
-from runtime.adapters.common.gathered import GatheredModule
-from runtime.adapters.common.module_calls import ModuleRule
-from runtime.adapters.common.regions import Args, EmbeddingRegion, Kwargs, VouchedRegion
-from runtime.adapters.common.stock import class_name, has_stock_forward, has_stock_methods, is_tokenwise
-from runtime.adapters.common.survey import MakeRegion, Policy
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.internals import is_collecting_hook
 from runtime.adapters.hf.mixers import MixerRegion, is_mixer
 from runtime.adapters.hf.regions import FeedForwardRegion, LayerRegion, ProjectionRegion
 from runtime.adapters.hf.token_mixing import can_split
-from runtime.adapters.sharded.placement import Placement
-from runtime.adapters.sharded.tensor import split_dim
 from runtime.base.patching import matching
 from runtime.base.torch_internals import uncompiled
 from runtime.base.trees import tensors_in
+from runtime.sharded_tensor.placement import Placement
+from runtime.sharded_tensor.tensor import split_dim
+from runtime.wrapper.context import Batch
+from runtime.wrapper.gathered import GatheredModule
+from runtime.wrapper.module_calls import ModuleRule
+from runtime.wrapper.module_modes import MakeRegion, Policy
+from runtime.wrapper.regions import Args, EmbeddingRegion, Kwargs, VouchedRegion
+from runtime.wrapper.stock import class_name, has_stock_forward, has_stock_methods, is_tokenwise
 
 _FEED_FORWARD = ("MLP", "Mlp", "MoE", "Moe", "MoeBlock")
 

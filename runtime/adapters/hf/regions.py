@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.adapters.common.forward_context import Batch
-from runtime.adapters.common.regions import Args, Kwargs, LocalCall, Region
 from runtime.adapters.hf.chain import Chain
 from runtime.adapters.hf.context import RUN_KEYWORD, PretrainedBatch
 from runtime.adapters.hf.masks import LazyMask, note_of
-from runtime.adapters.sharded.placement import Placement
-from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded
 from runtime.base.patching import Forward
 from runtime.base.readback import first_and_copies, to_device
 from runtime.base.trees import map_tensors, tensors_in
+from runtime.sharded_tensor.placement import Placement
+from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
+from runtime.wrapper.context import Batch
+from runtime.wrapper.regions import Args, Kwargs, LocalCall, Region
 
 # What a stack hands each layer beside the hidden states, with the tokens along dim 1.
 _PER_TOKEN = ("position_ids", "position_embeddings", "per_layer_input")

@@ -11,18 +11,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner.backend import PADDING, Compiled, Fold, Ints, Shape, fold, interleaved_layout, tree_of, unfold_step
-from runtime.adapters.common.batch_metadata import PACKING_KWARGS, TextInputs
-from runtime.adapters.common.forward_context import warn_once
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.wrapper import PretrainedModel
-from runtime.adapters.sharded.boundary import from_local, to_whole
 from runtime.base.patching import Forward
 from runtime.base.readback import to_device
 from runtime.base.trees import map_tensors
 from runtime.comm.collectives import Route, move
 from runtime.comm.sharding import local_positions
+from runtime.sharded_tensor.boundary import from_local, to_whole
+from runtime.wrapper.batch_metadata import PACKING_KWARGS, TextInputs
+from runtime.wrapper.context import warn_once
 
 _BY_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
 _OF_THE_HEAD = ("labels", "shift_labels", "logits_to_keep", "num_items_in_batch")

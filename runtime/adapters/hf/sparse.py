@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runtime.adapters.common.stock import class_name
 from runtime.adapters.hf.latents import up_projection
 from runtime.adapters.hf.mixers import SPLIT, Split, is_unchanged, stock_forward, with_globals
 from runtime.base.patching import Forward
 from runtime.base.torch_internals import forward_hooks, not_traced
 from runtime.mixers.sparse import select_tokens, sparse_attention
+from runtime.wrapper.stock import class_name
 
 _FILES = ("deepseek_v32", "glm_moe_dsa")
 _CLASSES = ("DeepseekV32Attention", "GlmMoeDsaAttention")

@@ -4,13 +4,13 @@ from functools import partial
 
 from torch import nn
 
-from runtime.adapters.common.stock import hook_origin
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
 from runtime.adapters.hf.latents import expand_later, has_latents
 from runtime.adapters.hf.mixers import SPLIT_FILES, is_mixer, is_unchanged, run_mixer
 from runtime.adapters.hf.sparse import can_split_sparse, is_sparse, run_sparse
 from runtime.base.patching import override_forward
 from runtime.base.torch_internals import backward_hooks, forward_hooks
+from runtime.wrapper.stock import hook_origin
 
 
 def install_token_mixing(model: nn.Module) -> None:

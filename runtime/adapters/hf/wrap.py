@@ -11,7 +11,7 @@ from runtime.adapters.hf.families import head_of
 from runtime.adapters.hf.find_parts import find_family, find_stacks, find_towers, stock_name
 from runtime.adapters.hf.find_parts import find_pretrained as find_pretrained
 from runtime.adapters.hf.forward import CPForward
-from runtime.adapters.hf.generate import install_generation
+from runtime.adapters.hf.generation.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.internals import takes_any_attention
 from runtime.adapters.hf.patches import install_patch

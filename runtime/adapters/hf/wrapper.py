@@ -10,10 +10,6 @@ from typing import Any
 from torch import nn
 
 from planner.backend import Compiled, Family, Row, Shape
-from runtime.adapters.common.batch_metadata import TextInputs
-from runtime.adapters.common.stock import has_stock_methods, has_transformers_forward
-from runtime.adapters.common.survey import Policy
-from runtime.adapters.common.wrapper import Wrapper
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.configs import Configs
 from runtime.adapters.hf.find_parts import find_gathered, find_layer_types, find_local, stock_name
@@ -21,9 +17,13 @@ from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
 from runtime.adapters.hf.internals import OWN_LOSS
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.policy import PretrainedPolicy
-from runtime.adapters.memory.checkpoints import undo_checkpoints
-from runtime.adapters.sharded.monitor import Event
 from runtime.base.patching import matching
+from runtime.sharded_tensor.monitor import Event
+from runtime.wrapper.batch_metadata import TextInputs
+from runtime.wrapper.forward import Wrapper
+from runtime.wrapper.memory.checkpoints import undo_checkpoints
+from runtime.wrapper.module_modes import Policy
+from runtime.wrapper.stock import has_stock_methods, has_transformers_forward
 
 
 class PretrainedModel(Wrapper):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from planner.backend import Compiled
-from runtime.adapters.common.sdpa import AttentionCall, SdpaBatch
-from runtime.adapters.sharded.tensor import ShardedTensor, is_sharded
 from runtime.base.torch_internals import in_backward
 from runtime.base.trees import tensors_in
+from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
+from runtime.wrapper.sdpa import AttentionCall, SdpaBatch
 
 
 class PlainBatch(SdpaBatch):

@@ -8,26 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.common.batch_metadata import batch_device
-from runtime.adapters.common.forward_context import Batch
-from runtime.adapters.common.gathered import GatheredModule
-from runtime.adapters.common.hooks import LocalShapeHook
-from runtime.adapters.common.module_calls import ModuleRule
-from runtime.adapters.common.multihead import NoWeights
-from runtime.adapters.common.regions import Args, Kwargs, VouchedRegion
-from runtime.adapters.common.survey import MakeRegion, Policy
-from runtime.adapters.common.wrapper import Wrapper, facts_of
 from runtime.adapters.module import inputs
 from runtime.adapters.module.layer_types import PlainBatch
 from runtime.adapters.module.match_spec import Structure
-from runtime.adapters.sharded.boundary import as_input, to_whole
-from runtime.adapters.sharded.placement import Placement
-from runtime.adapters.sharded.tensor import split_dim
 from runtime.base.patching import Forward, override_forward
 from runtime.base.torch_internals import in_backward, not_traced
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
+from runtime.sharded_tensor.boundary import as_input, to_whole
+from runtime.sharded_tensor.placement import Placement
+from runtime.sharded_tensor.tensor import split_dim
+from runtime.wrapper.batch_metadata import batch_device
+from runtime.wrapper.context import Batch
+from runtime.wrapper.forward import Wrapper, facts_of
+from runtime.wrapper.gathered import GatheredModule
+from runtime.wrapper.hooks import LocalShapeHook
+from runtime.wrapper.module_calls import ModuleRule
+from runtime.wrapper.module_modes import MakeRegion, Policy
+from runtime.wrapper.multihead import NoWeights
+from runtime.wrapper.regions import Args, Kwargs, VouchedRegion
 
 
 def wrap_plain(compiled: Compiled, model: nn.Module) -> None:

@@ -15,7 +15,6 @@ from transformers.integrations.liger import apply_liger_kernel
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from planner.backend import Compiled, Loss
-from runtime.adapters.common.wrapper import Wrapper
 from runtime.adapters.trainers.accelerator import accelerator_refusals, fit_accelerator
 from runtime.adapters.trainers.loaders import ReplicaStream, Sizes, current_sizes
 from runtime.adapters.trainers.models import Wrap, applied_plan, fit_optimizer, whole_optimizer_state
@@ -23,6 +22,7 @@ from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.parallel.state_dict import whole_state
+from runtime.wrapper.forward import Wrapper
 
 _IGNORED = -100
 _LIBRARIES = ("builtins", "transformers", "trl", "sentence_transformers")

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from planner.backend import Compiled
 from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
-from runtime.adapters.sharded.boundary import from_local, to_local, to_whole
-from runtime.adapters.sharded.tensor import is_sharded, split_dim
 from runtime.base.patching import Forward, Override, is_wrapped, override_forward, overrides_in
 from runtime.base.readback import to_device
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
+from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
+from runtime.sharded_tensor.tensor import is_sharded, split_dim
 
 _IGNORED = -100
 

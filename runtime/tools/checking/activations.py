@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from runtime.adapters.sharded.tensor import ShardedTensor, whole
 from runtime.base.torch_internals import subclasses_off
 from runtime.comm.transport import Group
+from runtime.sharded_tensor.tensor import ShardedTensor, whole
 from runtime.tools.checking.report import on_each_rank
 
 Activations = dict[str, list[Tensor]]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from runtime.adapters.common.batch_metadata import PACKING_KWARGS, TextInputs
+from runtime.wrapper.batch_metadata import PACKING_KWARGS, TextInputs
 
 IGNORED = -100
 

@@ -9,13 +9,13 @@ from functools import partial
 import torch
 
 from planner.backend import Compiled, load
-from runtime.adapters.memory.host_copies import Offloader
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.tools.checking.attention import check_attention
 from runtime.tools.checking.kernel_modes import KERNEL_MODES, KernelMode, run_mode
 from runtime.tools.checking.report import Finding, tolerance
 from runtime.tools.checking.transfers import TRANSFERS, Transfer
+from runtime.wrapper.memory.host_copies import Offloader
 
 Trial = Callable[[], tuple[bool, str]]
 """Whether all was well on this rank, and what to say."""

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import runtime
-from runtime.adapters.sharded import placement
+from runtime.sharded_tensor import placement
 from tests.support.diffusion import MODELS, WORDS, diffusion_batch, tiny_diffusion
 from tests.support.families import noise, plan_of
 from tests.support.models import assert_close, assert_same_gradients

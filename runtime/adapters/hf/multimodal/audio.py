@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from planner.backend import Ints, Row, expand, ints
-from runtime.adapters.common.batch_metadata import check_shape
 from runtime.adapters.hf.input_shapes import checked, tokens_of_audio
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_packed, call_with_mask
+from runtime.wrapper.batch_metadata import check_shape
 
 
 def pack_clips(base: Any, arguments: Arguments) -> PackedMedia:

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from planner.backend import Row
-from runtime.adapters.common.batch_metadata import check_shape, runs_of
 from runtime.adapters.hf.input_shapes import checked
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_with_mask
+from runtime.wrapper.batch_metadata import check_shape, runs_of
 
 
 def pack_llava(base: Any, arguments: Arguments) -> PackedMedia:

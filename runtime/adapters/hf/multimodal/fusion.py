@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 
 from planner.backend import Compiled, Features, Ints, Shape, ints
-from runtime.adapters.common.batch_metadata import TextInputs, check_shape, runs_of
-from runtime.adapters.common.forward_context import CURRENT
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.input_shapes import tokens_of_text
@@ -18,11 +16,13 @@ from runtime.adapters.hf.inputs import read_sequences
 from runtime.adapters.hf.internals import ADD_DEEPSTACK
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, Media, PackedMedia, Tower
 from runtime.adapters.hf.multimodal.towers import SplitTower
-from runtime.adapters.sharded.boundary import from_local
 from runtime.base.patching import Forward, override_forward
 from runtime.comm.collectives import shared_input
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
+from runtime.sharded_tensor.boundary import from_local
+from runtime.wrapper.batch_metadata import TextInputs, check_shape, runs_of
+from runtime.wrapper.context import CURRENT
 
 
 @dataclass(frozen=True, eq=False)

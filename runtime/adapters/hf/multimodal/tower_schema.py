@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from planner.backend import Ints, Row
 from runtime.adapters.hf.context import PretrainedBatch
-from runtime.adapters.sharded.boundary import from_local
 from runtime.base.trees import map_tensors
+from runtime.sharded_tensor.boundary import from_local
 
 Arguments = dict[str, Any]
 LayerCall = Callable[[nn.Module, Tensor, PretrainedBatch], Tensor]

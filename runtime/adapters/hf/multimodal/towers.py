@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from planner.backend import FeatureRouting, Features, Transfer
 from runtime.adapters.hf.context import PretrainedBatch
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, PackedMedia, Tower
-from runtime.adapters.sharded.boundary import from_local
 from runtime.comm.collectives import Route, move
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import local_positions
+from runtime.sharded_tensor.boundary import from_local
 
 
 @dataclass(eq=False)

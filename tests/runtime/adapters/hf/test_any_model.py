@@ -12,8 +12,8 @@ import runtime
 from benchmarks.model_sweep.compare import BATCHES, TOLERANCE, batch_of, difference, linear_work, step
 from benchmarks.model_sweep.tiny import TASKS, tiny_model
 from planner.backend import FAMILIES
-from runtime.adapters.common.wrapper import Wrapper
 from runtime.adapters.hf.mixers import is_mixer
+from runtime.wrapper.forward import Wrapper
 from tests.support.families import noise, own_rows, plan_of
 from tests.support.models import assert_close, token_ids
 

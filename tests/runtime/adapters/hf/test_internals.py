@@ -7,9 +7,9 @@ import torch
 import transformers
 from transformers import masking_utils as masks
 
-from runtime.adapters.common.found_attention import MaskRule
 from runtime.adapters.hf import internals
 from runtime.adapters.hf.masks import lazy_mask
+from runtime.wrapper.found_attention import MaskRule
 from tests.support.models import tiny, token_ids
 
 ZEROS = torch.zeros(1, dtype=torch.long)

@@ -393,7 +393,7 @@ def lone_read_of_a_kept_shard():
     model.model.layers[0].register_forward_hook(lambda _, args, out: kept.append(out))
     usual(model)
     if dist.get_rank() == 0:
-        waiting = patch("runtime.adapters.sharded.monitor._LONE_READ_SECONDS", 0.2)
+        waiting = patch("runtime.sharded_tensor.monitor._LONE_READ_SECONDS", 0.2)
         with waiting, pytest.raises(ValueError, match=r"model\.layers\.0 .*sequences\.text\.local"):
             kept[0].mean().item()
     dist.barrier()

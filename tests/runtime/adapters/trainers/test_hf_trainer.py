@@ -14,7 +14,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import runtime
-from runtime.adapters.common.stock import packages_of
+from runtime.wrapper.stock import packages_of
 from tests.support.models import assert_close, tiny, whole
 from tests.support.spies import computed_pairs
 from tests.support.stack import assert_same_weights, plan_of, swept, with_lora

@@ -1,0 +1,134 @@
+"""The forward of a wrapped causal language model that keeps a cache, or goes on from one."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
+from runtime.adapters.hf.generation.cache_layers import ShardedLayer, StatesLayer, UnusableCache, shards_of
+from runtime.adapters.hf.generation.decode_context import Decode, Filling, Prefill
+from runtime.adapters.hf.input_shapes import tokens_of_text
+from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.mixers import is_mixer
+from runtime.adapters.hf.token_mixing import can_split
+from runtime.attn.decode.kv_cache import KVCache
+from runtime.base.patching import Forward, by_keyword
+from runtime.base.torch_internals import not_traced
+from runtime.comm.mesh import parallel_dims_of
+from runtime.wrapper.batch_metadata import check_shape
+
+_WHOLE_OUTPUTS = ("output_hidden_states", "output_router_logits")
+_NOT_KEPT = "No cache is kept with labels, or while the model learns. Call model.eval(), and leave out the labels."
+_SHARED = "No cache is kept where prefixes are shared. Pass use_cache=True, and the rows run as they are."
+_PATCHED = "No cache is kept by a model with a forward or a loss of its own. Call it inside runtime.without_cp(model)."
+
+
+@dataclass(eq=False)
+class CachedForward:
+    """It stands around the model's entry, to which it gives the kind of run."""
+
+    entry: CPForward
+
+    @property
+    def refusal(self) -> str | None:
+        """Why this model can keep no cache, whatever the prompt."""
+        stack, hooks = self.entry.stacks[-1], self.entry.wrapped.compiled.spec.hooks
+        whole = {m: name for name, m in stack.module.named_modules() if is_mixer(m) and not can_split(m, hooks)}
+        for module, name in (whole | stack.gathered).items():
+            return (
+                f"{name} ({type(module).__name__}) is recurrent, or mixes tokens outside attention, and a sharded KV "
+                "cache cannot keep its state. Pass use_cache=False, or generate inside runtime.without_cp(model)."
+            )
+        return None
+
+    @not_traced
+    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.entry.is_stock:
+            return without_cache(_PATCHED, original, *args, **kwargs)
+        model, arguments = self.entry.module, by_keyword(original, args, kwargs)
+        if "past_key_values" in arguments and "cache" not in arguments:
+            arguments["cache"] = arguments.pop("past_key_values")
+        scored = VARIANT_KEYWORD in arguments or bool({"labels", "shift_labels"} & arguments.keys())
+        training = model.training and torch.is_grad_enabled()
+        if "cache" not in arguments and (scored or training):
+            return without_cache(_NOT_KEPT, original, *args, **kwargs)
+        if scored:
+            raise ValueError("A context-parallel model takes labels or a cache, not both. Leave out the cache.")
+        cache, as_dict = arguments.pop("cache", None), arguments.get("return_dict", model.config.return_dict)
+        shards = [] if cache is None else shards_of(cache)
+        kept = arguments.get("logits_to_keep")
+        tail = kept if isinstance(kept, int) and kept > 0 and not torch.is_grad_enabled() else None
+        arguments["return_dict"] = True
+        if shards:
+            output = self._step(original, arguments, shards, getattr(cache.layers[-1], "states", None))
+        else:
+            output, cache = self._prefill(original, arguments, cache, tail)
+        fields = dict(output) | {"cache": cache}
+        if shards or tail:
+            # Kernels need not agree to the last bit, and one bit can decide a token.
+            fields["logits"] = parallel_dims_of(self.entry.wrapped.compiled).cp_tp.broadcast(output.logits.clone())
+        output = type(output)(**fields)
+        return output if as_dict else output.to_tuple()
+
+    def _prefill(self, original: Forward, arguments: Arguments, cache: Any, tail: int | None) -> tuple[Any, Any]:
+        config = self.entry.module.config
+        if cache is not None and self.refusal:
+            raise ValueError(self.refusal)
+        wanted = cache is not None or arguments.get("use_cache", getattr(config, "use_cache", False))
+        has_mixers = any(map(is_mixer, self.entry.module.modules()))
+        asked = cache is not None or bool(arguments.get("use_cache"))
+        shares = not asked and any(each.share_prefixes for each in self.entry.wrapped.compiled.spec.sequences.values())
+        filling = (
+            Filling(_SHARED if shares else self.refusal, DynamicCache(config=config) if has_mixers else None)
+            if wanted
+            else None
+        )
+        # Gathered modules and these outputs need the whole prompt.
+        if self.refusal or any(arguments.get(name, getattr(config, name, False)) for name in _WHOLE_OUTPUTS):
+            tail = None
+
+        def make_run(*args: Any, **kwargs: Any) -> Prefill:
+            run = Prefill(*args, **kwargs, filling=filling, tail=tail)
+            if cache is not None and filling is not None and filling.refusal:
+                raise ValueError(filling.refusal)
+            return run
+
+        variant = replace(self.entry, make_run=make_run, shares_prefixes=not asked)
+        output = original(**arguments, **{VARIANT_KEYWORD: variant.forward})
+        if filling is None:
+            return output, None
+        if filling.refusal:
+            return output, UnusableCache(filling.refusal)
+        filled = DynamicCache() if cache is None else cache
+        filled.layers, filled.layer_class_to_replicate = [*map(ShardedLayer, filling.shards)], None
+        if filling.states is not None:
+            filled.layers.append(StatesLayer(filling.states, len(output.logits)))
+        return output, filled
+
+    def _step(self, original: Forward, arguments: Arguments, shards: list[KVCache], states: Any) -> Any:
+        tokens, past = tokens_of_text(self.entry.module.config, arguments), shards[0].length
+        seen, total = arguments.pop("attention_mask", None), past + tokens.shape[1]
+        if isinstance(seen, Tensor) and seen.shape != (len(tokens), total):
+            raise ValueError(
+                f"attention_mask has shape {list(seen.shape)}. With a cache of {past} tokens it must be "
+                f"{[len(tokens), total]}: a column for each old token and each new one."
+            )
+        if seen is not None:
+            check_shape("attention_mask", seen, (len(tokens), total))
+            arguments["attention_mask"], seen = seen[:, past:], seen.to(tokens.device, torch.bool)
+        arguments.setdefault("position_ids", torch.arange(past, total, device=tokens.device)[None])
+        make_run = partial(Decode, shards=shards, states=states, seen=seen)
+        variant = replace(self.entry, make_run=make_run, shares_prefixes=False)
+        return original(**arguments, **{VARIANT_KEYWORD: variant.forward})
+
+
+def without_cache(reason: str, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """A forward that can keep no cache. If it is asked for one, it returns one that gives the reason when used."""
+    output = original(*args, **kwargs)
+    if kwargs.get("use_cache") and isinstance(output, dict) and hasattr(output, "cache"):
+        return type(output)(**output, cache=UnusableCache(reason))
+    return output

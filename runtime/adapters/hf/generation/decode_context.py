@@ -1,0 +1,89 @@
+"""The two kinds of forward in generation: a prompt, split by the plan, and new tokens, which every rank computes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from planner import Plan
+from planner.backend import Compiled
+from runtime.adapters.hf.context import PretrainedBatch
+from runtime.attn.decode.kv_cache import KVCache, cache_refusal
+from runtime.sharded_tensor.boundary import to_whole
+
+_UNPLANNED = "The model's attention is not that of its plan, so no cache was kept. Use runtime.without_cp(model)."
+
+
+class Filling:
+    """What a prompt leaves behind: a cache for each attention module, in their order, or the reason for none.
+
+    states: a cache of transformers' own for the mixers, which is the same on every rank, or None without any.
+    It is no dataclass, since FSDP2's mixed precision would hand each layer a copy.
+    """
+
+    def __init__(self, refusal: str | None, states: Any) -> None:
+        self.refusal, self.shards, self.states = refusal, list[KVCache](), states
+
+
+class Prefill(PretrainedBatch):
+    """filling: None where no cache is wanted. tail: how many last tokens the head reads, where it reads no others."""
+
+    def __init__(self, *args: Any, filling: Filling | None, tail: int | None) -> None:
+        super().__init__(*args)
+        self.filling, self.tail = filling, tail
+        if filling is not None:
+            refusals = (cache_refusal(self.compiled, name) for name in self.layer_types.values())
+            filling.refusal = filling.refusal or next(filter(None, refusals), None)
+            self.keeps_cache = filling.refusal is None
+
+    def mixer_cache(self, mixer: nn.Module) -> Any:
+        """A recomputation must not fill them again."""
+        return self.filling.states if self.filling and self.keeps_cache and mixer not in self.forward.attended else None
+
+    def attend(
+        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
+        # A recomputation must not fill the cache again.
+        if self.filling is not None and self.filling.refusal is None and module not in self.forward.attended:
+            if compiled is self.compiled:
+                self.filling.shards.append(KVCache(Plan(compiled), k, v, name=name))
+            else:
+                self.filling.refusal = _UNPLANNED
+        return super().attend(module, compiled, name, q, k, v, **options)
+
+    def result(self, hidden: Tensor) -> Tensor:
+        """Only the tail, so that no rank ever holds the hidden states of the whole prompt."""
+        return hidden if self.tail is None else to_whole(hidden[:, -self.tail :])
+
+
+class Decode(PretrainedBatch):
+    """shards: the cache of each attention module, in the order in which they run. seen: [rows, all tokens so far]."""
+
+    replicated = keeps_cache = True
+
+    def __init__(self, *args: Any, shards: list[KVCache], states: Any, seen: Tensor | None) -> None:
+        super().__init__(*args)
+        self.states = states
+        self.shards, self.seen, self._past, self._calls = shards, seen, shards[0].length, 0
+        if self.compiled.shape(self.last).packed:
+            raise ValueError("The position_ids of the new tokens fall or repeat. They must go on from the cache's.")
+        if len(shards) != len(self.layer_types):
+            raise ValueError(
+                f"The cache has {len(shards)} layers and the model {len(self.layer_types)}. Make a new one."
+            )
+
+    def mixer_cache(self, mixer: nn.Module) -> Any:
+        return self.states
+
+    def document_positions(self) -> Tensor:
+        return self._past + torch.arange(self.compiled.shape(self.last).length, device="cpu")[None]
+
+    def attend(
+        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
+        if options.pop("dropout"):
+            raise ValueError(f"{type(module).__name__} has dropout, which a sharded KV cache lacks. Call model.eval().")
+        shard, self._calls = self.shards[self._calls], self._calls + 1
+        options["mask"] = None if self.seen is None else self.seen[:, None, None]
+        # The entry has compared the ranks' tokens already.
+        return shard._attend(q, k, v, compare=False, **options)

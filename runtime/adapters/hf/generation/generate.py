@@ -1,0 +1,127 @@
+"""`generate` of a wrapped model. transformers runs its own loop, and every rank of a CP group takes the same path."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin, StoppingCriteriaList
+
+from runtime.adapters.hf.configs import switched_off
+from runtime.adapters.hf.forward import CPForward
+from runtime.adapters.hf.generation.cached_forward import CachedForward, without_cache
+from runtime.adapters.hf.heads import TokenHead
+from runtime.adapters.hf.internals import STOPPING_CRITERIA
+from runtime.base.patching import Forward, by_keyword, override_forward
+from runtime.comm.consistency import agreement
+from runtime.comm.mesh import parallel_dims_of
+from runtime.comm.transport import Group
+from runtime.parallel.fsdp_internals import is_fully_sharded
+from runtime.wrapper.context import warn_once
+
+_MEND = "Generate inside runtime.without_cp(model)."
+_UNKNOWN_CACHE = "is of a type whose cache seqplan cannot split"
+# Each of these takes tokens back out of the cache.
+_ASSISTED = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+
+
+def install_generation(entry: CPForward) -> None:
+    """entry: that of the outermost transformers model, whose forward has been overridden."""
+    model: Any = entry.module
+    if not isinstance(model, GenerationMixin):
+        return
+    generation = Generation(entry)
+    override_forward(entry.module, generation.generate, "generate")
+    if generation.refusal is None:
+        override_forward(entry.module, CachedForward(entry).forward)
+        override_forward(entry.module, generation.stopping_criteria, STOPPING_CRITERIA)
+    else:
+        override_forward(entry.module, partial(without_cache, f"No cache was kept: the model {generation.refusal}."))
+
+
+@dataclass(eq=False)
+class Generation:
+    entry: CPForward
+
+    @property
+    def refusal(self) -> str | None:
+        entry, model = self.entry, self.entry.module
+        if getattr(model.config, "is_encoder_decoder", False):
+            return "is an encoder-decoder, whose cross-attention has no sharded KV cache"
+        if len(entry.wrapped.compiled.spec.sequences) > 1 or entry.wrapped.media_arguments:
+            return "reads other sequences beside its text, which generation does not split"
+        shares_keys = getattr(model.config, "num_kv_shared_layers", 0)
+        if entry.wrapped.family is None or entry.wrapped.family.mixing or shares_keys:
+            return _UNKNOWN_CACHE
+        if not (isinstance(entry.head, TokenHead) and entry.head.shifts):
+            return "has a head of its own, to which a sharded KV cache cannot be handed"
+        return None
+
+    def generate(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self.entry.module
+        if self.refusal == _UNKNOWN_CACHE:
+            return self._unsplit(original, args, kwargs)
+        if self.refusal:
+            raise ValueError(f"A context-parallel {type(model).__name__} cannot generate: it {self.refusal}. {_MEND}")
+        parallel_dims = parallel_dims_of(self.entry.wrapped.compiled)
+        with agreement(parallel_dims, with_replicas=False) as agreed:
+            arguments = by_keyword(original, args, kwargs)
+            options: dict[str, Any] = {}
+            for config in filter(None, (model.generation_config, arguments.get("generation_config"))):
+                options |= {name: value for name, value in config.to_dict().items() if value is not None}
+            options |= arguments
+            if assisted := [name for name in _ASSISTED if options.get(name)]:
+                raise ValueError(f"{assisted[0]} asks for assisted generation, which crops the cache. {_MEND}")
+            if (kind := options.get("cache_implementation")) not in (None, "dynamic", "hybrid"):
+                raise ValueError(f"cache_implementation is {kind}, which cannot be split. Pass None for it.")
+            if parallel_dims.dp > 1 and (parallel_dims.lockstep or any(map(is_fully_sharded, model.modules()))):
+                if options.get("synced_gpus") is False:
+                    raise ValueError("With sharded weights all replicas must take as many steps. Remove synced_gpus.")
+                arguments["synced_gpus"] = True
+            # The first rank's clock and criteria decide when to stop, so the others' need not be equal.
+            plain = {n: x for n, x in options.items() if isinstance(x, Tensor | int | float | str) and n != "max_time"}
+            agreed.facts |= dict(sorted(plain.items()))
+        with _first_ranks_draws(parallel_dims.cp_tp, model.device):
+            return original(**kwargs | arguments)
+
+    def _unsplit(self, original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        model, compiled = self.entry.module, self.entry.wrapped.compiled
+        message = f"{type(model).__name__} {_UNKNOWN_CACHE}, so each rank generates with all of the prompt and cache."
+        warn_once(compiled, "generation", message)
+        with _first_ranks_draws(parallel_dims_of(compiled).cp_tp, model.device), switched_off(model):
+            return original(*args, **kwargs)
+
+    def stopping_criteria(self, original: Forward, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
+        return _FirstRankStops(original(*args, **kwargs), parallel_dims_of(self.entry.wrapped.compiled).cp_tp)
+
+
+class _FirstRankStops(StoppingCriteriaList):
+    """A rank that stopped alone, as under `max_time`, would leave the others waiting."""
+
+    def __init__(self, criteria: StoppingCriteriaList, group: Group) -> None:
+        super().__init__(criteria)
+        self._group = group
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._group.broadcast(super().__call__(*args, **kwargs).to(torch.uint8)).bool()
+
+
+@contextmanager
+def _first_ranks_draws(group: Group, device: torch.device) -> Iterator[None]:
+    """All ranks draw what the first would draw alone. Generators that were equal stay so, and others stay apart."""
+    generators = [torch.default_generator]
+    if device.type != "cpu":
+        generators.append(torch.get_device_module(device).default_generators[device.index or 0])
+    own = [generator.get_state() for generator in generators]
+    first = [group.broadcast(state.clone()) for state in own]
+    for generator, state in zip(generators, first, strict=True):
+        generator.set_state(state)
+    try:
+        yield
+    finally:
+        for generator, before, shared in zip(generators, own, first, strict=True):
+            if not torch.equal(before, shared):
+                generator.set_state(before)

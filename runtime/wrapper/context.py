@@ -1,0 +1,240 @@
+"""One forward of a wrapped model, and the batch that it runs on. Shards carry both, so a recomputation finds them."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from planner import Plan
+from planner.backend import Compiled
+from runtime.attn.api import attention
+from runtime.attn.latent import latent_attention
+from runtime.base.torch_internals import after_backward, backward_id
+from runtime.comm.sharding import RunningForward
+from runtime.parallel.fsdp_internals import sharded_parameters
+from runtime.sharded_tensor.boundary import distribute, to_local, to_whole
+from runtime.sharded_tensor.context import ShardContext
+from runtime.sharded_tensor.monitor import Event, Monitor
+from runtime.sharded_tensor.placement import Placement, Placements
+from runtime.sharded_tensor.tensor import ShardedTensor
+from runtime.wrapper.rng_streams import Streams
+
+CURRENT: "ContextVar[Batch | None]" = ContextVar("seqplan_batch", default=None)
+"""The batch of the running module, for functions that are given only plain tensors."""
+
+
+class _Tables(dict[str, Placements]):
+    """For each sequence of a plan."""
+
+
+class _Layouts(dict[str, Placement]):
+    """For each sequence of a binding."""
+
+
+class _Warned(set[str]):
+    """The subjects on which a plan has warned."""
+
+
+def warn_once(compiled: Compiled, subject: str, message: str) -> None:
+    warned = compiled.plan_state.get(_Warned)
+    if subject not in warned:
+        warned.add(subject)
+        warnings.warn(message, stacklevel=3)
+
+
+class Parameters:
+    """A model's parameters, with what FSDP2 puts in their places."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    @cached_property
+    def ids(self) -> set[int]:
+        return {*map(id, self._model.parameters()), *(id(each.whole) for each in sharded_parameters(self._model))}
+
+    @cached_property
+    def shapes(self) -> set[Sequence[int]]:
+        return {parameter.shape for parameter in self._model.parameters()}
+
+
+@dataclass(eq=False)
+class ForwardPass:
+    """owner: the model's wrapper. labels: for each module, its name and class.
+
+    after_backward: called when one has finished.
+    modules: those that are running and see shards. saw_shards: all that have been given one.
+    attended: the modules in which attention has run.
+    local_depth: above 0 in code that runs on plain tensors, where no module is intercepted.
+    stance: torch.compile's from before the forward, which regions go back to. compiler: what they then run under.
+    mixed, gathered: for each sequence, the first op since its last attention that combined tokens, or communicated.
+    """
+
+    owner: object
+    monitor: Monitor
+    streams: Streams
+    labels: Mapping[nn.Module, str]
+    parameters: Parameters
+    after_backward: Callable[["ForwardPass"], None]
+    modules: list[nn.Module] = field(default_factory=list)
+    attended: set[nn.Module | None] = field(default_factory=set)
+    saw_shards: set[nn.Module] = field(default_factory=set)
+    local_depth: int = 0
+    stance: Any = None
+    compiler: Any = None
+    mixed: dict[str, Event] = field(default_factory=dict)
+    gathered: dict[str, Event] = field(default_factory=dict)
+    kept: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
+    backward: int = -1
+
+    def note_mixing(self, event: Event, communicates: bool) -> None:
+        self.mixed.setdefault(event.sequence, event)
+        if communicates:
+            self.gathered.setdefault(event.sequence, event)
+
+    @contextmanager
+    def on_plain_tensors(self) -> Iterator[None]:
+        self.local_depth += 1
+        try:
+            yield
+        finally:
+            self.local_depth -= 1
+
+
+class Batch(ShardContext):
+    """A plan bound to the lengths and documents of a batch, during one forward.
+
+    layer_types: the layer type that the spec gives a module. nodes: the numbers of the autograd nodes made for it.
+    chain: the running regions that hand each other local tensors, if any.
+    """
+
+    def __init__(self, forward: ForwardPass, compiled: Compiled, layer_types: Mapping[nn.Module, str]) -> None:
+        super().__init__(forward.monitor, tuple(shape.length for shape in compiled.shapes.values()))
+        self.forward, self.compiled, self.layer_types, self.nodes = forward, compiled, layer_types, range(0)
+        self.chain: Any = None
+
+    def placements(self, sequence: str) -> Placements:
+        tables = self.compiled.plan_state.get(_Tables)
+        if sequence not in tables or tables[sequence].group is not self.group:
+            tables[sequence] = Placements(self.group, sequence)
+        return tables[sequence]
+
+    def placement(self, sequence: str) -> Placement:
+        """The plan's layout of a sequence."""
+        layouts = self.compiled.binding_state.get(_Layouts)
+        if sequence not in layouts or layouts[sequence].table.group is not self.group:
+            table = self.compiled.layout(sequence)
+            order = np.argsort(table.start)
+            layouts[sequence] = self.placements(sequence).of(table.row[order].repeat((table.stop - table.start)[order]))
+        return layouts[sequence]
+
+    def distribute(self, x: Tensor, dim: int, sequence: str) -> Tensor:
+        """A whole tensor as a shard."""
+        return distribute(self, x, dim % x.ndim, self.placement(sequence))
+
+    def distribute_as(self, x: Tensor, dim: int, placement: Placement) -> ShardedTensor:
+        return distribute(self, to_whole(x), dim, placement)
+
+    @contextmanager
+    def on_own_tokens(self) -> Iterator[None]:
+        """For code that is handed this rank's plain tensors."""
+        with self.forward.on_plain_tensors(), self.rank_stream():
+            yield
+
+    def recorded_outputs(self) -> list[list[Any]]:
+        """The lists in which a library's hooks collect what modules return."""
+        return []
+
+    def local(self, x: Tensor, dim: int, sequence: str) -> Tensor:
+        """This rank's tokens of a shard or of a whole tensor, as a plain tensor."""
+        local: Tensor = to_local(self, [x], [(dim, self.placement(sequence))])[0]
+        return local
+
+    def is_packed(self, sequence: str) -> bool:
+        return sequence in self.compiled.shapes and self.compiled.shape(sequence).packed
+
+    def hides_pairs(self, sequence: str) -> bool:
+        """Whether the plan hides pairs of which the model knows nothing."""
+        rows = self.compiled.shapes[sequence].rows if sequence in self.compiled.shapes else ()
+        return bool(self.compiled.masks) or any(row.padding or row.documents[1:] for row in rows)
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Inside, this is the batch of modules that get plain tensors, and `runtime.shard` uses its layout."""
+        running = self.compiled.plan_state.get(RunningForward)
+        token, outer, running.compiled = CURRENT.set(self), running.compiled, self.compiled
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
+            running.compiled = outer
+
+    def attend(
+        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+    ) -> Tensor:
+        """`runtime.attention` for a module, on this rank's [batch, heads, tokens, dim] tensors."""
+        self.monitor.check_in(f"the attention of {self.forward.labels.get(module, 'the model')}")  # type: ignore[arg-type]
+        attend: Any = latent_attention if "up_projection" in options else attention
+        out: Tensor = attend(Plan(compiled), q, k, v, name=name, keep=self._keep(module), **options)
+        self.forward.attended.update((module, *self.forward.modules))
+        return out
+
+    def warn_of_gathering(self, sequence: str) -> None:
+        """Gathering after the last layer is a head's business. Before it, it costs the memory of one device."""
+        if (event := self.forward.gathered.pop(sequence, None)) is not None:
+            mend = f"Name the module in sequences.{sequence}.gather if that is meant."
+            warn_once(self.compiled, "gathering", f"{event} runs on the gathered sequence. {mend}")
+
+    def rank_stream(self) -> AbstractContextManager[None]:
+        return self.forward.streams.of_rank()
+
+    def is_averaged(self, leaf: Tensor) -> bool:
+        return id(leaf) in self.forward.parameters.ids
+
+    def is_weight_shape(self, shape: Sequence[int]) -> bool:
+        return shape in self.forward.parameters.shapes
+
+    def entering_backward(self, *, communicates: bool) -> None:
+        forward, running = self.forward, self.compiled.plan_state.get(RunningForward)
+        if forward.backward == -1:
+            forward.backward = backward_id()
+            after_backward(_EndOfBackward(forward, running))
+        # A checkpoint inside a region runs its hooks again, past every interceptor.
+        running.compiled = self.compiled
+        if communicates:
+            self.monitor.check_in("backward")
+
+    def _keep(self, module: nn.Module | None) -> dict[str, Any] | None:
+        kept = self.forward.kept
+        if module is None or not (self.compiled.spec.topology.keep_attention and module.training):
+            return None
+        if self.monitor.finished:
+            # Dropped at its first use, so that each layer's result is freed as backward passes it.
+            return kept.pop(module, None)
+        # A module that runs twice in one forward is recomputed, since its calls cannot be told apart.
+        if module in self.forward.attended:
+            kept.pop(module, None)
+        else:
+            kept[module] = {}
+        return kept.get(module)
+
+
+@dataclass
+class _EndOfBackward:
+    """The engine drops the callbacks of a backward that fails, so the state is put back when this is freed."""
+
+    forward: ForwardPass
+    running: RunningForward
+
+    def __call__(self) -> None:
+        self.__del__()
+        self.forward.monitor.check_in("the end of backward")
+        self.forward.after_backward(self.forward)
+
+    def __del__(self) -> None:
+        self.forward.backward, self.running.compiled = -1, None

@@ -1,0 +1,200 @@
+"""torch's attention functions on shards. They run a plan on the layouts that their tensors have."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from planner.backend import Compiled, Row, Shape
+from runtime.base.torch_internals import is_identity_score_mod
+from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
+from runtime.sharded_tensor.placement import Placement
+from runtime.sharded_tensor.tensor import ShardedTensor, split_dim
+from runtime.wrapper.batch_metadata import runs_of
+from runtime.wrapper.context import Batch
+from runtime.wrapper.flex import flex_attention
+from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, plan_call
+from runtime.wrapper.multihead import multi_head_attention
+
+# A score this low leaves a weight of exactly 0.
+_HIDDEN = -9984
+_TOKENS = 2
+
+
+@dataclass(frozen=True)
+class AttnMask:
+    """An `attn_mask`, as whole 4-D tensors. visible: bool. bias: None where the mask only hides."""
+
+    visible: Tensor | None = None
+    bias: Tensor | None = None
+
+    @classmethod
+    def read(cls, mask: Tensor | None) -> "AttnMask":
+        if mask is None:
+            return cls()
+        mask = to_whole(mask)
+        for dim in range(mask.ndim):
+            mask = mask.narrow(dim, 0, 1) if mask.stride(dim) == 0 and mask.shape[dim] else mask
+        visible = mask if mask.dtype == torch.bool else ~(mask <= _HIDDEN)
+        only_hides = mask.dtype == torch.bool or not (mask.requires_grad or (visible & (mask != 0)).any())
+        # nn.MultiheadAttention repeats a padding mask for each head.
+        visible = visible[:, :1] if (visible == visible[:, :1]).all() else visible
+        return cls(visible, None if only_hides else mask)
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """q, k, v: [batch, heads, tokens, dim], shards or whole. has_heads: the caller's tensors had a dim for them."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    causal: bool
+    mask: AttnMask
+    options: dict[str, Any]
+    has_heads: bool = True
+
+
+class SdpaBatch(Batch):
+    """A batch that serves `scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention`."""
+
+    def attention_function(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if function is F.scaled_dot_product_attention:
+            return self.sdpa(*args, **kwargs)
+        if function is F.multi_head_attention_forward:
+            return multi_head_attention(self.sdpa, args, kwargs)
+        if not is_identity_score_mod(args[3]) and any(map(self.hides_pairs, self.compiled.shapes)):
+            raise ValueError(
+                f"{self.monitor.where()} gives flex_attention a score_mod, which would ignore the documents, padding "
+                "or masks of the plan. Put those in its block mask, or call runtime.attention with bias=."
+            )
+        out = flex_attention(self.sdpa, *args, **kwargs)
+        self.forward.attended.update(self.forward.modules)
+        return out
+
+    def sdpa(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        """`F.scaled_dot_product_attention`, where some operand is a shard."""
+        leading, out = query.shape[:-2], NotImplemented
+        if query.ndim == key.ndim == value.ndim >= 2 and query.numel() and key.numel():
+            if leading and key.shape[-3] not in (1, leading[-1]) and not enable_gqa:
+                where = self.monitor.where()
+                raise ValueError(f"{where} has {leading[-1]} query and {key.shape[-3]} key heads, without enable_gqa.")
+            operands = [_four_dims(x, leading) for x in (query, key, value)]
+            rows = max(map(len, operands))
+            q, k, v = (x if len(x) == rows else x.expand(rows, -1, -1, -1) for x in operands)
+            mask = AttnMask.read(None if attn_mask is None else _four_dims(to_whole(attn_mask), leading))
+            options = {"scale": scale, "dropout": dropout_p}
+            out = self.attend_to(AttentionCall(q, k, v, bool(is_causal), mask, options, has_heads=query.ndim > 3))
+        if out is NotImplemented:
+            return F.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            )
+        shape = torch.broadcast_shapes(leading[:-1], key.shape[:-3]) + leading[-1:] if len(leading) > 1 else leading
+        result: Tensor = out if out.shape[:-2] == shape else out.reshape(*shape, *out.shape[2:])
+        return result
+
+    def attend_to(self, call: AttentionCall) -> Any:
+        """The result of a call that no layer type of the spec describes, or NotImplemented to gather its operands."""
+        q, k, module = call.q, call.k, self.running_module()
+        if not isinstance(q, ShardedTensor) or q.axis in (None, 3):
+            if not (isinstance(k, ShardedTensor) and k.axis == _TOKENS):
+                return NotImplemented
+            q = self.distribute_as(q, _TOKENS, k.placement.table.even(q.shape[_TOKENS]))
+        if q.axis == 1 and k.shape[1] not in (1, q.shape[1]):
+            return NotImplemented
+        if q.axis != _TOKENS or not (call.causal or split_dim(k) == _TOKENS):
+            return self._attend_locally(replace(call, q=q), q.axis or 0, q.placement)
+        self.monitor.mixes("attention")
+        same_length = q.shape[_TOKENS] == k.shape[_TOKENS]
+        if call.causal and not same_length:
+            earlier = torch.ones(1, 1, q.shape[_TOKENS], k.shape[_TOKENS], dtype=torch.bool, device=q.device).tril()
+            call = replace(call, causal=False, mask=replace(call.mask, visible=earlier))
+        keys = q.placement
+        if not same_length:
+            keys = k.placement if isinstance(k, ShardedTensor) and k.axis == _TOKENS else keys.table.even(k.shape[2])
+        sides = [Tokens(each, Shape((Row((each.size,)),))) for each in (q.placement, keys)]
+        compiled, name, options = plan_dense(self.compiled, MaskRule(call.causal), call, *sides)
+        return self.attend_on_shards(module, compiled, name, (q, k, call.v), (q.placement, keys), options)
+
+    def running_module(self) -> nn.Module | None:
+        return self.forward.modules[-1] if self.forward.modules else None
+
+    def attend_on_shards(
+        self,
+        module: nn.Module | None,
+        compiled: Compiled,
+        name: str,
+        operands: tuple[Tensor, Tensor, Tensor],
+        placements: tuple[Placement, Placement],
+        options: Mapping[str, Any],
+    ) -> Tensor:
+        """Run a layer type of a plan whose queries and keys have these placements. The result is a shard."""
+        learned = {key: x for key, x in options.items() if isinstance(x, Tensor) and x.is_floating_point()}
+        queries, keys = ((_TOKENS, each) for each in placements)
+        q, k, v, *others = to_local(self, [*operands, *learned.values()], [queries, keys, keys, *[None] * len(learned)])
+        out = self.attend(module, compiled, name, q, k, v, **{**options, **dict(zip(learned, others, strict=True))})
+        return from_local(self, out, *queries, order=(0, 2, 1, 3), attends=True)
+
+    def _attend_locally(self, call: AttentionCall, dim: int, placement: Placement) -> Tensor:
+        """A rank has all the keys of its queries: the split dim counts rows or heads, or the keys are whole."""
+        mask = call.mask.visible if call.mask.bias is None else call.mask.bias
+        tensors = [call.q, call.k, call.v, *([] if mask is None else [mask])]
+        cut = [
+            x.shape[dim] == placement.size and (dim != _TOKENS or index in (0, 3)) for index, x in enumerate(tensors)
+        ]
+        q, k, v, *masks = to_local(self, tensors, [(dim, placement) if own else None for own in cut], filler=True)
+        with self.rank_stream():
+            out = F.scaled_dot_product_attention(
+                q,
+                k,
+                v,
+                masks[0] if masks else None,
+                call.options["dropout"],
+                call.causal,
+                scale=call.options["scale"],
+                enable_gqa=q.shape[1] != k.shape[1],
+            )
+        if dim == _TOKENS:
+            self.forward.attended.update(self.forward.modules)
+        return from_local(self, out, dim, placement)
+
+
+def plan_dense(
+    compiled: Compiled, rule: MaskRule, call: AttentionCall, queries: Tokens, keys: Tokens
+) -> tuple[Compiled, str, dict[str, Any]]:
+    """Plan a call with its dense mask. Returns the plan, its layer type, and the options for `runtime.attention`."""
+    visible, options = call.mask.visible, call.options | {"bias": call.mask.bias}
+    is_self = queries == keys
+    if visible is not None and visible.shape[1:] == (1, 1, keys.placement.size) and not keys.shape.packed:
+        # A mask over the keys alone is padding, and needs no table of pairs.
+        hidden = ~visible[:, 0, 0].cpu().numpy()
+        rows = [Row((keys.placement.size,), unseen=runs_of(row)) for row in hidden]
+        keys = keys._replace(shape=Shape.of_rows(rows) if len(rows) > 1 else Shape(tuple(rows)))
+        queries, visible = keys if is_self else queries, None
+    if visible is not None and visible.shape[1] > 1:
+        options, visible = options | {"mask": visible}, None
+    heads = heads_of(call.q, call.k, call.v)
+    return *plan_call(compiled, rule, heads, queries, None if is_self else keys, visible), options
+
+
+def _four_dims(x: Tensor, leading: torch.Size) -> Tensor:
+    """A lone leading dim counts rows, and of several the last counts heads."""
+    if x.ndim < len(leading) + 2:
+        x = x[(None,) * (len(leading) + 2 - x.ndim)]
+    if len(leading) < 2:
+        return x[:, None] if leading else x[None, None]
+    return x if len(leading) == 2 else x.expand(*leading[:-1], -1, -1, -1).flatten(0, -4)
