@@ -1,4 +1,4 @@
-"""Replace a module's `forward`, and find modules by the patterns of a spec."""
+"""Replace an attribute or a module's `forward`, and find modules by the patterns of a spec."""
 
 import inspect
 import re
@@ -17,6 +17,31 @@ OWN_ATTENTION = "_seqplan_own_attention"
 
 # What torch.compile and torch's checkpoint wrapper add to the name of a module.
 _WRAPPER_PARTS = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module)(?=\.|$)")
+
+
+@contextmanager
+def patched(obj: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for a block. One that `obj` had only from its class is inherited again afterwards."""
+    is_own = name in vars(obj)
+    before = vars(obj).get(name)
+    set_attribute(obj, name, value)
+    try:
+        yield
+    finally:
+        if is_own:
+            set_attribute(obj, name, before)
+        elif isinstance(obj, type):
+            delattr(obj, name)
+        else:
+            vars(obj).pop(name, None)
+
+
+def set_attribute(obj: object, name: str, value: object) -> None:
+    """As `setattr`, but past the `__setattr__` of an instance, with which `nn.Module` would register a submodule."""
+    if isinstance(obj, type):
+        setattr(obj, name, value)
+    else:
+        vars(obj)[name] = value
 
 
 class Override:
