@@ -15,7 +15,7 @@ from planner.ir.ranges import Ints, RangeTable, expand, ints
 from planner.ir.steps import Attend, Expand, Merge, Messages, ShardSpec, Step, Transfer, Value
 from planner.masks.structured import tree_of
 from planner.plan import compiled_of
-from planner.schedule.actions import Action, actions
+from planner.schedule.actions import actions
 from planner.schedule.passes import Pass
 from planner.schedule.pieces import NOWHERE, Pieces
 from planner.spec import values
@@ -41,7 +41,6 @@ __all__ = [
     "NOWHERE",
     "PADDING",
     "VERSION",
-    "Action",
     "Attend",
     "Attention",
     "Compiled",

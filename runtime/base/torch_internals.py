@@ -12,7 +12,6 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -198,11 +197,6 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return module._modules.get("_orig_mod") or module
 
 
-def default_store() -> Any:
-    """The key-value store through which the job's ranks found each other."""
-    return dist.distributed_c10d._get_default_store()
-
-
 _SUSPENDED: ContextVar[Any] = ContextVar("suspended_compiler", default=None)
 
 
@@ -317,11 +311,6 @@ def mark_static(x: torch.Tensor) -> None:
 def op_has_argument(op: Any, name: str) -> bool:
     """Whether the schema of an op in `torch.ops` has an argument of this name."""
     return any(argument.name == name for argument in op.default._schema.arguments)
-
-
-def version_of(x: torch.Tensor) -> int:
-    """How often the tensor has been written in place. A write through `.data` is not counted."""
-    return x._version
 
 
 def graph_is_retained() -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 import torch.distributed as dist
 
 from runtime.base.torch_internals import after_backward
-from runtime.comm.connection import Failure, Stage
+from runtime.comm.connection import Failure, FailureDomain
 from runtime.comm.consistency import meet_for_backward
 from runtime.comm.mesh import ParallelDims
 
@@ -20,26 +20,26 @@ def guarded_forward(parallel_dims: ParallelDims, *, with_replicas: bool) -> Iter
     with_replicas: as `agreement` was given it.
     """
     with_replicas |= parallel_dims.lockstep
-    if (stage := parallel_dims.stage) is None or parallel_dims.world.size == 1:
+    if (domain := parallel_dims.domain) is None or parallel_dims.world.size == 1:
         yield
         return
-    stage.steps += 1
+    domain.steps += 1
     try:
         yield
         _meet(parallel_dims, "end forward", with_replicas=with_replicas)
     except BaseException as error:
-        failure = _give_up(stage, Failure.of(error, with_replicas=with_replicas), in_backward=False)
+        failure = _give_up(domain, Failure.of(error, with_replicas=with_replicas), in_backward=False)
         if isinstance(error, RuntimeError) and _is_gloos(error) and _is_another_ranks(failure):
             raise failure.error("forward") from error
         raise
     finally:
-        stage.steps -= 1
+        domain.steps -= 1
 
 
 def tell_of_failure(parallel_dims: ParallelDims, error: BaseException) -> None:
     """End the other ranks' waits, after an error in a forward that is not guarded."""
-    if parallel_dims.stage is not None and parallel_dims.world.size > 1:
-        _give_up(parallel_dims.stage, Failure.of(error, with_replicas=True), in_backward=False)
+    if parallel_dims.domain is not None and parallel_dims.world.size > 1:
+        _give_up(parallel_dims.domain, Failure.of(error, with_replicas=True), in_backward=False)
 
 
 class BackwardGuard:
@@ -54,9 +54,9 @@ class BackwardGuard:
 
         meets: all ranks run this backward, so they may wait for each other at its start and its end.
         """
-        if self._running() is not None or (stage := parallel_dims.stage) is None or parallel_dims.world.size == 1:
+        if self._running() is not None or (domain := parallel_dims.domain) is None or parallel_dims.world.size == 1:
             return
-        stage.reopen("begin backward", with_replicas=with_replicas)
+        domain.reopen("begin backward", with_replicas=with_replicas)
         if meets:
             meet_for_backward(parallel_dims, with_replicas=with_replicas)
 
@@ -66,27 +66,27 @@ class BackwardGuard:
                 if meets:
                     _meet(parallel_dims, "end backward", with_replicas=with_replicas)
             except BaseException:
-                _backward_failed(stage, with_replicas)
+                _backward_failed(domain, with_replicas)
                 raise
-            stage.steps -= 1
+            domain.steps -= 1
 
-        stage.steps += 1
-        self._running = weakref.ref(finish, partial(_backward_failed, stage, with_replicas))
+        domain.steps += 1
+        self._running = weakref.ref(finish, partial(_backward_failed, domain, with_replicas))
         # Queued three times over, so that it runs after the averaging of the gradients.
         after_backward(partial(after_backward, partial(after_backward, finish)))
 
 
-def _backward_failed(stage: Stage, with_replicas: bool, *_: object) -> None:
+def _backward_failed(domain: FailureDomain, with_replicas: bool, *_: object) -> None:
     text = f"The backward of rank {dist.get_rank()} failed, and its own error says why."
     try:
-        _give_up(stage, Failure.unseen(text, with_replicas=with_replicas), in_backward=True)
+        _give_up(domain, Failure.unseen(text, with_replicas=with_replicas), in_backward=True)
     finally:
-        stage.steps -= 1
+        domain.steps -= 1
 
 
-def _give_up(stage: Stage, failure: Failure, *, in_backward: bool) -> Failure:
-    first = stage.give_up(failure)
-    for model in list(stage.models):
+def _give_up(domain: FailureDomain, failure: Failure, *, in_backward: bool) -> Failure:
+    first = domain.give_up(failure)
+    for model in list(domain.models):
         model.after_failure(in_backward=in_backward)
     return first
 

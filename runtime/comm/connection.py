@@ -72,7 +72,7 @@ class Failure:
 class Connection:
     """members: global ranks. index: this rank's place among them. A lone rank has no handle.
 
-    timeout: set where seqplan made the group, and so may close it. stage: the groups that fail together with it.
+    timeout: set where seqplan made the group, and so may close it. domain: the groups that fail together with it.
     calls, pending: how many transfers this rank has started, and how many of them it has not awaited.
     on_device: a device's own backend has carried some. shared: torch uses the group too, through a DeviceMesh.
     """
@@ -81,7 +81,7 @@ class Connection:
     index: int
     handle: dist.ProcessGroup | None = None
     timeout: timedelta | None = None
-    stage: "Stage | None" = None
+    domain: "FailureDomain | None" = None
     calls: int = 0
     pending: int = 0
     on_device: bool = False
@@ -103,8 +103,8 @@ class Connection:
         self.reopen(step)
         self.calls += 1
         self.pending += 1
-        if self.stage is not None:
-            self.stage.given_up.discard(self)
+        if self.domain is not None:
+            self.domain.given_up.discard(self)
 
     def attempt(self, step: str, peers: Iterable[int], call: Callable[..., Any], *arguments: Any) -> Any:
         """Start or await a transfer. If that fails, the error names the rank that caused it."""
@@ -176,7 +176,7 @@ class Connection:
         """Make the group anew if a failed step has closed it. Then it is collective over the members."""
         if (failure := self.closed_by) is None:
             return
-        if failure.lost or self.stage is None or self.stage.steps:
+        if failure.lost or self.domain is None or self.domain.steps:
             raise failure.error(step)
         assert self.handle is not None, "a lone rank closes nothing"
         assert self.timeout is not None, "only seqplan's own groups are closed"
@@ -197,7 +197,7 @@ class Connection:
     def detached(self: Own) -> Own:
         """The same group for a background thread, which must not open it again, nor close the others."""
         self.reopen("average gradients")
-        return replace(self, stage=None)
+        return replace(self, domain=None)
 
     @property
     def _torch_uses_device(self) -> bool:
@@ -214,8 +214,8 @@ class Connection:
     def _fail(self, failure: Failure) -> None:
         if self.closed_by is _UNKNOWN:
             self.closed_by = None
-        if self.stage is not None:
-            self.stage.give_up(failure)
+        if self.domain is not None:
+            self.domain.give_up(failure)
         elif self.timeout is not None:
             self.post_failure(failure, failure.text)
             self.settle(failure, time.monotonic())
@@ -255,7 +255,7 @@ class Recovering(Protocol):
     def after_failure(self, *, in_backward: bool) -> None: ...
 
 
-class Stage:
+class FailureDomain:
     """The groups that seqplan has made for the ranks of one model, or of one pipeline stage.
 
     steps: how many forwards and backwards are running. No group is opened again inside one.
@@ -270,7 +270,7 @@ class Stage:
 
     def add(self, connection: Connection, *, within_replica: bool) -> None:
         if connection.size > 1:
-            connection.stage, self._within_replica[connection] = self, within_replica
+            connection.domain, self._within_replica[connection] = self, within_replica
 
     def reopen(self, step: str, *, with_replicas: bool) -> None:
         """Call this before a step. torch's own calls of a group cannot open it."""

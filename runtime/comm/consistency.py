@@ -49,8 +49,8 @@ def agreement(parallel_dims: ParallelDims, *, with_replicas: bool, within_cp: bo
         digests = {name: _digest(fact) for name, fact in (agreed.facts | read_back(exact)).items()}
     except Exception as error:  # Raised again below, once the other ranks know.
         failure = error
-    if parallel_dims.stage is not None:
-        parallel_dims.stage.reopen(_COMPARE, with_replicas=with_replicas and not within_cp)
+    if parallel_dims.domain is not None:
+        parallel_dims.domain.reopen(_COMPARE, with_replicas=with_replicas and not within_cp)
     while True:
         rows = own.all_gather([False, failure is not None, derive_seed(digests), with_replicas, peek_seed()], _COMPARE)
         in_backward, failed, overall, together, seeds = zip(*rows, strict=True)

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from planner import Plan
 from planner.backend import Compiled, Topology, compiled_of
 from runtime.base.process_groups import new_group_of_members, new_groups
-from runtime.comm.connection import Stage
+from runtime.comm.connection import FailureDomain
 from runtime.comm.transport import Group
 
 _AXES = ("dp", "cp", "tp")
@@ -49,11 +49,11 @@ class ParallelDims:
     lockstep: every forward has collectives over all replicas.
     """
 
-    stage: Stage | None = None
+    domain: FailureDomain | None = None
     """The groups that are closed when a step fails. None where they belong to another library."""
 
     def __init__(self, grid: torch.Tensor, rank: int, timeout: timedelta, given: DeviceMesh | None = None) -> None:
-        self.rank, self.lockstep, self.stage, self.losses = rank, False, Stage(), LossContext()
+        self.rank, self.lockstep, self.domain, self.losses = rank, False, FailureDomain(), LossContext()
         self._timeout, self._grid, self._given = timeout, grid, given
         self._groups: dict[tuple[str, ...], Group] = {}
         self._meshes: dict[str, DeviceMesh] = {}
@@ -108,9 +108,9 @@ class ParallelDims:
             return mesh[axes]
         flat = mesh[axes]._flatten()
         flat.get_group().set_timeout(self._timeout)
-        if self._given is None and self.stage is not None:
+        if self._given is None and self.domain is not None:
             group = Group(self.dp_cp.members, self.dp_cp.index, flat.get_group(), self._timeout, shared=True)
-            self.stage.add(group, within_replica=False)
+            self.domain.add(group, within_replica=False)
         return flat
 
     def _lists(self, *axes: str) -> list[list[int]]:
@@ -131,8 +131,8 @@ class ParallelDims:
         members = self._members(*axes)
         handle = self._handle(*axes) if len(members) > 1 else None
         group = Group(tuple(members), members.index(self.rank), handle, self._timeout)
-        if self.stage is not None:
-            self.stage.add(group, within_replica="dp" not in axes or self.dp == 1)
+        if self.domain is not None:
+            self.domain.add(group, within_replica="dp" not in axes or self.dp == 1)
         return group
 
     def _group(self, *axes: str) -> Group:

@@ -4,10 +4,11 @@ Buffers are contiguous, there are no tags, a step's messages go out in one batch
 one message for a peer, nobody sends to itself, a group's first call is a collective, and each handle is awaited once.
 """
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from runtime.base.process_groups import backends_of
 from runtime.comm.connection import Connection
+
+Value = TypeVar("Value")
 
 Message = tuple[int, Tensor]
 """A peer's index in the group, and the contiguous tensor to send or to fill."""
@@ -68,6 +71,14 @@ class Group(Connection):
         # torch orders a group's ranks by their global rank.
         by_rank = dict(zip(sorted(self.members), values, strict=True))
         return [by_rank[member] for member in self.members]
+
+    def broadcast_object(self, value: Value, step: str = "broadcast") -> Value:
+        """The first member's value, which must pickle."""
+        pickled = pickle.dumps(None if self.index else value)
+        size = int(self.broadcast(torch.tensor([len(pickled)], device="cpu"), step))
+        data = torch.frombuffer(bytearray(size if self.index else pickled), dtype=torch.uint8)
+        received = self.broadcast(data, step)
+        return cast(Value, pickle.loads(received.numpy().tobytes())) if self.index else value
 
     def all_gather_text(self, text: str, limit: int = 2048) -> list[str]:
         rows = self.all_gather(list(text.encode(errors="replace")[:limit].ljust(limit, b"\0")))

@@ -40,8 +40,8 @@ def shard(parallel_dims: ParallelDims, model: nn.Module, pretrained: Any) -> Non
     entries = [m for m in model.modules() if is_wrapped(m) and m not in inside] if pretrained is not None else []
     for module in (*units, model):
         reduce_unused_parameters(fully_shard(module, mesh=parallel_dims.weights_mesh, reshard_after_forward=True))
-        if parallel_dims.stage is not None:
-            name_failures(module, parallel_dims.stage)
+        if parallel_dims.domain is not None:
+            name_failures(module, parallel_dims.domain)
     if pretrained is None and parallel_dims.dp > 1:
         _compare_calls(parallel_dims.dp_cp, model, units)
     meet = partial(_meet_before_gathering, parallel_dims)

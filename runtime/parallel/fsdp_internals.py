@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runtime.base.patching import Forward
 from runtime.base.versions import require
-from runtime.comm.connection import Stage
+from runtime.comm.connection import FailureDomain
 from runtime.comm.transport import Group
 
 _RESUME = "_seqplan_resume"
@@ -118,18 +118,18 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
 class _NamedCollective:
     """One of FSDP2's collectives, whose failure names the step and the rank that caused it."""
 
-    def __init__(self, stage: Stage, step: str, stock: Any) -> None:
-        self._stage, self._step, self._stock, self.allocate = stage, step, stock, stock.allocate
+    def __init__(self, domain: FailureDomain, step: str, stock: Any) -> None:
+        self._domain, self._step, self._stock, self.allocate = domain, step, stock, stock.allocate
 
     def __call__(self, **arguments: Any) -> Any:
-        return self._stage.attempt(self._step, arguments["group"], partial(self._stock, **arguments))
+        return self._domain.attempt(self._step, arguments["group"], partial(self._stock, **arguments))
 
 
-def name_failures(unit: Any, stage: Stage) -> None:
+def name_failures(unit: Any, domain: FailureDomain) -> None:
     """Otherwise a rank whose peer has failed raises gloo's own error, which a loop that skips bad batches misses."""
     for group in unit._get_fsdp_state()._fsdp_param_groups:
-        group._all_gather_comm = _NamedCollective(stage, "gather weights", group._all_gather_comm)
-        group._reduce_scatter_comm = _NamedCollective(stage, "average gradients", group._reduce_scatter_comm)
+        group._all_gather_comm = _NamedCollective(domain, "gather weights", group._all_gather_comm)
+        group._reduce_scatter_comm = _NamedCollective(domain, "average gradients", group._reduce_scatter_comm)
 
 
 def reset_after_failure(model: nn.Module, reopen: Callable[[], None], *, drop_gradients: bool) -> None:

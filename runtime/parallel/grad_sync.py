@@ -215,7 +215,7 @@ class Averager:
             return None
         engines.refuse_flat_parameters(parameters)
         # Only one model at a time can send in the background. DDP writes the gradients until backward ends.
-        others = () if parallel_dims.stage is None else parallel_dims.stage.models
+        others = () if parallel_dims.domain is None else parallel_dims.domain.models
         is_busy = any(isinstance(other, Averager) and other._sends_early() for other in others)
         return Reduction(parallel_dims, parameters, None if self._under_ddp or is_busy else self._schedule)
 
@@ -233,12 +233,12 @@ class Averager:
         self.watch_outputs(outputs, module)
 
     def _listen(self) -> None:
-        if (stage := parallel_dims_of(self._compiled).stage) is not None:
-            stage.models.add(self)
+        if (domain := parallel_dims_of(self._compiled).domain) is not None:
+            domain.models.add(self)
 
     def _reopen(self) -> None:
-        if (stage := parallel_dims_of(self._compiled).stage) is not None:
-            stage.reopen("begin forward", with_replicas=True)
+        if (domain := parallel_dims_of(self._compiled).domain) is not None:
+            domain.reopen("begin forward", with_replicas=True)
 
     def _before_own_forward(self, module: nn.Module, arguments: object) -> None:
         # A forward may run inside the caller's `except`, whose error is not its own.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.base.torch_internals import gradient_hooks, version_of
+from runtime.base.torch_internals import gradient_hooks, write_count
 from runtime.comm.dtensor import is_dtensor, own_part
 from runtime.comm.mesh import ParallelDims
 from runtime.parallel import buckets
@@ -159,13 +159,13 @@ class Reduction:
             gradient = (parameter := self._parameters[name]).grad
             placed = getattr(gradient, "placements", None) == getattr(parameter, "placements", None)
             if gradient is not None and not gradient.is_sparse and placed:
-                self._made[name] = gradient, version_of(gradient)
+                self._made[name] = gradient, write_count(gradient)
         self._unsettled.clear()
 
     def _is_ready(self, name: str) -> bool:
         """Backward has made the gradient, and nothing has touched it since."""
         made = self._made.get(name)
-        return made is not None and self._parameters[name].grad is made[0] and version_of(made[0]) == made[1]
+        return made is not None and self._parameters[name].grad is made[0] and write_count(made[0]) == made[1]
 
     def _send_next(self) -> None:
         gradients: dict[str, Any] = {name: self._parameters[name].grad for name in self._buckets[self._sent]}

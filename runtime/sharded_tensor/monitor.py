@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from runtime.base.torch_internals import default_store, in_backward
+from runtime.base import process_groups
+from runtime.base.torch_internals import in_backward
 from runtime.comm.transport import Group
 
 _LONE_READ_SECONDS = 10
@@ -90,7 +91,7 @@ class Monitor:
         """Outside forward and backward the others may be anywhere, so they are awaited in the store, for a while."""
         if self.group.size == 1:
             return
-        store, key, size = default_store(), f"seqplan/reads/{self.group.members}", self.group.size
+        store, key, size = process_groups.store(), f"seqplan/reads/{self.group.members}", self.group.size
         arrived = store.add(key, 1)
         goal, deadline = -(-arrived // size) * size, time.monotonic() + _LONE_READ_SECONDS
         while arrived < goal:

@@ -23,6 +23,7 @@ from runtime.base.torch_internals import (
 from runtime.base.trees import tensors_in
 from runtime.comm.bad_step import guarded_forward
 from runtime.comm.mesh import parallel_dims_of
+from runtime.comm.rng import first_ranks_rng
 from runtime.parallel.grad_sync import Averager
 from runtime.parallel.weight_sync import WeightSync
 from runtime.sharded_tensor.boundary import as_output
@@ -32,7 +33,7 @@ from runtime.wrapper.context import CURRENT, Batch, ForwardPass, Parameters
 from runtime.wrapper.module_modes import Policy, Survey
 from runtime.wrapper.offload import saving_local_parts
 from runtime.wrapper.parameter_hooks import remove_parameter_hooks, serve_parameter_hooks
-from runtime.wrapper.replicated import compare_ranks, first_ranks_generators
+from runtime.wrapper.replicated import compare_ranks
 from runtime.wrapper.report import logger, report
 from runtime.wrapper.rng_streams import Streams
 
@@ -121,7 +122,7 @@ class Wrapper:
         try:
             with guarded_forward(parallel_dims, with_replicas=with_replicas), ExitStack() as stack:
                 if compared.generators_differ and (compared.foreign or self.draws_elsewhere):
-                    stack.enter_context(first_ranks_generators(parallel_dims.cp_tp))
+                    stack.enter_context(first_ranks_rng(parallel_dims.cp_tp, device))
                 stack.enter_context(streams.shared())
                 stack.enter_context(saving_local_parts())
                 # The compiler cannot trace shards. Regions go back to the caller's stance.

@@ -2,8 +2,7 @@
 
 import random
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from runtime.base.torch_internals import is_inferring_pipeline_shapes
 from runtime.base.trees import tensors_in
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import ParallelDims
-from runtime.comm.transport import Group
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHECKSUM_PARTS = 64
@@ -80,21 +78,3 @@ def _close(x: Tensor, first: Tensor) -> bool:
 def _numpy_words() -> Any:
     state: Any = np.random.get_state(legacy=False)["state"]
     return np.append(state["key"], state["pos"]).astype(np.int64) if "key" in state else np.zeros(625, np.int64)
-
-
-@contextmanager
-def first_ranks_generators(group: Group) -> Iterator[None]:
-    """Inside, Python's and numpy's generators draw what the first rank's do. The other ranks then get theirs back."""
-    python, numpy = random.getstate(), np.random.get_state()
-    words = group.broadcast(torch.tensor([*python[1], *_numpy_words()], device="cpu")).tolist()
-    if group.index == 0:
-        yield
-        return
-    ours, theirs = words[: len(python[1])], words[len(python[1]) :]
-    random.setstate((python[0], tuple(ours), None))
-    np.random.set_state(("MT19937", np.array(theirs[:-1], np.uint32), theirs[-1], 0, 0.0))
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -26,11 +26,12 @@ from runtime.adapters.trainers.models import (
     follow_mixed_precision,
     whole_optimizer_state,
 )
-from runtime.adapters.trainers.replicas import gather_objects, gather_tensors, seed_replicas, share_generators
+from runtime.adapters.trainers.replicas import gather_objects, gather_tensors, seed_replicas
 from runtime.adapters.trainers.subclassing import mix_in
 from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.state_dict import whole_state
 
 
@@ -289,7 +290,7 @@ class _OncePerReplica:
 
 def _begin_epoch(compiled: Compiled, device: torch.device, original: Forward) -> None:
     """A rank that has drawn numbers alone, as for a log, would shuffle otherwise."""
-    share_generators(parallel_dims_of(compiled), device)
+    broadcast_rng_state(parallel_dims_of(compiled).cp_tp, device)
     original()
 
 

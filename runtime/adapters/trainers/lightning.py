@@ -23,11 +23,12 @@ from runtime.adapters.trainers.models import (
     no_sync_of_parts,
     whole_optimizer_state,
 )
-from runtime.adapters.trainers.replicas import seed_replicas, share_generators
+from runtime.adapters.trainers.replicas import seed_replicas
 from runtime.adapters.trainers.subclassing import mix_in
 from runtime.base.patching import Forward, Override
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.grad_sync import Averager
 from runtime.parallel.state_dict import whole_state
 
@@ -118,7 +119,7 @@ class _Strategy:
         return {"num_replicas": dims.dp, "rank": dims.dp_index} if dims.dp > 1 else None
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        share_generators(self.parallel_dims, self.root_device)
+        broadcast_rng_state(self.parallel_dims.cp_tp, self.root_device)
         return self._stock.process_dataloader(dataloader)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:

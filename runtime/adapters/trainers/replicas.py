@@ -1,15 +1,12 @@
 """What every trainer needs in order to treat the ranks of a replica as one process: gathers and random numbers."""
 
-import pickle
-import random
-import zlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from runtime.comm.mesh import ParallelDims
+from runtime.comm.rng import broadcast_rng_state, get_rng_state, set_rng_state
 
 
 def gather_tensors(parallel_dims: ParallelDims, x: Tensor) -> list[Tensor]:
@@ -50,28 +47,7 @@ def seed_replicas(parallel_dims: ParallelDims, device: torch.device) -> None:
     if parallel_dims.cp_tp.size == 1:
         return
     if len({seed for (seed,) in world.all_gather([torch.initial_seed() % (1 << 63)])}) == world.size:
-        own = _generators(device) if world.index < parallel_dims.dp else None
-        _set_generators(world.all_gather_objects(own)[parallel_dims.dp_index], device)
+        own = get_rng_state(device) if world.index < parallel_dims.dp else None
+        set_rng_state(world.all_gather_objects(own)[parallel_dims.dp_index], device)
     else:
-        share_generators(parallel_dims, device)
-
-
-def share_generators(parallel_dims: ParallelDims, device: torch.device) -> None:
-    """Give the ranks of a replica the first one's generators of torch, numpy and Python. Collective over it."""
-    group, states = parallel_dims.cp_tp, _generators(device)
-    if len({row[0] for row in group.all_gather([zlib.crc32(pickle.dumps(states))])}) > 1:
-        _set_generators(group.all_gather_objects(None if group.index else states)[0], device)
-
-
-def _generators(device: torch.device) -> tuple[Any, ...]:
-    on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device).numpy()
-    return torch.get_rng_state().numpy(), on_device, np.random.get_state(), random.getstate()
-
-
-def _set_generators(states: tuple[Any, ...], device: torch.device) -> None:
-    on_host, on_device, of_numpy, of_python = states
-    torch.set_rng_state(torch.from_numpy(on_host.copy()))
-    if on_device is not None:
-        torch.get_device_module(device).set_rng_state(torch.from_numpy(on_device.copy()), device)
-    np.random.set_state(of_numpy)
-    random.setstate(of_python)
+        broadcast_rng_state(parallel_dims.cp_tp, device)

@@ -17,10 +17,10 @@ from planner.backend import Compiled
 from runtime.adapters.hf.wrap import find_pretrained
 from runtime.adapters.trainers.hf_trainer import check_trainer, fit_trainer
 from runtime.adapters.trainers.models import Wrap
-from runtime.adapters.trainers.replicas import share_generators
 from runtime.adapters.trainers.trl_head import install_split_head, split_divergence, take_fused_forward
 from runtime.base.patching import Forward, Override
 from runtime.comm.mesh import parallel_dims_of
+from runtime.comm.rng import broadcast_rng_state
 
 
 def apply_to_trl(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
@@ -107,7 +107,7 @@ def _on_replicas(trainer: Any, original: Forward, /, *args: Any, **kwargs: Any) 
     accelerator = trainer.accelerator
     if accelerator.pads_batches:
         # It shuffles what it has generated. After resuming at another topology, a replica's ranks would differ.
-        share_generators(accelerator.parallel_dims, accelerator.device)
+        broadcast_rng_state(accelerator.parallel_dims.cp_tp, accelerator.device)
     with _gathers_of(accelerator), ExitStack() as stack:
         if _is_a(trainer, "DistillationTrainer"):
             module = sys.modules["trl.trainer.distillation_trainer"]
@@ -132,7 +132,7 @@ def _as_first_rank(trainer: Any, original: Forward, /, *args: Any, **kwargs: Any
     result, group = original(*args, **kwargs), trainer.accelerator.parallel_dims.cp_tp
     if not getattr(trainer, "use_vllm", False):
         return result
-    return group.all_gather_objects(None if group.index else result, "share the completions")[0]
+    return group.broadcast_object(result, "share the completions")
 
 
 def _by_targets(trainer: Any, original: Forward, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.attention import flex_attention as flex
 
+from runtime.base import process_groups
 from runtime.base import torch_internals as internals
 
 
@@ -94,9 +95,9 @@ def test_a_block_mask_can_be_read():
 
 
 def counted_in_the_store():
-    internals.default_store().add("test_torch_internals", 1)
+    process_groups.store().add("test_torch_internals", 1)
     dist.barrier()
-    return internals.default_store().add("test_torch_internals", 0)
+    return process_groups.store().add("test_torch_internals", 0)
 
 
 def test_the_ranks_share_a_store(ranks):

@@ -1,7 +1,5 @@
 """`generate` of a wrapped model. transformers runs its own loop, and every rank of a CP group takes the same path."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +16,7 @@ from runtime.adapters.hf.internals import STOPPING_CRITERIA
 from runtime.base.patching import Forward, by_keyword, override_forward
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
+from runtime.comm.rng import first_ranks_rng
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.wrapper.context import warn_once
@@ -84,14 +83,14 @@ class Generation:
             # The first rank's clock and criteria decide when to stop, so the others' need not be equal.
             plain = {n: x for n, x in options.items() if isinstance(x, Tensor | int | float | str) and n != "max_time"}
             agreed.facts |= dict(sorted(plain.items()))
-        with _first_ranks_draws(parallel_dims.cp_tp, model.device):
+        with first_ranks_rng(parallel_dims.cp_tp, model.device):
             return original(**kwargs | arguments)
 
     def _unsplit(self, original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model, compiled = self.entry.module, self.entry.wrapped.compiled
         message = f"{type(model).__name__} {_UNKNOWN_CACHE}, so each rank generates with all of the prompt and cache."
         warn_once(compiled, "generation", message)
-        with _first_ranks_draws(parallel_dims_of(compiled).cp_tp, model.device), switched_off(model):
+        with first_ranks_rng(parallel_dims_of(compiled).cp_tp, model.device), switched_off(model):
             return original(*args, **kwargs)
 
     def stopping_criteria(self, original: Forward, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
@@ -107,21 +106,3 @@ class _FirstRankStops(StoppingCriteriaList):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._group.broadcast(super().__call__(*args, **kwargs).to(torch.uint8)).bool()
-
-
-@contextmanager
-def _first_ranks_draws(group: Group, device: torch.device) -> Iterator[None]:
-    """All ranks draw what the first would draw alone. Generators that were equal stay so, and others stay apart."""
-    generators = [torch.default_generator]
-    if device.type != "cpu":
-        generators.append(torch.get_device_module(device).default_generators[device.index or 0])
-    own = [generator.get_state() for generator in generators]
-    first = [group.broadcast(state.clone()) for state in own]
-    for generator, state in zip(generators, first, strict=True):
-        generator.set_state(state)
-    try:
-        yield
-    finally:
-        for generator, before, shared in zip(generators, own, first, strict=True):
-            if not torch.equal(before, shared):
-                generator.set_state(before)
