@@ -2,14 +2,20 @@
 
 import hashlib
 import os
+import socket
 import sys
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, distributed_c10d  # type: ignore[attr-defined]
+
+_EXIT_SECONDS = 2.0
 
 
 def store() -> Any:
@@ -22,15 +28,27 @@ def backends_of(handle: dist.ProcessGroup | None) -> dict[str, str]:
     return dict(entry.split(":") for entry in dist.get_backend_config(handle).split(","))
 
 
-def new_groups(lists: list[list[int]], timeout: timedelta) -> dist.ProcessGroup:
-    """A group for each list of ranks. Returns this rank's. Collective over the whole job."""
+def device_identity(device: torch.device) -> str:
+    """Equal on two ranks exactly if they mean the same physical device."""
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_properties(device).uuid)
+    visible = sorted(item for item in os.environ.items() if item[0].endswith("VISIBLE_DEVICES"))
+    # Containers on different machines may have one name, so the machine is told by its network adapter too.
+    return f"{socket.gethostname()} {uuid.getnode()} {visible} {device}"
+
+
+def new_groups(lists: list[list[int]], timeout: timedelta, *, urgent: bool = False) -> dist.ProcessGroup:
+    """A group for each list of ranks. Returns this rank's. Collective over the whole job.
+
+    urgent: on NCCL, its transfers get a high-priority stream, so that they need not queue behind attention.
+    """
     with gloo_batch_scheduling():
-        handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, timeout, _with_gloo())[0]
+        handle: dist.ProcessGroup = dist.new_subgroups_by_enumeration(lists, timeout, _with_gloo(), _options(urgent))[0]
     return handle
 
 
 def new_group_of_members(
-    members: Sequence[int], timeout: timedelta, *, replacing: dist.ProcessGroup | None = None
+    members: Sequence[int], timeout: timedelta, *, urgent: bool = False, replacing: dist.ProcessGroup | None = None
 ) -> dist.ProcessGroup:
     """A group that only its members call for. Collective over them.
 
@@ -52,12 +70,43 @@ def new_group_of_members(
             backend, own_store = dist.Backend(_with_gloo() or dist.get_backend()), PrefixStore(unique, store())
             place = (len(ranks), ranks.index(dist.get_rank()), ranks)
             handle: dist.ProcessGroup = c10d._new_process_group_helper(
-                *place, backend, own_store, name, timeout=timeout
+                *place, backend, own_store, name, _options(urgent), timeout=timeout
             )[0]
     finally:
         default.bound_device_id = bound
     c10d._world.pg_group_ranks[handle] = {rank: index for index, rank in enumerate(ranks)}
     return handle
+
+
+def _options(urgent: bool) -> Any:
+    if not urgent or "nccl" not in backends_of(None).values():
+        return None
+    nccl: Any = distributed_c10d.ProcessGroupNCCL
+    return nccl.Options(is_high_priority_stream=True)
+
+
+def close_at_exit() -> None:
+    """Destroy the default group, unless that could block.
+
+    NCCL's shutdown waits for peers that are in a transfer. A rank that has failed would then never exit, and the
+    launcher would hold every device until the timeout.
+    """
+    if not dist.is_initialized() or hasattr(sys, "last_value"):
+        return
+    if set(backends_of(None).values()) == {"gloo"} or _all_ranks_exit():
+        dist.destroy_process_group()
+
+
+def _all_ranks_exit() -> bool:
+    """Python does not tell an exit handler the status, so `sys.exit(1)` shows only in that the others go on."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    with suppress(RuntimeError):  # The store may have died with its rank.
+        arrived = store().add("seqplan/exits", 1)
+        while arrived % dist.get_world_size() and time.monotonic() < deadline:
+            time.sleep(0.005)
+            arrived = store().add("seqplan/exits", 0)
+        return not arrived % dist.get_world_size()
+    return False
 
 
 def _with_gloo() -> str | None:

@@ -10,9 +10,9 @@ import builtins
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
@@ -87,6 +87,8 @@ class Connection:
     on_device: bool = False
     shared: bool = False
     closed_by: Failure | None = None
+    before_turn: Callable[[], None] | None = None
+    """Called before each transfer or `turn`. All members get here at the same place among the group's transfers."""
     _epoch: int = 0
     _waiter: ThreadPoolExecutor | None = None
 
@@ -101,10 +103,22 @@ class Connection:
     def begin(self, step: str) -> None:
         """Call this before each transfer."""
         self.reopen(step)
+        if self.before_turn is not None:
+            self.before_turn()
         self.calls += 1
         self.pending += 1
         if self.domain is not None:
             self.domain.given_up.discard(self)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """The transfers inside count as one, however many this batch needs."""
+        listener = self.before_turn
+        if listener is not None:
+            listener()
+        self.before_turn = None
+        yield
+        self.before_turn = listener
 
     def attempt(self, step: str, peers: Iterable[int], call: Callable[..., Any], *arguments: Any) -> Any:
         """Start or await a transfer. If that fails, the error names the rank that caused it."""

@@ -1,6 +1,7 @@
 """One rank's part in a transfer step: pack the messages, post them, and unpack what arrives."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -25,6 +26,8 @@ Finish = Callable[[Sequence[Tensor]], None]
 
 class Wire(Protocol):
     """What a transfer needs of a process group."""
+
+    def turn(self) -> AbstractContextManager[None]: ...
 
     def post(self, step: str, sends: list[Message], receives: list[Message], device: torch.device) -> Wait: ...
 

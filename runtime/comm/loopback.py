@@ -1,5 +1,7 @@
 """A stand-in for the other ranks, so that one rank's program can run alone: in a self-check, or in a benchmark."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,9 @@ class Loopback:
     def __init__(self, noise: Tensor, *, records: bool = False) -> None:
         self._noise, self._records = noise.view(-1).view(BYTE), records
         self.sent: list[Tensor] = []
+
+    def turn(self) -> nullcontext[None]:
+        return nullcontext()
 
     def post(self, step: str, sends: list[Message], receives: list[Message], device: torch.device) -> Wait:
         if self._records:

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from planner import Plan
 from planner.backend import Compiled, Topology, compiled_of
-from runtime.base.process_groups import new_group_of_members, new_groups
+from runtime.base.process_groups import close_at_exit, new_group_of_members, new_groups
 from runtime.comm.connection import FailureDomain
 from runtime.comm.transport import Group
 
@@ -123,9 +123,10 @@ class ParallelDims:
         return next(members for members in self._lists(*axes) if self.rank in members)
 
     def _handle(self, *axes: str) -> dist.ProcessGroup:
+        urgent = axes == ("cp",)
         if self._grid.numel() < dist.get_world_size():
-            return new_group_of_members(self._members(*axes), self._timeout)
-        return new_groups(self._lists(*axes), self._timeout)
+            return new_group_of_members(self._members(*axes), self._timeout, urgent=urgent)
+        return new_groups(self._lists(*axes), self._timeout, urgent=urgent)
 
     def _new_group(self, *axes: str) -> Group:
         members = self._members(*axes)
@@ -296,4 +297,4 @@ def _start(timeout: timedelta, *, alone: bool = False) -> None:
         dist.init_process_group(backend, timeout=timeout, store=HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group(backend, timeout=timeout)
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(close_at_exit)

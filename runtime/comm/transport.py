@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runtime.base.process_groups import backends_of
+from runtime.base.process_groups import backends_of, device_identity
+from runtime.base.rng import derive_seed
 from runtime.comm.connection import Connection
 
 Value = TypeVar("Value")
@@ -131,10 +132,25 @@ class Group(Connection):
 
     def _begin(self, step: str, wire: torch.device) -> bool:
         """Whether gloo carries the transfer, so that the host waits for it."""
-        self.begin(step)
         on_gloo = self._backends.get(wire.type) == "gloo"
-        self.on_device |= not on_gloo
+        if not on_gloo and not self.on_device:
+            self._check_devices(wire)
+            self.on_device = True
+        self.begin(step)
         return on_gloo
+
+    def _check_devices(self, wire: torch.device) -> None:
+        """NCCL and HCCL refuse two ranks on one device, in words that do not say what to change."""
+        if self._backends.get("cpu") != "gloo":
+            return
+        devices = [row[0] for row in self.all_gather([derive_seed(device_identity(wire))], "compare the devices")]
+        shared = [rank for rank, device in zip(self.members, devices, strict=True) if devices.count(device) > 1]
+        if shared:
+            raise ValueError(
+                f"Ranks {', '.join(map(str, shared))} share a device: this rank's tensors are on {wire}. That happens "
+                "when model.cuda() runs before each rank has chosen its device. Begin the script with "
+                'torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"])), and start one rank for each device.'
+            )
 
     def _collective(self, step: str, tensor: Tensor, call: Callable[..., Any]) -> Tensor:
         if self.handle is None:

@@ -4,11 +4,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.streams import side_stream
 from runtime.base.torch_internals import traced
 from runtime.comm.transport import Group
 
@@ -62,6 +64,20 @@ def in_buckets(
         flush(bucket)
 
 
+class Zeros(NamedTuple):
+    """Sent in place of a gradient that this rank lacks. They exist only while they travel, and the mean is dropped."""
+
+    like: Tensor
+    dtype: torch.dtype
+
+    def numel(self) -> int:
+        return self.like.numel()
+
+
+def _made(parts: list[Tensor | Zeros]) -> Iterator[Tensor]:
+    return (torch.zeros_like(x.like, dtype=x.dtype) if isinstance(x, Zeros) else x for x in parts)
+
+
 class BackgroundAverage:
     """Averages tensors in place while the caller goes on: on a side stream of an accelerator, or else in a thread.
 
@@ -71,8 +87,8 @@ class BackgroundAverage:
     def __init__(self, group: Group, device: torch.device) -> None:
         self._counted, self._device = group, device
         self._group = group.detached() if device.type == "cpu" else group
-        self._tensors: list[Tensor] = []
-        self._queue: SimpleQueue[list[Tensor] | None] = SimpleQueue()
+        self._tensors: list[Tensor | Zeros] = []
+        self._queue: SimpleQueue[list[Tensor | Zeros] | None] = SimpleQueue()
         self._lock, self._cancelled = threading.Lock(), False
         self._error: Exception | None = None
         self._thread = self._stream = None
@@ -80,9 +96,9 @@ class BackgroundAverage:
             self._thread = threading.Thread(target=self._serve, name="seqplan-gradients", daemon=True)
             self._thread.start()
         elif device.type != "meta":
-            self._stream = torch.Stream(device)
+            self._stream = side_stream(device, "gradients")
 
-    def add(self, tensors: list[Tensor]) -> None:
+    def add(self, tensors: list[Tensor | Zeros]) -> None:
         """Nothing may write to the tensors until `wait` or `cancel`."""
         self._tensors += tensors  # The allocator must not hand their memory to another stream meanwhile.
         if self._thread is not None:
@@ -91,9 +107,9 @@ class BackgroundAverage:
         elif self._stream is not None:
             self._stream.wait_stream(torch.accelerator.current_stream(self._device))
             with self._stream:
-                average(self._group, tensors)
+                average(self._group, _made(tensors))
         else:
-            average(self._group, tensors)
+            average(self._group, _made(tensors))
 
     def wait(self) -> None:
         """What the caller computes from now on sees the means. On an accelerator the host does not wait."""
@@ -123,7 +139,7 @@ class BackgroundAverage:
     def _serve(self) -> None:
         try:
             while (tensors := self._queue.get()) is not None:
-                average(self._group, tensors, self._unless_cancelled)
+                average(self._group, _made(tensors), self._unless_cancelled)
         except Exception as error:  # Raised again by `wait`.
             self._error = error
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.launch_order import disorder, recorded_launches
+
 CASE_SECONDS = 240
 # Once one rank has failed, the others may be waiting for it.
 GRACE_SECONDS = 3
@@ -29,6 +31,7 @@ def forking():
 
 class Pool:
     """`run(function, ...)` calls a module-level function on every rank, and returns the list of results.
+    It fails if the ranks launched on their process groups in different orders.
 
     on_devices: each rank takes an accelerator, which it shares if there are too few.
     """
@@ -46,7 +49,10 @@ class Pool:
             pipe.send_bytes(message)
         replies = self._collect()
         if len(replies) == self.size and all(ok for ok, _ in replies.values()):
-            return [replies[rank][1] for rank in range(self.size)]
+            results, launches = zip(*(replies[rank][1] for rank in range(self.size)), strict=True)
+            if cycle := disorder(launches):
+                pytest.fail(f"This would hang on NCCL. The ranks disagree on the order of {cycle}", pytrace=False)
+            return list(results)
         self.close()
         report = []
         for rank in range(self.size):
@@ -124,7 +130,9 @@ def _serve(rank, size, backend, environment, store, log, pipe, on_devices):
             torch.manual_seed(0)
             # Each time, since a trainer may have raised it.
             torch.set_num_threads(1)
-            reply = pickle.dumps((True, getattr(importlib.import_module(module), name)(*args, **kwargs)))
+            with recorded_launches() as launches:
+                result = getattr(importlib.import_module(module), name)(*args, **kwargs)
+            reply = pickle.dumps((True, (result, launches)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

@@ -1,7 +1,7 @@
 """Keys travel round the ring, one hop a round, and drop off once no later rank needs them.
 
 A double ring is a ring of inner rings. Keys go round an inner ring while a second copy crosses to the next one, so
-that hop has a whole lap to hide behind. A plain ring is a single inner ring.
+the slow link is used once a lap. A plain ring is a single inner ring.
 """
 
 from functools import cache, cached_property

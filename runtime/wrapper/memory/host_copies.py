@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime.base import streams
 from runtime.base.torch_internals import write_count
 
 # torch rounds each block of pinned memory up to a power of two, which could nearly double the host's need.
@@ -25,7 +26,8 @@ class SideStream:
     """Copies between one device and the host, in order."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.Stream(device)
+        self._device = device
+        self._stream = streams.side_stream(device, "offload")
 
     def host_block(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)

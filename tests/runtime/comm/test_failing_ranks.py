@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch.distributed as dist
 
 import planner
 import runtime
+from runtime.comm.transport import Group
+from tests.support.launch import torchrun
 from tests.support.plans import small_spec
 from tests.support.pool import Pool
 
@@ -64,3 +67,50 @@ def unlike_first_use(fault):
 @pytest.mark.parametrize("fault", ["the plan", "the documents", "the rows", "the dtype", "5 tokens"])
 def test_bare_attention_compares_a_plan_at_its_first_use(ranks, fault):
     assert all(fault in message for message in ranks(3).run(unlike_first_use, fault))
+
+
+EXITING = """
+import os, sys, time
+import torch.distributed as dist
+import planner, runtime
+
+runtime.mesh(planner.compile({"topology": {"cp": 2}}))
+dist.barrier()
+dist.get_backend_config = lambda group=None: "cpu:gloo,cuda:nccl"
+destroy = dist.destroy_process_group
+dist.destroy_process_group = lambda: (print("destroyed", flush=True), destroy())
+if dist.get_rank() == 0 and sys.argv[1] != "clean":
+    time.sleep(300)
+if sys.argv[1] == "error":
+    raise KeyError
+sys.exit(sys.argv[1] == "exit")
+"""
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("ending", ["clean", "error", "exit"])
+def test_only_a_clean_run_waits_for_nccl_to_shut_down(tmp_path, ending):
+    (script := tmp_path / "train.py").write_text(EXITING)
+    if ending == "clean":
+        assert torchrun(script, ending).count("destroyed") == 2
+    else:
+        with pytest.raises(AssertionError, match="exitcode") as caught:
+            torchrun(script, ending)
+        assert "destroyed" not in str(caught.value)
+
+
+def first_transfer_on(devices):
+    group = Group((0, 1, 2), dist.get_rank(), dist.group.WORLD)
+    with patch.object(dist, "get_backend_config", lambda group=None: "cpu:gloo,xpu:xccl"):
+        try:
+            group._begin("all-reduce", torch.device("xpu", devices[dist.get_rank()]))
+        except ValueError as error:
+            return str(error)
+    return None
+
+
+def test_ranks_on_one_device_all_hear_how_to_choose_their_own(ranks):
+    assert ranks(3).run(first_transfer_on, [0, 1, 2]) == [None] * 3
+    for message in ranks(3).run(first_transfer_on, [0, 1, 0]):
+        assert message.startswith("Ranks 0, 2 share a device")
+        assert "model.cuda()" in message

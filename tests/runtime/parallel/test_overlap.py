@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -14,8 +15,11 @@ from torch.utils.checkpoint import checkpoint
 
 import planner
 import runtime
+from runtime.comm.transport import Group
 from runtime.parallel import buckets
+from tests.support.launch_order import disorder
 from tests.support.models import assert_same_gradients, token_ids
+from tests.support.plans import small_spec
 from tests.support.training_steps import pair
 
 
@@ -271,3 +275,54 @@ def gradients_with_an_empty_rank():
 
 def test_a_backward_that_returns_none_on_one_rank_counts_as_zero(ranks):
     assert ranks(2).run(gradients_with_an_empty_rank) == [[[1.5] * 4, [2.0] * 4, [0.5] * 4]] * 2
+
+
+def expert_that_one_rank_skips(late):
+    """Layers with split attention between them. In the third step, the last rank skips one or runs it out of turn."""
+    spec = small_spec(dist.get_world_size(), "ring", length=12, layout="zigzag")
+    plan, rank = planner.compile(spec), dist.get_rank()
+    torch.manual_seed(0)
+    reference = nn.ModuleList(nn.Linear(8, 8) for _ in range(4)).double()
+    model = runtime.average_gradients(plan, copy.deepcopy(reference))
+    x, own = torch.randn(1, 4, 12, 8, dtype=torch.float64), runtime.positions(plan)
+    owners = runtime.gather(plan, torch.full((1, len(own)), rank), 1)[0]
+
+    def loss(layers, x, is_odd, attend):
+        for index, layer in enumerate(layers):
+            if index == 2 and is_odd.any():
+                x = x if is_odd.all() else torch.where(is_odd[:, None], x, layer(x))
+            else:
+                x = layer(x)
+            if index == 0 and late and is_odd.any():
+                x = torch.where(is_odd[:, None], layers[2](x), x)
+            x = x + attend(x, x[:, :2], x[:, :2])
+        return x.square().sum()
+
+    with small_buckets(72) as sent:
+        for step in range(4):
+            sent.clear()
+            is_odd = (owners == dist.get_world_size() - 1) & (step == 2)
+            loss(model, x[:, :, own], is_odd[own], partial(runtime.attention, plan)).backward()
+            whole = partial(nn.functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+            (loss(reference, x, is_odd, whole) / dist.get_world_size()).backward()
+            assert_same_gradients(model, reference)
+            assert len(sent) == [0, 4, 4, 4 if late else 3][step]
+            model.zero_grad()
+            reference.zero_grad()
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_rank_that_lacks_a_gradient_launches_in_the_order_of_the_others(ranks, late):
+    ranks(3).run(expert_that_one_rank_skips, late)
+
+
+def test_the_pools_notice_two_orders():
+    attention, gradients = ("a", 0, 1), ("b", 0, 1)
+    assert disorder([[gradients, attention, gradients], [gradients, attention, gradients]]) is None
+    assert disorder([[gradients, attention, gradients], [attention, gradients, gradients]])
+
+
+def test_every_backward_takes_the_same_side_stream():
+    device, group = torch.device("xpu", 3), Group((0,), 0)
+    with patch.object(torch, "Stream", side_effect=lambda device: object()):
+        assert len({buckets.BackgroundAverage(group, device)._stream for _ in range(3)}) == 1
