@@ -1,4 +1,4 @@
-"""The host's time for one attention layer on the CUDA path, beside an earlier commit. It needs Triton, and no GPU.
+"""The host's time for one attention layer on the CUDA path, beside that of cp 1. It needs Triton, and no GPU.
 
     python -m benchmarks.host_time
 
@@ -8,13 +8,8 @@ dispatcher. With --launchers, the Python side of Triton and of torch.distributed
 """
 
 import argparse
-import importlib
-import subprocess
-import sys
-import tempfile
 import time
 from contextlib import ExitStack, nullcontext
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -24,9 +19,15 @@ import triton
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from triton.backends.compiler import GPUTarget
 
+import planner
+import runtime
 from benchmarks.timing import Ratio
+from runtime.attn import prepare
+from runtime.comm.transport import Group
+from runtime.kernels.choice import KernelChoice, Route
+from runtime.kernels.libraries.cudnn import Cudnn
+from runtime.kernels.triton import config
 
-BASELINE = "e64b99d"
 CP, RANK, HEADS, KV_HEADS, HEAD_DIM = 4, 2, 8, 4, 8
 # A layer of 32,768 tokens, with every length divided by this.
 SHRINK = 64
@@ -42,42 +43,17 @@ CASES = {
 }
 
 
-def load(root, *names):
-    """Import modules from a source tree, in place of any that an earlier call imported."""
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("planner", "runtime", "specs")]:
-        del sys.modules[name]
-    with patch.object(sys, "path", [str(root), *sys.path]):
-        return [importlib.import_module(name) for name in names]
+def stock_kernels(compiled, traits):
+    """What a stock install is expected to pick: cuDNN for tiles from a side of 2,048, and Triton for the rest."""
+    ours = config.candidates(traits)[0]
+    routes = (Route(2048 // SHRINK, (Cudnn(Cudnn().block // SHRINK),), ours), Route(1, (), ours))
+    return KernelChoice(routes, routes)
 
 
-def baseline_layers(folder, *, launchers):
-    root = Path(__file__).parents[1]
-    subprocess.run(["git", "archive", BASELINE, "-o", folder / "source.tar"], cwd=root, check=True)
-    subprocess.run(["tar", "-xf", "source.tar"], cwd=folder, check=True)
-    planner, runtime, attention, kernels = load(folder, "planner", "runtime", "runtime._attention", "runtime._kernels")
-    attention._compared_once = lambda *arguments: nullcontext()
-    kernels._FUSED["cpu"] = kernels._FUSED["cuda"]
-    if not launchers:
-        stub_the_wire(sys.modules["runtime._transport"].Group)
-    return {name: layer(planner, runtime, *case) for name, case in CASES.items()}
-
-
-def current_layers(*, launchers):
-    names = ("planner", "runtime", "runtime.attn.prepare", "runtime.kernels")
-    planner, runtime, prepare, kernels = load(Path(__file__).parents[1], *names)
-    prepare._compared_once = lambda *arguments: nullcontext()
-    if not launchers:
-        stub_the_wire(sys.modules["runtime.comm.transport"].Group)
-    cudnn = kernels.CudnnKernel()
-    kernels.TRITON_DEVICES = ("cpu",)
-    kernels.LARGE_TILE_KERNELS = (kernels.CudnnKernel(cudnn.smallest // SHRINK, cudnn.block // SHRINK),)
-    return {name: layer(planner, runtime, *case) for name, case in CASES.items()}
-
-
-def layer(planner, runtime, documents, window, strategy, layout):
+def layer(cp, documents, window, strategy, layout):
     sequences = {"text": {"documents": documents, "layout": layout}}
     attention = {"decoder": {"heads": HEADS, "kv_heads": KV_HEADS, "head_dim": HEAD_DIM, "window": window}}
-    topology = {"cp": CP, "strategy": strategy}
+    topology = {"cp": cp, "strategy": strategy}
     plan = planner.compile({"topology": topology, "sequences": sequences, "attention": attention})
     whole = [torch.zeros(1, TOKENS, heads, HEAD_DIM, dtype=torch.bfloat16) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     operands = [runtime.shard(plan, tensor, 1).requires_grad_() for tensor in whole]
@@ -94,16 +70,8 @@ def nothing(*arguments, **keywords):
     return None
 
 
-def stub_the_wire(group_type):
-    group_type.post = group_type.all_to_all = lambda *arguments: nothing
-
-
 def stub_the_device(stack, *, launchers):
     """Attention ops return empty tensors, and a Triton launch stops where the driver would be called."""
-
-    def flash(q, k, v, *arguments, **keywords):
-        seed = torch.empty((), dtype=torch.int64)
-        return torch.empty_like(q), torch.zeros(*q.shape[:-3], q.shape[-2], q.shape[-3]), seed, seed, seed
 
     def cudnn(q, k, v, *arguments, **keywords):
         return torch.empty_like(q), torch.empty(*q.shape[:3], 1), q, q, 0, 0, q, q, q
@@ -117,8 +85,6 @@ def stub_the_device(stack, *, launchers):
         return kernel
 
     library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-    library.impl("_flash_attention_forward", flash, "CPU")
-    library.impl("_flash_attention_backward", gradients, "CPU")
     library.impl("_scaled_dot_product_cudnn_attention", cudnn, "CPU")
     library.impl("_scaled_dot_product_cudnn_attention_backward", gradients, "CPU")
     driver = SimpleNamespace(
@@ -130,7 +96,9 @@ def stub_the_device(stack, *, launchers):
     stack.enter_context(patch.object(triton.JITFunction, "_do_compile", compile_nothing))
     stack.enter_context(patch("torch.cuda.get_device_capability", lambda device: (9, 0)))
     stack.enter_context(patch("torch.backends.cudnn.is_available", lambda: True))
+    stack.enter_context(patch.multiple(prepare, select_kernels=stock_kernels, _compared_once=lambda *_: nullcontext()))
     if not launchers:
+        stack.enter_context(patch.multiple(Group, post=lambda *_: nothing, all_to_all=lambda *_: nothing))
         stack.enter_context(patch.object(triton.JITFunction, "__getitem__", lambda self, grid: nothing))
 
 
@@ -151,9 +119,8 @@ def main():
     dist.init_process_group("fake", rank=RANK, world_size=CP, store=FakeStore())
     with ExitStack() as stack:
         stub_the_device(stack, launchers=launchers)
-        before = baseline_layers(Path(stack.enter_context(tempfile.TemporaryDirectory())), launchers=launchers)
-        now = current_layers(launchers=launchers)
-        print(f"| Case | {BASELINE} (ms) | Now (ms) | Ratio |\n|---|---|---|---|")
+        before, now = ({name: layer(cp, *case) for name, case in CASES.items()} for cp in (1, CP))
+        print(f"| Case | cp 1 (ms) | cp {CP} (ms) | Ratio |\n|---|---|---|---|")
         for name in CASES:
             old, new = zip(
                 *((milliseconds(before[name]), milliseconds(now[name])) for _ in range(repeats)), strict=True

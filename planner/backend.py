@@ -5,7 +5,7 @@ from planner.binding.mixers import halo_of, pieces_of, states_of
 from planner.binding.prefixes import PADDING, Fold, fold, interleaved_layout, unfold_step
 from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
-from planner.cost.machine import LARGE_BLOCK, LARGE_TILE, Floats, Work, pair_flops
+from planner.cost.machine import LARGE_BLOCK, Floats, Work, pair_flops
 from planner.cost.packing import Packer, document_costs
 from planner.errors import SpecError, either, printable, suggest
 from planner.handles import owner_of
@@ -37,7 +37,6 @@ __all__ = [
     "FORMAT",
     "ITEM_BYTES",
     "LARGE_BLOCK",
-    "LARGE_TILE",
     "NOWHERE",
     "PADDING",
     "VERSION",

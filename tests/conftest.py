@@ -4,6 +4,7 @@ import os
 import pytest
 
 from tests.support.pool import Pool
+from tests.support.rates import use_nominal_rates
 from tests.support.sweeps import mark_sweeps
 
 # Some tests take their packs from the benchmarks, and state their figures for the nominal sizes.
@@ -19,6 +20,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     mark_sweeps(items)
+
+
+def pytest_sessionstart():
+    use_nominal_rates()
 
 
 @pytest.hookimpl(wrapper=True)

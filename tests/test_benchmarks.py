@@ -85,9 +85,6 @@ def test_one_gpu_on_the_cpu():
 
 def test_host_time():
     host_time = pytest.importorskip("benchmarks.host_time", reason="needs Triton")
-    if subprocess.run(["git", "cat-file", "-e", host_time.BASELINE], cwd=ROOT, check=False).returncode:
-        pytest.skip("needs the repository's history")
-    # It needs a process in which Triton is not interpreted.
     command = [sys.executable, "-m", "benchmarks.host_time", "--repeats", "1"]
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240, check=True).stdout
     assert [row[0] for row in rows(printed)] == list(host_time.CASES)

@@ -11,9 +11,9 @@ from runtime.attn.lowering.base import Frame, Instruction, Lowering
 from runtime.attn.lowering.torch_ops import TorchLowering
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.torch_internals import traced
-from runtime.kernels import KernelChoice
 from runtime.kernels.accumulators import Workspace
 from runtime.kernels.base import Traits
+from runtime.kernels.choice import KernelChoice
 
 
 class Program:

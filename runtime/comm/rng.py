@@ -2,8 +2,9 @@
 
 import pickle
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ def get_rng_state(device: torch.device) -> RngState:
 
 def set_rng_state(state: RngState, device: torch.device) -> None:
     """Generators that `state` leaves out stay as they are."""
-    setters = {
+    setters: dict[str, Callable[[Any], object]] = {
         "python": random.setstate,
         "numpy": np.random.set_state,
         "torch": lambda array: torch.set_rng_state(torch.tensor(array, device="cpu")),

@@ -8,10 +8,10 @@ from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.kernels.base import Kernel, Tile, Tiles, Traits
 from runtime.kernels.blockwise import BlockwiseKernel
+from runtime.kernels.choice import KernelChoice
 from runtime.kernels.cpu.kernel import CpuKernel
 from runtime.kernels.device.cuda_efficient import EfficientKernel
 from runtime.kernels.device.cuda_flash import FlashKernel
-from runtime.kernels.device.large_tiles import CudnnKernel, Flash3Kernel, Flash4Kernel, LargeTileKernel
 from runtime.kernels.device.npu import NpuKernel
 
 _FALLBACK = BlockwiseKernel()
@@ -22,24 +22,8 @@ _FUSED: dict[str, tuple[Kernel, ...]] = {
     "npu": (NpuKernel(),),
 }
 TRITON_DEVICES = ("cuda",)
-LARGE_TILE_KERNELS: tuple[LargeTileKernel, ...] = (Flash3Kernel(), Flash4Kernel(), CudnnKernel())
 # The compute capabilities on which a kernel has passed tests/runtime/kernels/device/test_hardware.py.
 _PASSED_ON_CUDA = {"cuda-flash": [(9, 0)], "cuda-efficient": [(9, 0)]}
-
-
-@dataclass(frozen=True)
-class KernelChoice:
-    """The kernels for a layer. Without any, it runs on the blockwise kernel.
-
-    triton: our Triton kernels run the whole program. large_tiles: they leave large tiles to this library.
-    vendors: otherwise, each tile goes to the first of these that takes it.
-    passed_over: why better kernels are missing.
-    """
-
-    triton: bool = False
-    large_tiles: LargeTileKernel | None = None
-    vendors: tuple[Kernel, ...] = ()
-    passed_over: tuple[str, ...] = ()
 
 
 @dataclass
@@ -58,14 +42,15 @@ def kernels_used(plan: Plan) -> dict[str, dict[str, str]]:
         plan: The plan, or any binding of it.
 
     Returns:
-        For each layer type, the name of each kernel with the reason for its choice. Empty before the first call.
+        For each layer type, the name of each kernel with the reason for its choice, such as the rates
+        that were measured on this device. Empty before the first call.
 
     Raises:
         TypeError: `plan` is not a plan.
 
     Example:
         >>> runtime.kernels_used(plan)
-        {'decoder': {'cpu': 'it is the fused kernel for cpu'}}
+        {'decoder': {'cpu': 'it is the only candidate, at 0.071 TFLOP/s forward and 0.058 backward'}}
     """
     used = compiled_of(plan).plan_state.get(_KernelLog).used
     return {name: dict(kernels) for name, kernels in used.items()}
@@ -108,10 +93,12 @@ def assign(
 def _choose(forced: str, kernels: KernelChoice, traits: Traits, tile: Tile) -> tuple[Kernel, str]:
     if forced == _FALLBACK.name:
         return _FALLBACK, "topology.kernel asks for it"
-    refusals = list(kernels.passed_over)
+    refusals: list[str] = []
     for kernel in kernels.vendors:
         refusal = kernel.refusal(traits, tile)
         if refusal is None:
-            return kernel, "; ".join(refusals) or f"it is the fused kernel for {traits.device.type}"
+            return kernel, "; ".join([*refusals, kernels.why(kernel.name)])
         refusals.append(f"the {kernel.name} kernel cannot take the tile, as {refusal}")
-    return _FALLBACK, "; ".join(refusals) or f"there is no fused kernel for {traits.device.type}"
+    return _FALLBACK, "; ".join(
+        [*kernels.passed_over, *refusals]
+    ) or f"there is no fused kernel for {traits.device.type}"

@@ -53,6 +53,17 @@ class Tile(NamedTuple):
         return self.rows, slice(self.k0, self.k1)
 
     @property
+    def side(self) -> int:
+        """The shortest of its height, its width and its window. It says how much work the tile has for each token."""
+        return min(self.q1 - self.q0, self.k1 - self.k0, self.max_offset - self.min_offset + 1)
+
+    @property
+    def pairs(self) -> int:
+        """A tight tile is its rectangle less two corners."""
+        above, below = self.min_offset - (self.q0 - self.k1 + 1), self.q1 - 1 - self.k0 - self.max_offset
+        return (self.q1 - self.q0) * (self.k1 - self.k0) - above * (above + 1) // 2 - below * (below + 1) // 2
+
+    @property
     def is_rectangle(self) -> bool:
         return self.min_offset <= self.q0 - self.k1 + 1 and self.max_offset >= self.q1 - 1 - self.k0
 

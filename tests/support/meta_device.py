@@ -18,7 +18,8 @@ from runtime.kernels.triton import backward, copy, forward, sums
 
 KERNELS = {
     "forward_kernel": forward,
-    "backward_kernel": backward,
+    "dq_kernel": backward,
+    "dkv_kernel": backward,
     "statistics_kernel": backward,
     "copy_kernel": copy,
     "add_kernel": sums,
@@ -34,6 +35,7 @@ class Launch(NamedTuple):
     kernel: object = None
     arguments: tuple = ()
     keywords: dict | None = None
+    programs: int = 0
 
 
 @contextmanager
@@ -44,7 +46,7 @@ def launches(capability=(9, 0), *, keep_arguments=True):
         for change in (
             patch.object(registry, "TRITON_DEVICES", ("meta",)),
             patch("torch.cuda.get_device_capability", lambda device: capability),
-            patch("torch.backends.cudnn.is_available", lambda: True),
+            patch.multiple("torch.backends.cudnn", is_available=lambda: True, version=lambda: 91800),
             patch.multiple(Loopback, post=_no_wire, all_to_all=_no_wire),
             *(patch.object(module, "upload", _on_the_host) for module in (triton_copies, triton_sums, triton_tiles)),
             *(patch.object(module, name, _Recorder(getattr(module, name), found)) for name, module in KERNELS.items()),
@@ -84,7 +86,7 @@ class _Recorder:
         def launch(*arguments, **keywords):
             given = dict(zip(signature(self.kernel.fn).parameters, arguments, strict=False)) | keywords
             name = self.kernel.fn.__name__
-            self.found.append(Launch(name, _moved(name, given), self.kernel, arguments, keywords))
+            self.found.append(Launch(name, _moved(name, given), self.kernel, arguments, keywords, grid[0]))
 
         return launch
 

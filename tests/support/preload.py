@@ -17,7 +17,9 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 import torch.utils.checkpoint
 
-import runtime  # noqa: F401
+from tests.support.rates import use_nominal_rates
+
+use_nominal_rates()
 
 with contextlib.suppress(ImportError):
     import transformers.models.llama.modeling_llama

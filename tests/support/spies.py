@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from runtime import kernels
-from runtime.kernels.device.large_tiles import CudnnKernel, Flash3Kernel, Flash4Kernel
+from runtime.kernels.libraries.cudnn import Cudnn, VarlenCudnn
+from runtime.kernels.libraries.flash import Flash2, Flash3, Flash4
 
 
 @contextmanager
@@ -42,13 +43,13 @@ def computed_pairs():
         return forward
 
     def spying_on_a_library(original):
-        def forward(kernel, q, k, v, window, scores):
-            queries, keys = q.shape[1], k.shape[1]
-            corner = 0 if isinstance(kernel, CudnnKernel) else keys - queries
-            right = keys if window.right is None else 0 if isinstance(kernel, CudnnKernel) else window.right + corner
-            left = -queries if window.left is None else corner - window.left
-            counts.append(int(torch.ones(queries, keys).tril(right).triu(left).sum()) * q.shape[2])
-            return original(kernel, q, k, v, window, scores)
+        def forward(library, tensors, call, scores):
+            for queries, keys in zip(call.queries.lengths.tolist(), call.keys.lengths.tolist(), strict=True):
+                corner, (left, right) = keys - queries, call.window
+                right = keys if right is None else 0 if isinstance(library, Cudnn) else right + corner
+                left = -queries if left is None else corner - left
+                counts.append(int(torch.ones(queries, keys).tril(right).triu(left).sum()) * tensors[0].shape[1])
+            return original(library, tensors, call, scores)
 
         return forward
 
@@ -59,7 +60,7 @@ def computed_pairs():
             stack.enter_context(
                 patch.object(triton, "forward_kernel", _CountingLaunches(triton.forward_kernel, counts))
             )
-        for library in (CudnnKernel, Flash3Kernel, Flash4Kernel):
+        for library in (Cudnn, VarlenCudnn, Flash2, Flash3, Flash4):
             stack.enter_context(patch.object(library, "forward", spying_on_a_library(library.forward)))
         yield counts
 
@@ -71,9 +72,9 @@ class _CountingLaunches:
         self.kernel, self.counts = kernel, counts
 
     def __getitem__(self, grid):
-        def launch(q, k, v, table, *arguments, heads, BLOCK, **keywords):
-            spans = table[3 * grid[0] // heads :].view(-1, 4 + 2 * BLOCK)
+        def launch(*arguments, TABLE, heads, BLOCK, **keywords):
+            spans = TABLE[3 * grid[0] // heads :].view(-1, 4 + 2 * BLOCK)
             self.counts.append(int(spans[:, 4 + BLOCK :].sum() - spans[:, 4 : 4 + BLOCK].sum()) * heads)
-            self.kernel[grid](q, k, v, table, *arguments, heads=heads, BLOCK=BLOCK, **keywords)
+            self.kernel[grid](*arguments, TABLE=TABLE, heads=heads, BLOCK=BLOCK, **keywords)
 
         return launch

@@ -15,9 +15,9 @@ from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.online_softmax import accum_dtype
 from runtime.comm.exchange import Exchange, Wire
 from runtime.comm.wire import Format
-from runtime.kernels import KernelChoice
 from runtime.kernels.accumulators import Workspace
 from runtime.kernels.base import Traits
+from runtime.kernels.choice import KernelChoice
 from runtime.kernels.score_mod import ScoreMod
 
 

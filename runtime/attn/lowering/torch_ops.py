@@ -11,9 +11,10 @@ from runtime.attn.lowering.base import Frame, Lowering, Op
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.base.online_softmax import EMPTY_LSE, Partial
 from runtime.base.rng import derive_seed
-from runtime.kernels import KernelChoice, assign
+from runtime.kernels import assign
 from runtime.kernels.accumulators import Accumulator, PartialResult
 from runtime.kernels.base import Call, Gradients, Kernel, Tiles, Traits
+from runtime.kernels.choice import KernelChoice
 
 
 class TorchLowering(Lowering):

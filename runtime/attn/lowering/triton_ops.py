@@ -3,7 +3,7 @@
 Each pass is lowered in the order in which it runs, so a sum learns its writers in that order.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -17,8 +17,8 @@ from runtime.attn.lowering.triton_sums import RunningSum
 from runtime.attn.lowering.triton_tiles import StepTiles, statistics_value
 from runtime.attn.rank_schedule import RankSchedule
 from runtime.comm.wire import WireLayout, buffer_under, new_buffer
-from runtime.kernels import KernelChoice
 from runtime.kernels.base import Traits
+from runtime.kernels.choice import KernelChoice
 
 
 class TritonLowering(Lowering):
@@ -26,7 +26,6 @@ class TritonLowering(Lowering):
 
     def __init__(self, schedule: RankSchedule, kernels: KernelChoice, traits: Traits, batch: int) -> None:
         super().__init__(schedule, kernels, traits, batch)
-        self._tiles: dict[Hashable, StepTiles] = {}
         self._copies: dict[WireLayout, Copy] = {}
         # These belong to the pass that is being lowered.
         self._sums: dict[tuple[Value, ...], RunningSum] = {}
@@ -95,17 +94,15 @@ class TritonLowering(Lowering):
         together = self._runs_with.get(step, [step])
         if not together:
             return []
-        key = tuple(each.tiles for each in together)
-        if key not in self._tiles:
-            self._tiles[key] = StepTiles(self, step, [tile for each in together for tile in self.schedule.tiles(each)])
-        tiles, ops = self._tiles[key], list[Op]()
+        tiles = StepTiles(self, step, [tile for each in together for tile in self.schedule.tiles(each)])
+        ops: list[Op] = []
         if not step.backward:
-            ops += tiles.forward(step, self._sum(step.writes, ops))
+            ops += tiles.forward(self._sum(step.writes, ops))
             return ops
-        if tiles.ragged and statistics_value(step.queries) not in self._statistics:
+        if tiles.own and statistics_value(step.queries) not in self._statistics:
             self._statistics.add(statistics_value(step.queries))
-            ops.append(tiles.statistics(step))
-        ops += tiles.backward(step, self._sum(step.writes[:1], ops), self._sum(step.writes[1:], ops))
+            ops.append(tiles.statistics())
+        ops += tiles.backward(self._sum(step.writes[:1], ops), self._sum(step.writes[1:], ops))
         return ops
 
     def merge(self, step: Merge) -> list[Op]:

@@ -87,6 +87,13 @@ class RunningSum:
         cells = (tokens.stop - tokens.start) * self.heads
         return self._launch(self.add_writer(tokens), None, cells, tokens.start * self.heads, self.heads, 1, 1)
 
+    def adds_packed(self, tokens: Ints) -> Add:
+        """For contiguous [tokens, heads, width] tensors of these tokens, which may come several times."""
+        widths = self._form.widths
+        unit = gcd(8, *widths[: 1 if self.is_partial else None])
+        places = np.arange(len(tokens))[:, None] * self.heads * np.array(widths)
+        return self._adds_lines(tokens * self.heads, places, self.heads, unit)
+
     def adds_messages(self, layout: WireLayout) -> Add:
         """For the buffer of some messages, viewed as each tensor's dtype."""
         segments, widths, local_tokens = layout.segments, self._form.widths, layout.size[0]
@@ -99,13 +106,16 @@ class RunningSum:
             cells.append((tokens * self.heads + np.arange(segment.heads.start, segment.heads.stop, line)).ravel())
             ahead = np.arange(len(cells[-1]))[:, None] * line
             places.append(np.array([plane.offset for plane in planes]) + ahead * np.array(widths))
-        cell, place = np.concatenate(cells), np.concatenate(places)
-        place[:, aligned] //= unit
+        return self._adds_lines(np.concatenate(cells), np.concatenate(places), line, unit)
+
+    def _adds_lines(self, cell: Ints, place: Ints, line: int, unit: int) -> Add:
+        """cell: the first of each line of cells. place: [lines, tensors], where its term lies in each source."""
+        place[:, : 1 if self.is_partial else None] //= unit
         order = np.argsort(cell, kind="stable")
         cell, place, index = cell[order], place[order], np.arange(len(order))
         opens = np.append(True, cell[1:] != cell[:-1])
         row, term = opens.cumsum() - 1, index - np.maximum.accumulate(np.where(opens, index, 0))
-        terms = np.full((row[-1] + 1, term.max() + 1, len(widths)), -1)
+        terms = np.full((row[-1] + 1, term.max() + 1, place.shape[1]), -1)
         terms[row, term] = place
         table = np.column_stack([cell[opens], terms.reshape(len(terms), -1)])
         writer = self.add_writer(cell[opens] // self.heads)

@@ -1,21 +1,21 @@
-"""The launches of an attend step in a Triton program: a library call for each large tile, and one for all the rest."""
+"""The launches of an attend step in a Triton program: the libraries' calls, and one launch for all other tiles."""
 
 import zlib
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from planner.backend import ALL_ROWS, Attend, ShardSpec, Value
+from runtime.attn.lowering import library_calls
 from runtime.attn.lowering.base import Frame, Lowering, Op
-from runtime.attn.lowering.triton_sums import Add, RunningSum
+from runtime.attn.lowering.triton_sums import RunningSum
 from runtime.base.upload import upload
 from runtime.kernels import record_use
 from runtime.kernels.base import Tile
-from runtime.kernels.device.large_tiles import LargeTileKernel, ShapeBudget
-from runtime.kernels.device.windows import Window, joined
+from runtime.kernels.choice import route_for
 from runtime.kernels.triton import backward, config, forward
 from runtime.kernels.triton.spans import intervals_of, span_table
 
@@ -23,30 +23,31 @@ from runtime.kernels.triton.spans import intervals_of, span_table
 _PROGRAM_SIZE = 8192
 
 
-class _Side(NamedTuple):
-    """The blocks of queries, or of keys, in one launch."""
+class _Launch(NamedTuple):
+    """One of our attention kernels, on the blocks of queries or of keys. arguments: those that never change."""
 
-    table: Tensor
     programs: int
-    writer: int
+    blocks: config.Config
+    arguments: dict[str, Any]
+
+    def descriptors(self, *tensors: Tensor) -> tuple[TensorDescriptor | None, ...]:
+        if not self.blocks.descriptors:
+            return (None,) * len(tensors)
+        shapes = ([self.blocks.step, 1, config.padded(tensor.shape[3])] for tensor in tensors)
+        return tuple(map(TensorDescriptor.from_tensor, (tensor.flatten(0, 1) for tensor in tensors), shapes))
 
 
 class StepTiles:
-    """A step's tiles, with tokens counted through all rows. Forward and backward share them."""
+    """The tiles of a step in one pass, with tokens counted through all rows. own: those for our own kernels."""
 
     def __init__(self, lowering: Lowering, step: Attend, tiles: list[Tile]) -> None:
-        schedule, traits, library = lowering.schedule, lowering.traits, lowering.kernels.large_tiles
-        self._lowering, self._library = lowering, library
+        schedule, traits, kernels = lowering.schedule, lowering.traits, lowering.kernels
+        self._lowering, self._step = lowering, step
         self._queries, self._keys = schedule.size(step.queries), schedule.size(step.keys)
-        large: list[Tile] = []
-        ragged = tiles
-        if library is not None and len(schedule.head_runs()) == 1:
-            large, ragged = _sorted_by_size(library, ragged, _shape_budget(lowering))
-        self._large, self.ragged = self._through_all_rows(large), self._through_all_rows(ragged)
-        for name, taken in ((config.NAME, ragged), (library and library.name, large)):
-            if name and taken:
-                why = "it is the fused kernel for cuda" if taken is ragged else "it is the fastest on large tiles"
-                record_use(schedule.compiled, schedule.name, name, why)
+        self._routes = kernels.backward if step.backward else kernels.forward
+        self._calls, self.own = library_calls.share_out(lowering, step, self._through_all_rows(tiles), self._routes)
+        for name in [config.NAME] * bool(self.own) + [library.name for library, _ in self._calls]:
+            record_use(schedule.compiled, schedule.name, name, kernels.why(name))
         group = schedule.sizes.heads // schedule.sizes.kv_heads
         self._fixed: dict[str, Any] = {
             "subsequence": zlib.crc32(step.name.encode()) >> 1,
@@ -62,54 +63,63 @@ class StepTiles:
             "D_PADDED": config.padded(traits.head_dim),
             "DV_PADDED": config.padded(traits.value_dim),
         }
-        has_masks = ragged and (traits.mask or traits.planned_mask)
+        has_masks = self.own and (traits.mask or traits.planned_mask)
         self._positions = [self._positions_of(side) if has_masks else None for side in (step.queries, step.keys)]
 
-    def forward(self, step: Attend, result: RunningSum) -> list[Op]:
-        ops: list[Op] = [
-            partial(self._library_forward, step, tile, Window.of(tile), result.adds_tokens(tile.queries[1]))
-            for tile in self._large
-        ]
-        if not self.ragged:
+    def forward(self, result: RunningSum) -> list[Op]:
+        ops = [library_calls.forward_op(self._step, *call, result) for call in self._calls]
+        if not self.own:
             return ops
-        blocks = config.configs(self._lowering.traits)[0]
-        side = self._side(result, blocks, by_keys=False)
-        fixed = self._fixed | _launch_options(blocks) | {"writer": side.writer, "closes": int(not result.is_remote)}
+        launch, closes = self._launch(result, self._configs().forward, by_keys=False), int(not result.is_remote)
 
-        def launch(frame: Frame) -> None:
-            q, k, v = map(frame.workspace.tensors.__getitem__, step.reads)
-            forward.forward_kernel[side.programs,](
-                q, k, v, side.table, result.target(frame), result.writers, **self._options(frame), **fixed
+        def run(frame: Frame) -> None:
+            q, k, v = map(frame.workspace.tensors.__getitem__, self._step.reads)
+            arguments = launch.arguments | self._options(frame) | {"WRITERS": result.writers, "closes": closes}
+            forward.forward_kernel[launch.programs,](
+                (q, k, v), launch.descriptors(k, v), target=result.target(frame), **arguments
             )
 
-        return [*ops, launch]
+        return [*ops, run]
 
-    def backward(self, step: Attend, dq: RunningSum, dkv: RunningSum) -> list[Op]:
-        ops: list[Op] = []
-        for tile in self._large:
-            adds = dq.adds_tokens(tile.queries[1]), dkv.adds_tokens(tile.keys[1])
-            ops.append(partial(self._library_backward, step, tile, Window.of(tile), adds))
-        if not self.ragged:
+    def backward(self, dq: RunningSum, dkv: RunningSum) -> list[Op]:
+        ops = [library_calls.backward_op(self._step, *call, dq, dkv) for call in self._calls]
+        if not self.own:
             return ops
-        blocks, statistics = config.configs(self._lowering.traits)[1], statistics_value(step.queries)
-        by_queries, by_keys = self._side(dq, blocks, by_keys=False), self._side(dkv, blocks, by_keys=True)
-        fixed = self._fixed | _launch_options(blocks)
+        configs = self._configs()
+        by_keys = self._launch(dkv, configs.dkv, by_keys=True)
+        if configs.dq is None:
+            return [*ops, self._five_products(by_keys, dq, dkv)]
+        by_queries = self._launch(dq, configs.dq, by_keys=False)
 
-        def launch(frame: Frame) -> None:
-            q, _, _, dout, k, v = map(frame.workspace.tensors.__getitem__, step.reads)
-            backward.backward_kernel[by_keys.programs + by_queries.programs,](
-                (q, k, v, dout, frame.workspace.tensors[statistics]),
-                *(by_queries.table, dq.writers, by_queries.writer, *frame.scratch[dq]),
-                *(by_keys.table, dkv.writers, by_keys.writer, *frame.scratch[dkv]),
-                by_keys.programs,
-                **self._options(frame),
-                **fixed,
+        def run(frame: Frame) -> None:
+            q, k, v, dout, _ = operands = self._backward_operands(frame)
+            backward.dkv_kernel[by_keys.programs,](
+                operands, by_keys.descriptors(q, dout), DQ=None, **by_keys.arguments, **self._sums(frame, dkv)
+            )
+            backward.dq_kernel[by_queries.programs,](
+                operands, by_queries.descriptors(k, v), **by_queries.arguments, **self._sums(frame, dq)
             )
 
-        return [*ops, launch]
+        return [*ops, run]
 
-    def statistics(self, step: Attend) -> Op:
+    def _five_products(self, launch: _Launch, dq: RunningSum, dkv: RunningSum) -> Op:
+        """Atomic sums have no first or last writer, so dQ goes through a tensor of its own."""
+        tokens = slice(min(tile.q0 for tile in self.own), max(tile.q1 for tile in self.own))
+        add = dq.adds_tokens(tokens)
+
+        def run(frame: Frame) -> None:
+            q, _, _, dout, statistics = operands = self._backward_operands(frame)
+            part = torch.zeros_like(q, dtype=statistics.dtype)
+            backward.dkv_kernel[launch.programs,](
+                operands, launch.descriptors(q, dout), DQ=part, **launch.arguments, **self._sums(frame, dkv)
+            )
+            add(frame, [part.flatten(0, 1)[tokens]])
+
+        return run
+
+    def statistics(self) -> Op:
         """The launch that prepares the lse and delta, once for all steps on the same queries."""
+        step = self._step
         fixed = {name: self._fixed[name] for name in ("queries", "heads", "DV", "DV_PADDED")}
         block, value = _PROGRAM_SIZE // fixed["DV_PADDED"], statistics_value(step.queries)
         grid, shape = (-(-fixed["queries"] // block) * fixed["heads"],), (fixed["heads"], 2, fixed["queries"])
@@ -121,34 +131,36 @@ class StepTiles:
 
         return launch
 
-    def _side(self, total: RunningSum, blocks: config.Config, *, by_keys: bool) -> _Side:
-        intervals = intervals_of(self.ragged, by_keys=by_keys, all_partial=self._lowering.traits.mask)
+    def _configs(self) -> config.Configs:
+        """Those for the side of tile that has the typical pair."""
+        sides, pairs = np.array([(tile.side, tile.pairs) for tile in self.own]).T
+        return route_for(self._routes, np.exp(np.average(np.log(sides), weights=pairs))).configs
+
+    def _launch(self, total: RunningSum, blocks: config.Config, *, by_keys: bool) -> _Launch:
+        intervals = intervals_of(self.own, by_keys=by_keys, all_partial=self._lowering.traits.mask)
         table, count = span_table(intervals, tokens=total.tokens, block=blocks.block, step=blocks.step)
-        on_device = upload(table, self._lowering.traits.device)
-        return _Side(on_device, count * total.heads, total.add_writer(intervals.token))
+        arguments = {"TABLE": upload(table, self._lowering.traits.device), "writer": total.add_writer(intervals.token)}
+        arguments |= {
+            "BLOCK": blocks.block,
+            "STEP": blocks.step,
+            "num_warps": blocks.warps,
+            "num_stages": blocks.stages,
+        }
+        return _Launch(count * total.heads, blocks, self._fixed | arguments)
+
+    def _backward_operands(self, frame: Frame) -> tuple[Tensor, ...]:
+        q, _, _, dout, k, v = map(frame.workspace.tensors.__getitem__, self._step.reads)
+        return q, k, v, dout, frame.workspace.tensors[statistics_value(self._step.queries)]
+
+    def _sums(self, frame: Frame, total: RunningSum) -> dict[str, Any]:
+        sums, outs = frame.scratch[total]
+        return {"WRITERS": total.writers, "SUMS": sums, "OUTS": outs, **self._options(frame)}
 
     def _options(self, frame: Frame) -> dict[str, Any]:
         scores, heads = frame.scores, self._lowering.schedule.heads
         masks = tuple(_with_strides(mask, heads) for mask in (scores.mask, scores.planned_mask) if mask is not None)
         options = {"scale": scores.scale, "softcap": scores.softcap, "dropout": scores.dropout or None}
         return {"masks": (masks, *self._positions), "seed": frame.seed, **options}
-
-    def _library_forward(self, step: Attend, tile: Tile, window: Window, merge: Add, frame: Frame) -> None:
-        assert self._library is not None
-        q, k, v = map(frame.workspace.tensors.__getitem__, step.reads)
-        operands = _tokens(q, tile.q0, tile.q1), _tokens(k, tile.k0, tile.k1), _tokens(v, tile.k0, tile.k1)
-        merge(frame, [result.contiguous() for result in self._library.forward(*operands, window, frame.scores)])
-
-    def _library_backward(self, step: Attend, tile: Tile, window: Window, adds: tuple[Add, Add], frame: Frame) -> None:
-        assert self._library is not None
-        tensors = [frame.workspace.tensors[value] for value in step.reads]
-        q, out, lse, dout = (_tokens(tensor, tile.q0, tile.q1) for tensor in tensors[:4])
-        k, v = (_tokens(tensor, tile.k0, tile.k1) for tensor in tensors[4:])
-        lse = lse[..., 0].mT.clone(memory_format=torch.contiguous_format)
-        gradients = self._library.backward((q, k, v, out, lse, dout), window, frame.scores)
-        dq, dk, dv = (gradient.contiguous() for gradient in gradients)
-        adds[0](frame, [dq])
-        adds[1](frame, [dk, dv])
 
     def _positions_of(self, shard_spec: ShardSpec) -> Tensor:
         lowering = self._lowering
@@ -162,41 +174,12 @@ class StepTiles:
             for row in range(self._lowering.batch) if tile.row == ALL_ROWS else [tile.row]:
                 q, k = row * self._queries[0], row * self._keys[0]
                 corners = (tile.q0 + q, tile.q1 + q, tile.k0 + k, tile.k1 + k)
-                moved.append(Tile(*corners, tile.min_offset + q - k, tile.max_offset + q - k, *tile[6:]))
+                moved.append(Tile(*corners, tile.min_offset + q - k, tile.max_offset + q - k, row, *tile[7:]))
         return moved
 
 
 def statistics_value(queries: ShardSpec) -> Value:
     return Value("statistics", queries)
-
-
-def _launch_options(blocks: config.Config) -> dict[str, int]:
-    return {"BLOCK": blocks.block, "STEP": blocks.step, "num_warps": blocks.warps, "num_stages": blocks.stages}
-
-
-def _shape_budget(lowering: Lowering) -> ShapeBudget | None:
-    """The tiles of a pack differ in each batch."""
-    compiled, name = lowering.schedule.compiled, lowering.schedule.name
-    return None if compiled.is_packed(name) else compiled.plan_state.get(ShapeBudget)
-
-
-def _sorted_by_size(
-    library: LargeTileKernel, tiles: list[Tile], budget: ShapeBudget | None
-) -> tuple[list[Tile], list[Tile]]:
-    large, ragged = [], [tile for tile in tiles if tile.partial]
-    for tile in joined([tile for tile in tiles if not tile.partial]):
-        taken, left = library.cut(tile, budget)
-        large += taken
-        ragged += left
-    return large, ragged
-
-
-def _tokens(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """[1, tokens, heads, dim] of a contiguous tensor, with strides that do not depend on that tensor's length."""
-    _, _, heads, width = tensor.shape
-    tokens, token = stop - start, heads * width
-    first = tensor.storage_offset() + start * token
-    return tensor.as_strided((1, tokens, heads, width), (tokens * token, token, width, 1), first)
 
 
 def _with_strides(mask: Tensor, heads: slice) -> tuple[Tensor | int, ...]:

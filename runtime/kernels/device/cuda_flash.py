@@ -9,7 +9,8 @@ from torch import Tensor
 from runtime.kernels.base import Call, Tile, Traits
 from runtime.kernels.device.base import DeviceKernel, Merged, Operands, rounded_up
 from runtime.kernels.device.launches import Limits, Pack
-from runtime.kernels.device.windows import CAUSAL, FULL
+from runtime.kernels.device.varlen import PackedRanges
+from runtime.kernels.device.windows import CAUSAL, FULL, Window
 
 # The sequences are one dim of a CUDA grid.
 MOST_SEQUENCES = 65535
@@ -30,7 +31,7 @@ class FlashKernel(DeviceKernel):
             return f"torch routes it to {traits.flash_impl}, which refuses dropout and some deterministic calls"
         if torch.version.hip or traits.capability < (8, 0):
             return "it needs an NVIDIA GPU of compute capability 8.0 or later"
-        widest = 256 if traits.capability in _LARGE_GPUS else 192
+        widest = widest_head(traits)
         return f"its head dim is at most {widest}" if max(traits.head_dim, traits.value_dim) > widest else None
 
     def limits(self, call: Call) -> Limits:
@@ -57,17 +58,26 @@ class FlashKernel(DeviceKernel):
         return [part[None] if packed else part for part in parts]
 
 
+def widest_head(traits: Traits) -> int:
+    return 256 if traits.capability in _LARGE_GPUS else 192
+
+
+def longest_sequences(queries: PackedRanges, keys: PackedRanges, window: Window) -> tuple[int, int]:
+    """max_seqlen_q and max_seqlen_k, for any FlashAttention."""
+    # With one query a sequence it takes a path made for decoding, which lays its log-sum-exp out otherwise.
+    most_queries = max(queries.max_seqlen, 2)
+    # It caps both sides of a window at the longest keys, which is too little for a tall tile.
+    return most_queries, keys.max_seqlen if window in (FULL, CAUSAL) else max(most_queries, keys.max_seqlen)
+
+
 def _arguments(operands: Operands) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What forward and backward have in common after their tensors."""
     launch, window = operands.launch, operands.launch.window
     keywords: dict[str, Any] = {"scale": operands.scale}
     sizes: tuple[Any, ...] = (None, None, operands.q.shape[1], operands.k.shape[1])
     if isinstance(launch, Pack):
-        # With one query a sequence the op takes a path made for decoding, which lays its log-sum-exp out otherwise.
-        queries, keys = max(launch.queries.max_seqlen, 2), launch.keys.max_seqlen
-        # The op caps both sides of a window at the longest keys, which is too little for a tall tile.
-        keys = keys if window in (FULL, CAUSAL) else max(queries, keys)
-        sizes = (launch.queries.device_cu_seqlens, launch.keys.device_cu_seqlens, queries, keys)
+        longest = longest_sequences(launch.queries, launch.keys, window)
+        sizes = (launch.queries.device_cu_seqlens, launch.keys.device_cu_seqlens, *longest)
     if window != CAUSAL:
         keywords |= {"window_size_left": window.left, "window_size_right": window.right}
     return (*sizes, operands.dropout, window == CAUSAL), keywords

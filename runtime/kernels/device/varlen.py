@@ -73,6 +73,11 @@ class PackedRanges:
     def device_cu_seqlens(self) -> Tensor:
         return upload(self.cu_seqlens.astype(np.int32), self._device)
 
+    @property
+    def tokens(self) -> Ints:
+        """The rank's own index of each packed token."""
+        return expand(self._runs[:, 0], self._runs[:, 1])[1]
+
     def read(self, tensor: Tensor) -> Tensor:
         flat = tensor.flatten(0, 1)
         if len(self._runs) > _FEW_RUNS:
@@ -92,7 +97,7 @@ class PackedRanges:
 
     @cached_property
     def _index(self) -> Tensor:
-        return upload(expand(self._runs[:, 0], self._runs[:, 1])[1], self._device)
+        return upload(self.tokens, self._device)
 
     @cached_property
     def _returns(self) -> list[_Return]:

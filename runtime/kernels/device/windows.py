@@ -108,10 +108,4 @@ def _union(a: Tile, b: Tile) -> Tile | None:
     rectangle = (min(a.q0, b.q0), max(a.q1, b.q1), min(a.k0, b.k0), max(a.k1, b.k1))
     hull = Tile(*rectangle, min(a.min_offset, b.min_offset), max(a.max_offset, b.max_offset), *a[6:])
     # The hull holds both tiles, and they share no pair.
-    return hull if _pairs(hull) == _pairs(a) + _pairs(b) else None
-
-
-def _pairs(tile: Tile) -> int:
-    """A tight tile is its rectangle less two corners."""
-    above, below = tile.min_offset - (tile.q0 - tile.k1 + 1), tile.q1 - 1 - tile.k0 - tile.max_offset
-    return (tile.q1 - tile.q0) * (tile.k1 - tile.k0) - above * (above + 1) // 2 - below * (below + 1) // 2
+    return hull if hull.pairs == a.pairs + b.pairs else None

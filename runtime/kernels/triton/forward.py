@@ -13,6 +13,7 @@ from runtime.kernels.triton.scores import (
     count_steps,
     dropped,
     load_block,
+    load_step,
     read_block,
     read_span,
     step_start,
@@ -22,18 +23,17 @@ from runtime.kernels.triton.scores import (
 from runtime.kernels.triton.sums import LOWEST, store_partial, turn
 
 # A new value of one of these must not compile the kernel again.
-VARYING = ["queries", "keys", "row_length", "heads", "kv_heads", "group", "skipped", "seed", "subsequence"]
+VARYING = ["queries", "keys", "row_length", "heads", "kv_heads", "group", "skipped", "seed", "subsequence", "writer"]
 
 
-@triton.jit(do_not_specialize=[*VARYING, "writer", "closes"])
+@triton.jit(do_not_specialize=[*VARYING, "closes"])
 def forward_kernel(
-    Q: tl.tensor,
-    K: tl.tensor,
-    V: tl.tensor,
+    operands: tl.tuple,
+    descriptors: tl.tuple,
     TABLE: tl.tensor,
-    target: tl.tuple,
     WRITERS: tl.tensor,
     writer: tl.int32,
+    target: tl.tuple,
     closes: tl.int32,
     masks: tl.tuple,
     scale: tl.tensor,
@@ -55,6 +55,8 @@ def forward_kernel(
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
+    """operands: q, k and v. descriptors: of k and v."""
+    Q, K, V = operands
     ACCUM: tl.constexpr = target[0].dtype.element_ty
     head = tl.program_id(0) % heads
     kv_head = (head + skipped) // group
@@ -69,7 +71,7 @@ def forward_kernel(
             for index in range(count_steps(edges, STEP, MASKED)):
                 start = step_start(edges, index, STEP, MASKED)
                 key = (start + tl.arange(0, STEP))[None, :]
-                k = load_block(K, start, edges[3], kv_head, kv_heads, STEP, D, D_PADDED, MASKED)
+                k = load_step(K, descriptors[0], start, edges[3], kv_head, kv_heads, STEP, D, D_PADDED, MASKED)
                 scores, _ = to_scores(tl.dot(q, k.T, out_dtype=ACCUM), scale, softcap)
                 if MASKED:
                     visible = (key >= lo[:, None]) & (key < hi[:, None])
@@ -79,7 +81,7 @@ def forward_kernel(
                 p, shrink = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
                 row_max, row_sum = new_max, row_sum * shrink + tl.sum(p, 1)
                 p = dropped(p, (dropout, seed, subsequence), query[:, None], key, head)
-                v = load_block(V, start, edges[3], kv_head, kv_heads, STEP, DV, DV_PADDED, MASKED)
+                v = load_step(V, descriptors[1], start, edges[3], kv_head, kv_heads, STEP, DV, DV_PADDED, MASKED)
                 out = tl.dot(p.to(v.dtype), v, out * shrink[:, None], out_dtype=ACCUM)
     empty = row_sum == 0
     row_sum = tl.where(empty, 1.0, row_sum)

@@ -11,6 +11,21 @@ SPAN_HEADER = tl.constexpr(spans.SPAN_HEADER)
 
 
 @triton.jit
+def block_pointers(
+    X: tl.tensor,
+    start: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, PADDED] of a contiguous [tokens, heads, WIDTH] tensor. Only the block's start needs 64 bits."""
+    within = tl.arange(0, ROWS)[:, None] * heads * WIDTH + tl.arange(0, PADDED)[None, :]
+    return X + (tl.cast(start, tl.int64) * heads + head) * WIDTH + within
+
+
+@triton.jit
 def load_block(
     X: tl.tensor,
     start: tl.tensor,
@@ -22,9 +37,9 @@ def load_block(
     PADDED: tl.constexpr,
     CHECKED: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, PADDED] of a contiguous [tokens, heads, WIDTH] tensor. CHECKED: rows from `stop` on are zeros."""
+    """CHECKED: rows from `stop` on are zeros."""
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    where = X + (tl.cast(start, tl.int64) * heads + head) * WIDTH + (rows * heads * WIDTH + columns)
+    where = block_pointers(X, start, head, heads, ROWS, WIDTH, PADDED)
     if CHECKED and WIDTH < PADDED:
         block = tl.load(where, (start + rows < stop) & (columns < WIDTH), 0.0)
     elif CHECKED:
@@ -33,6 +48,27 @@ def load_block(
         block = tl.load(where, columns < WIDTH, 0.0)
     else:
         block = tl.load(where)
+    return block
+
+
+@triton.jit
+def load_step(
+    X: tl.tensor,
+    descriptor: tl.tensor_descriptor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tensor:
+    """descriptor: None, or X for Hopper's tensor memory accelerator, which cannot stop at `stop`."""
+    if MASKED or descriptor is None:
+        block = load_block(X, start, stop, head, heads, ROWS, WIDTH, PADDED, MASKED)
+    else:
+        block = descriptor.load([start, head, 0]).reshape(ROWS, PADDED)
     return block
 
 

@@ -70,7 +70,7 @@ def _flash_problems(
     right = 0 if causal else right
     if left is not None and right is None:
         right = longest
-    for number, (queries, keys) in enumerate(_sequences(q, k, cum_q, cum_k, max_q, max_k)):
+    for number, (queries, keys) in enumerate(sequences(q, k, cum_q, cum_k, max_q, max_k)):
         offset = dense.offsets(queries.stop - queries.start, keys.stop - keys.start, bottom_right=True)
         visible = (offset >= -(1 << 30 if left is None else left)) & (offset <= (1 << 30 if right is None else right))
         factor = q.shape[-1] ** -0.5 if scale is None else scale
@@ -124,7 +124,7 @@ def _efficient_problems(q, k, v, bias, cum_q, cum_k, max_q, max_k, dropout, kind
     if bias is not None:
         require(bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1]), "the bias must be [B, N, Sq, Sk]")
         _require_aligned(bias)
-    for number, (queries, keys) in enumerate(_sequences(q, k, cum_q, cum_k, max_q, max_k)):
+    for number, (queries, keys) in enumerate(sequences(q, k, cum_q, cum_k, max_q, max_k)):
         offset = dense.offsets(queries.stop - queries.start, keys.stop - keys.start, bottom_right=kind == 2)
         visible = (offset <= (0 if kind else 1 << 30)) & (offset > -(window_size or 1 << 30))
         factor = q.shape[-1] ** -0.5 if scale is None else scale
@@ -132,7 +132,7 @@ def _efficient_problems(q, k, v, bias, cum_q, cum_k, max_q, max_k, dropout, kind
         yield queries, Problem(*tensors, visible, factor, bias, dropout, seed + number)
 
 
-def _sequences(q, k, cum_q, cum_k, max_q, max_k):
+def sequences(q, k, cum_q, cum_k, max_q, max_k):
     if cum_q is None:
         require(cum_k is None and len(q) == len(k), "queries and keys differ in their batch")
         return [(slice(0, q.shape[1]), slice(0, k.shape[1]))]

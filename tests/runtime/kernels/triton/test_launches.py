@@ -60,8 +60,8 @@ def test_ulysses_packs_or_unpacks_each_transfer_once():
     plan = plan_of("ulysses", "contiguous").bind({"text": log_normal_pack(TOKENS, 500, 0.5)})
     names = Counter(launch.name for launch in one_layer(plan, 1))
     # Of the 12 ends of 6 transfers, those of q, out, dout and dq by head are sent or land in place.
-    expected = {"forward_kernel": 1, "statistics_kernel": 1, "backward_kernel": 1, "copy_kernel": 7, "add_kernel": 1}
-    assert names == expected
+    expected = dict.fromkeys(("forward_kernel", "statistics_kernel", "dq_kernel", "dkv_kernel", "add_kernel"), 1)
+    assert names == expected | {"copy_kernel": 7}
 
 
 def cudnn_shapes(found):

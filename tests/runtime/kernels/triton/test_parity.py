@@ -8,7 +8,7 @@ import planner
 import runtime
 from tests.support.attention_cases import Case, check, differences
 from tests.support.determinism import deterministic
-from tests.support.interpreter import Interpreted, needs_interpreter
+from tests.support.interpreter import LIBRARIES, Interpreted, needs_interpreter
 from tests.support.oracle import dense_attention, dense_mask
 from tests.support.stack import swept
 
@@ -49,10 +49,17 @@ def test_results_and_gradients_are_the_oracles(ranks, name):
     assert {kernel for result in results for kernel in result["kernels"]} == {"cuda-triton"}
 
 
-@pytest.mark.sweep
-def test_float16_with_the_real_block_sizes(ranks):
+@pytest.mark.parametrize("blocks", ["descriptors", "five products"])
+@pytest.mark.parametrize("name", ["causal ring", *map(swept, ["padded packs, direct", "general masks", "hybrid"])])
+def test_so_are_those_of_the_other_candidates(ranks, name, blocks):
+    case = (CASES | MORE_CASES)[name]
+    check(Interpreted(ranks(case.cp), blocks=blocks), case)
+
+
+@pytest.mark.parametrize("candidate", [swept(0), swept(1), swept(2), pytest.param(3, marks=pytest.mark.slow)])
+def test_float16_with_the_real_block_sizes(ranks, candidate):
     case = Case(2, "direct", rows=((470, 131),), head_dim=64, value_dim=64, dtype="float16", **FEW)
-    for result in check(Interpreted(ranks(2), small_blocks=False), case, tolerance=5e-3):
+    for result in check(Interpreted(ranks(2), blocks=candidate), case, tolerance=5e-3):
         assert list(result["kernels"]) == ["cuda-triton"]
 
 
@@ -70,7 +77,8 @@ def test_no_result_holds_memory_that_was_never_written(ranks, name):
 
 LARGE = {
     "causal ring": Case(2, rows=((77,), (77,)), sinks=True, **FEW),
-    "packs": Case(2, "direct", "contiguous", rows=((61, 3, 30),), **FEW),
+    "packs": Case(2, "direct", "contiguous", rows=((20, 3, 51, 2, 30),), **FEW),
+    "zigzag packs in rows": Case(2, "allgather", rows=((70, 2, 25), (30, 67)), **FEW),
     "window and softcap": Case(2, rows=((80,),), window=33, softcap=3.0, layout="contiguous", **FEW),
 }
 
@@ -78,14 +86,27 @@ LARGE = {
 @pytest.mark.parametrize(
     ("library", "name"),
     [
-        ("cuda-cudnn", "packs"),
-        pytest.param("cuda-cudnn", "causal ring", marks=pytest.mark.sweep),
-        *(pytest.param(f"cuda-flash{n}", name, marks=pytest.mark.sweep) for n in (3, 4) for name in LARGE),
+        pytest.param(library, name, marks=() if (library, name) == ("FlashAttention 3", "packs") else pytest.mark.sweep)
+        for library in LIBRARIES
+        for name in LARGE
+        if "softcap" not in name or (library[-1] in "34" and "cuDNN" not in library)
     ],
 )
-def test_a_library_takes_the_large_tiles(ranks, library, name):
+def test_a_library_takes_the_tiles_that_it_runs_faster(ranks, library, name):
     results = check(Interpreted(ranks(2), library), LARGE[name])
-    assert all(library in result["kernels"] and result["calls"] for result in results)
+    assert all(LIBRARIES[library][0] in result["kernels"] and result["calls"] for result in results)
+
+
+@pytest.mark.parametrize("library", ["FlashAttention 3", swept("FlashAttention 4")])
+@pytest.mark.parametrize(("strategy", "rounds"), [("ulysses", 1), ("ring", 2)])
+def test_a_round_of_a_pack_is_one_call(ranks, library, strategy, rounds):
+    case = Case(
+        2, strategy, "zigzag", rows=((20, 20, 40, 20, 20, 20, 20, 40, 20, 20),), softcap=3.0, heads=2, kv_heads=2
+    )
+    for result in check(Interpreted(ranks(2), library), case):
+        forward = [tiles for name, tiles in result["calls"] if "backward" not in name]
+        assert (len(forward), list(result["kernels"])) == (rounds, [LIBRARIES[library][0]])
+        assert max(forward) >= 4
 
 
 def dropout_errors():
@@ -114,8 +135,9 @@ def dropout_errors():
     }
 
 
-def test_dropout_is_the_same_in_backward_and_follows_the_seed(ranks):
-    for result in Interpreted(ranks(2)).run(dropout_errors):
+@pytest.mark.parametrize("blocks", ["pointers", swept("five products")])
+def test_dropout_is_the_same_in_backward_and_follows_the_seed(ranks, blocks):
+    for result in Interpreted(ranks(2), blocks=blocks).run(dropout_errors):
         assert max(result["errors"]) < 1e-9
         assert result["kept"] == pytest.approx(0.75, abs=0.04)
         assert result["equal"] == [True, False, False]

@@ -9,7 +9,7 @@ import torch
 import planner
 import runtime
 from runtime import kernels as registry
-from runtime.attn import self_check
+from runtime.attn.selection import self_check
 from runtime.kernels import base
 from runtime.kernels.device.cuda_flash import FlashKernel
 from tests.support.attention_cases import Case
@@ -77,7 +77,7 @@ SMALL_PROBLEMS = {
 
 
 def triton_on_a_new_device():
-    with interpreted("cuda-cudnn"), on_a_new_device(), patch.dict(self_check.PROBLEMS, SMALL_PROBLEMS):
+    with interpreted("FlashAttention 3"), on_a_new_device(), patch.dict(self_check.PROBLEMS, SMALL_PROBLEMS):
         with patch("runtime.kernels.triton.forward.forward_kernel", None):
             broken = first_calls()
         return first_calls(), broken
@@ -87,6 +87,6 @@ def triton_on_a_new_device():
 @needs_interpreter
 def test_the_triton_program_passes_its_check_and_a_broken_one_does_not(ranks):
     ((working, broken),) = ranks(1).run(triton_on_a_new_device)
-    assert ("cuda-triton" in working[0], working[1]) == (True, [])
+    assert working == (["cuda-flash3"], [])
     assert broken[0] == ["cpu"]
-    assert [warning.partition(" is not used")[0] for warning in broken[1]] == ["The cuda-triton kernel"]
+    assert [warning.partition(" (")[0] for warning in broken[1]] == ["The cuda-triton"]
