@@ -7,7 +7,7 @@ WORKERS ?= -n 2 --dist loadfile
 CONDA ?= micromamba
 MINDSPEED ?= .venv-mindspeed
 
-.PHONY: install demo test test-sweep test-mindspeed test-slow lint docs bench
+.PHONY: install demo test test-sweep test-mindspeed test-slow lint docs bench gpu
 
 install: $(INSTALLED)
 
@@ -62,3 +62,7 @@ docs: install
 bench: install
 	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet -c constraints.txt -e '.[bench]'
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.attention
+
+# DEVICE=cpu tries it at a small size.
+gpu: install
+	$(BIN)/python -m benchmarks.gpu --device $(or $(DEVICE),cuda)

@@ -98,6 +98,8 @@ def main() -> None:
             torch.distributed.barrier()
     if not all(difference <= TOLERANCE for difference in found):
         raise SystemExit(f"The ranks differ from one process by more than {TOLERANCE}.")
+    for kernels in runtime.kernels_used(plan).values():
+        say("".join(f"\nAttention ran on the {kernel} kernel: {why}." for kernel, why in kernels.items()))
     say(f"\n{ranks} ranks trained as one process does, to {max(found):.1e}.")
 
 

@@ -55,6 +55,7 @@ def contenders(name, options):
         return planner.compile(spec | {"topology": {"cp": cp, "strategy": strategy}})
 
     kernels = {"flex": whole.flex(documents, window, softcap, options.device)}
+    kernels |= whole.installed(documents, window, softcap, options.device, HEAD_DIM)
     if not softcap:
         kernels["flash"] = whole.flash(documents, window, options.device)
     if not (softcap or window or lengths):

@@ -45,20 +45,18 @@ def steps(model, options, *, on_new_pack=lambda documents: None):
 
 
 def stock(model, attention, options):
-    """`flash` is torch's own variable-length flash attention, which needs no further package."""
+    """attention: a name that transformers knows, or a function from a pack to one of `whole`."""
     model, current = copy.deepcopy(model), {}
-    if attention != "flash":
+    if isinstance(attention, str):
         model.set_attn_implementation(attention)
         return steps(model, options)
 
     def attend(module, q, k, v, *arguments, **keywords):
         return current["attend"](*(tensor.transpose(1, 2) for tensor in (q, k, v))), None
 
-    transformers.AttentionInterface.register("torch_varlen", attend)
-    model.set_attn_implementation("torch_varlen")
-    return steps(
-        model, options, on_new_pack=lambda pack: current.update(attend=whole.flash(pack, None, options.device))
-    )
+    transformers.AttentionInterface.register(name := f"varlen_{id(model)}", attend)
+    model.set_attn_implementation(name)
+    return steps(model, options, on_new_pack=lambda pack: current.update(attend=attention(pack)))
 
 
 @contextmanager
@@ -68,8 +66,14 @@ def contenders(name, options):
     config = transformers.LlamaConfig(num_hidden_layers=LAYERS, vocab_size=VOCABULARY, **sizes)
     with torch.device(options.device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
-    kinds = ("flash", "flex_attention") if options.device == "cuda" else ("flash", "sdpa")
-    alone = those_that_run({kind: stock(model, kind, options) for kind in kinds})
+
+    def libraries(pack):
+        found = whole.installed(pack, None, None, options.device, config.head_dim)
+        return found | {"flash": whole.flash(pack, None, options.device)}
+
+    kinds = {name: lambda pack, name=name: libraries(pack)[name] for name in libraries([1])}
+    kinds |= {"flex": "flex_attention"} if options.device == "cuda" else {"sdpa": "sdpa"}
+    alone = those_that_run({name: stock(model, kind, options) for name, kind in kinds.items()})
     wire = Loopback(torch.rand(4 * options.tokens, sizes["hidden_size"], device=options.device, dtype=torch.bfloat16))
     with ExitStack() as stack:
         dist.init_process_group("fake", rank=options.cp - 1, world_size=options.cp, store=FakeStore())

@@ -1,5 +1,6 @@
-"""torch's own kernels on a whole causal pack. Each takes and gives [1, tokens, heads, dim]."""
+"""torch's own kernels, and the installed libraries, on a whole causal pack. Each takes and gives [1, tokens, heads, dim]."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -7,6 +8,45 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
+
+from runtime.kernels import libraries
+from runtime.kernels.base import Traits
+from runtime.kernels.device.varlen import PackedRanges
+from runtime.kernels.device.windows import CAUSAL, Window
+from runtime.kernels.libraries.base import LibraryCall
+from runtime.kernels.libraries.cudnn import Cudnn, VarlenCudnn
+from runtime.kernels.libraries.flash import Flash2
+from runtime.kernels.score_mod import ScoreMod
+
+
+class _OneCall(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, library, call, scores, *operands):
+        out, lse = library.forward(operands, call, scores)
+        ctx.save_for_backward(*operands, out, lse)
+        ctx.given = library, call, scores
+        return out
+
+    @staticmethod
+    def backward(ctx, dout):
+        library, call, scores = ctx.given
+        return None, None, None, *library.backward((dout, *ctx.saved_tensors), call, scores)
+
+
+def installed(documents, window, softcap, device, head_dim):
+    """FlashAttention 3 and 4, and cuDNN's variable-length op, each in one call with no copy or merge around it."""
+    if device != "cuda":
+        return {}
+    stops, device = np.cumsum(documents), torch.device(device)
+    ranges, scores = PackedRanges(stops - documents, stops, device), ScoreMod(scale=head_dim**-0.5, softcap=softcap)
+    call = LibraryCall(ranges, ranges, Window(window - 1, 0) if window else CAUSAL, overlaps=False)
+    found = libraries.candidates(replace(Traits.plain(device, torch.bfloat16, head_dim), softcap=softcap or 0.0))
+    unfit = (Cudnn, Flash2, VarlenCudnn) if window else (Cudnn, Flash2)
+
+    def attention_of(library):
+        return lambda q, k, v: _OneCall.apply(library, call, scores, q.squeeze(0), k.squeeze(0), v.squeeze(0))[None]
+
+    return {each.name.removeprefix("cuda-"): attention_of(each) for each in found if not isinstance(each, unfit)}
 
 
 def cudnn(q, k, v):

@@ -28,8 +28,7 @@ class Estimate:
         self._buffer, self._degree, rows = trial.spec.topology.buffer_tokens, degree, trial.batch_rows(name)
         self._layer = layer = exchange(trial.layer(name, sizes), degree)[1]
         heads, kv_heads = (held.heads[:, 1] - held.heads[:, 0] for held in (layer.queries, layer.keys))
-        strip, packed = machine.hardware.strip, trial.is_packed(name)
-        self._work = Work.of(layer.work, heads, kv_heads, rows=rows, strip=strip, packed=packed)
+        self._work = machine.work(layer.work, heads, kv_heads, rows=rows, packed=trial.is_packed(name))
         self._compute = self._kernel(self._work)
         self._own = layer.key_table
         self._remote = layer.needs - self._own

@@ -19,8 +19,8 @@ _DEFAULT = "h100"
 _DEFAULT_FOR_KERNEL = {"cpu": "cpu", "npu": "ascend-910b"}
 # A partial tile's mask is read as bool, written as float32, and read again by the kernel.
 _MASK_BYTES = 9
-# The shortest side of a tile that our Triton kernel leaves to cuDNN or FlashAttention. The tiles of a pack differ in
-# each batch, so cuDNN gets only blocks of a few sizes from them.
+# The shortest side of a tile that goes to cuDNN, unless the hardware has a `library_tile`. The tiles of a pack differ
+# in each batch, so cuDNN gets only blocks of a few sizes from them.
 LARGE_TILE, LARGE_BLOCK = 2048, 8192
 # Without Triton, torch's ops gather a call's operands and merge its results.
 _LAUNCHES_OF_A_TORCH_CALL = 10
@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
     diagonal: the queries whose row a diagonal cuts, twice where both do. masked: the pairs under a general mask.
     queries, keys: those of all tiles. call_queries, call_keys: the most that one call has.
-    large: the share of the pairs that are in large plain tiles. large_tiles: how many of those there are.
+    large: the share of the pairs that a Triton program leaves to a library. large_tiles: the calls for those.
     """
 
     calls: Floats
@@ -57,7 +57,17 @@ class Work(NamedTuple):
     large_tiles: Floats
 
     @classmethod
-    def of(cls, tiles: Bands, heads: Ints, kv_heads: Ints, *, rows: int, strip: int | None, packed: bool) -> "Work":
+    def of(
+        cls,
+        tiles: Bands,
+        heads: Ints,
+        kv_heads: Ints,
+        *,
+        rows: int,
+        strip: int | None,
+        library_tile: int | None,
+        packed: bool,
+    ) -> "Work":
         ranks, height = len(heads), tiles.q1 - tiles.q0
         copies = np.where(tiles.row == ALL_ROWS, float(rows), 1.0)
         lower = np.clip(tiles.k1 - 1 + tiles.min_offset - tiles.q0, 0, height)
@@ -68,8 +78,13 @@ class Work(NamedTuple):
         pairs, diagonal, masked, all_queries, all_keys = (sum_by(tiles.rank, each, ranks) for each in amounts)
         side = np.minimum(height, tiles.k1 - tiles.k0)
         is_large = (side >= (LARGE_BLOCK if packed else LARGE_TILE)) & (upper == 0) & (tiles.partial == 0)
-        large = sum_by(tiles.rank, amounts[0] * is_large, ranks) / np.maximum(pairs, 1)
         large_tiles = sum_by(tiles.rank, copies * is_large, ranks)
+        if library_tile is not None:
+            is_large = (np.minimum(side, tiles.max_offset - tiles.min_offset + 1) >= library_tile) & (
+                tiles.partial == 0
+            )
+            large_tiles = np.minimum(sum_by(tiles.rank, is_large, ranks), 1)
+        large = sum_by(tiles.rank, amounts[0] * is_large, ranks) / np.maximum(pairs, 1)
         if strip is None:
             calls, queries, keys = (pairs > 0).astype(np.float64), all_queries, all_keys
         else:
@@ -139,6 +154,10 @@ class Machine:
         """Whether our Triton kernels run the program."""
         has_rate = self.hardware.kernel.nearest(self.dtype)[1].forward.ragged_tflops is not None
         return has_rate and self.item == 2 and self.kernel in ("auto", "cuda")
+
+    def work(self, tiles: Bands, heads: Ints, kv_heads: Ints, *, rows: int, packed: bool) -> Work:
+        strip, library_tile = self.hardware.strip, self.hardware.kernel.nearest(self.dtype)[1].library_tile
+        return Work.of(tiles, heads, kv_heads, rows=rows, strip=strip, library_tile=library_tile, packed=packed)
 
     @property
     def host_runs_ahead(self) -> bool:

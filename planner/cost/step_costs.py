@@ -51,9 +51,8 @@ class StepCosts:
     def work(self, step: Attend) -> Work:
         if step.tiles not in self._work:
             heads, kv_heads = (held.heads[:, 1] - held.heads[:, 0] for held in (step.queries, step.keys))
-            tiles, strip = self.stats.tiles(step), self.machine.hardware.strip
-            rows, packed = self.stats.rows, self.stats.packed
-            self._work[step.tiles] = Work.of(tiles, heads, kv_heads, rows=rows, strip=strip, packed=packed)
+            tiles, rows, packed = self.stats.tiles(step), self.stats.rows, self.stats.packed
+            self._work[step.tiles] = self.machine.work(tiles, heads, kv_heads, rows=rows, packed=packed)
         return self._work[step.tiles]
 
     def seconds(self, step: Attend | Merge | Expand) -> Floats:

@@ -64,6 +64,9 @@ class Speeds(_Part):
     """The forward kernel."""
     backward: Speed
     """The backward kernel."""
+    library_tile: Count | None = None
+    """The shortest side from which a step's tiles go to a library in one variable-length call, at `tflops`.
+    Default: only large plain tiles go to one, each in a call of its own."""
     matmul_tflops: Rate | None = None
     """Of the linear layers' products. Default: that of the forward kernel."""
     peak_tflops: Rate | None = None

@@ -134,6 +134,12 @@ class Traits:
             _flash_impl(),
         )
 
+    @classmethod
+    def plain(cls, device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int | None = None) -> "Traits":
+        """A layer without softcap, dropout, bias, sinks or general mask."""
+        q, v = (torch.empty(0, 0, 1, dim, device=device, dtype=dtype) for dim in (head_dim, value_dim or head_dim))
+        return cls.of(q, v, ScoreMod(scale=1.0))
+
     @cached_property
     def capability(self) -> tuple[int, int]:
         """The generation of a CUDA device."""

@@ -1,6 +1,7 @@
 """The gated delta rule, and Kimi's delta attention, on the caller's own scan function."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import not_traced
 from runtime.mixers.rank_pieces import check_call
 from runtime.mixers.state_passing import Scanned, check_scan_options, pass_states
+
+# Here the values and the identity are scanned apart, since FlashQLA takes no width above 128. One wider scan is
+# faster elsewhere.
+NARROW_SCANS = ("cuda",)
 
 
 @not_traced
@@ -93,16 +98,27 @@ class _DeltaRule:
         self.dtype = accum_dtype(v.dtype)
 
     def scan(self, tensors: Sequence[Tensor], real: Tensor | None, *, continues: bool) -> Scanned:
-        (q, k, v, g, beta), start, value_dim = tensors, None, self._value_dim
+        (q, k, v, g, beta), key_dim, value_dim = tensors, self._key_dim, self._value_dim
         if real is not None:
             g, beta = (x.masked_fill(~real.view(*real.shape, *[1] * (x.ndim - 2)), 0) for x in (g, beta))
-        if continues:
-            identity = F.pad(torch.eye(self._key_dim, dtype=self.dtype, device=v.device), (value_dim, 0))
-            v, start = F.pad(v, (0, self._key_dim)), identity.expand(len(v), *self.map_shape).contiguous()
-        out, state = self._scan(q, k, v, g=g, beta=beta, initial_state=start, output_final_state=True, **self._options)
-        maps = (state if continues else F.pad(state, (0, self._key_dim))).to(self.dtype)
-        out, reads = out.split([value_dim, self._key_dim], 3) if continues else (out, out)
+        scan = partial(self._scan, q, k, g=g, beta=beta, output_final_state=True, **self._options)
+        if not continues:
+            out, state = scan(v, initial_state=None)
+            reads, maps = out, F.pad(state, (0, key_dim))
+        elif v.device.type in NARROW_SCANS:
+            out, added = scan(v, initial_state=None)
+            reads, matrix = scan(v.new_zeros(*v.shape[:3], key_dim), initial_state=self._identity(v, 0))
+            maps = torch.cat([added, matrix], -1)
+        else:
+            both, maps = scan(F.pad(v, (0, key_dim)), initial_state=self._identity(v, value_dim))
+            out, reads = both.split([value_dim, key_dim], 3)
+        maps = maps.to(self.dtype)
         return Scanned(out, maps, lambda entering: torch.einsum("nthk,nhkv->nthv", reads.to(self.dtype), entering))
+
+    def _identity(self, v: Tensor, zeros: int) -> Tensor:
+        """[pieces, heads, key_dim, zeros + key_dim]."""
+        identity = F.pad(torch.eye(self._key_dim, dtype=self.dtype, device=v.device), (zeros, 0))
+        return identity.expand(len(v), v.shape[2], -1, -1).contiguous()
 
     def leaving(self, maps: Tensor, entering: Tensor | None) -> Tensor:
         added, matrix = maps.tensor_split([self._value_dim], -1)

@@ -12,6 +12,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.calibrate import calibrate as measure
 from runtime.tools.checking.command import check_spec, pick_device
 from runtime.tools.checking.environment import describe_environment
+from runtime.tools.checking.rates import rate_lines
 from runtime.tools.checking.report import Report
 from runtime.tools.checking.survey import survey, survey_plan
 
@@ -39,7 +40,7 @@ def check(
 ) -> None:
     """Try every kernel mode, transfer and strategy. With SPEC, try its attention and its model instead.
 
-    Each is compared with one device. A mismatch ends the command with status 1.
+    Each is compared with one device, and the kernels' rates are measured. A mismatch ends the command with status 1.
     """
     if spec is None and (overrides or not model):
         raise ValueError(f"{'--set' if overrides else '--no-model'} needs a SPEC. Name one, or leave the option out.")
@@ -52,8 +53,16 @@ def check(
         if parallel_dims.rank == 0:
             print(text, file=file, flush=True)
 
+    def say_the_rates(file: TextIO) -> None:
+        """The other ranks wait, and then read the first one's verdicts."""
+        for line in rate_lines(compiled, place) if parallel_dims.rank == 0 else ():
+            say(line, file)
+        parallel_dims.world.all_gather([0])
+
     if spec is None:
         say(describe_environment(place) + "\n")
+        say_the_rates(sys.stdout)
+        say("")
         # Line by line, so that a crash in a vendor's library leaves all that came before it.
         for finding in survey(ranks, place, tokens):
             findings.append(finding)
@@ -61,6 +70,7 @@ def check(
         say(f"\n{sum(finding.ok for finding in findings)} of {len(findings)} lines are ok.")
     else:
         say(describe_environment(place), sys.stderr)
+        say_the_rates(sys.stderr)
         findings += check_spec(compiled, device=device, tokens=tokens, with_model=model)
         say(str(Report(findings)))
     # torchrun ends all ranks once one has failed, so none leaves before the report is out.

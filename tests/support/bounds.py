@@ -62,10 +62,11 @@ def bounds_checked():
 
         def access(*arguments, **keywords):
             arguments = list(arguments)
-            for index, data in zip(
-                (pointer, mask), accesses.checked(arguments[pointer].data, arguments[mask].data), strict=True
-            ):
-                arguments[index] = interpreter.TensorHandle(data, arguments[index].dtype)
+            pointers, wanted = arguments[pointer], arguments[mask]
+            # A descriptor's mask is a bare array.
+            addresses, touched = accesses.checked(pointers.data, np.asarray(wanted.data))
+            arguments[pointer] = interpreter.TensorHandle(addresses, pointers.dtype)
+            arguments[mask] = interpreter.TensorHandle(touched, interpreter.tl.int1)
             return original(*arguments, **keywords)
 
         return patch.object(builder, name, access)

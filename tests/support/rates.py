@@ -1,4 +1,4 @@
-"""Nominal rates in place of timings, so that a test without a device knows which kernel it gets."""
+"""Nominal rates in place of timings, so that a test knows which kernel it gets."""
 
 import os
 
@@ -21,8 +21,6 @@ def use_nominal_rates():
 
 
 def _nominal(kernels, traits):
-    if traits.device.type not in ("cpu", "meta"):
-        return MEASURE(kernels, traits)
     libraries = kernels.forward[0].libraries if kernels.triton else ()
     rates = NOMINAL[libraries[0].name] if libraries else _OTHERS
     return timing.Rates(rates, rates)

@@ -15,10 +15,6 @@ from runtime.kernels.choice import KernelChoice
 
 # The side of a typical tile of each kind.
 KINDS = {"large": 8192, "ragged long": 1024, "ragged short": 128}
-# Enough work to fill the largest GPU, in about 1 GB.
-_TOKENS, _HEADS = 16384, (16, 4)
-# A CPU, or a dense mask or bias, gets problems that are this many times shorter.
-_SHRINK = {"cpu": 32, "dense": 8}
 _REPEATS, _QUEUED = 3, 4
 
 
@@ -29,14 +25,25 @@ class Rates(NamedTuple):
     backward: tuple[float, ...]
 
 
+class _Sizes(NamedTuple):
+    tokens: int
+    heads: tuple[int, int]
+    sides: tuple[int, ...]
+
+
+# Enough work to fill the largest GPU, in about 1 GB. A dense mask or bias, or a CPU, cannot afford that.
+_FULL = _Sizes(16384, (16, 4), tuple(KINDS.values()))
+_DENSE = _Sizes(2048, (16, 4), (1024, 512, 128))
+_CPU = _Sizes(512, (4, 2), (256, 128, 64))
+
+
 def measure(kernels: KernelChoice, traits: Traits) -> Rates:
     traits = replace(traits, planned_mask=False)  # It concerns only the tiles on the edges of the mask.
-    on_cpu = traits.device.type == "cpu"
-    shrink = _SHRINK["cpu"] if on_cpu else _SHRINK["dense"] if traits.mask or traits.bias else 1
+    sizes = _CPU if traits.device.type == "cpu" else _DENSE if traits.mask or traits.bias else _FULL
     forward, backward = [], []
-    for side in KINDS.values():
-        documents = _documents(side // shrink, _TOKENS // shrink)
-        rank = LoneRank(traits, {"text": {"documents": documents}}, {}, cp=1, heads=(4, 2) if on_cpu else _HEADS)
+    for side in sizes.sides:
+        documents = _documents(side, sizes.tokens)
+        rank = LoneRank(traits, {"text": {"documents": documents}}, {}, cp=1, heads=sizes.heads)
         job, pairs = rank.job(kernels), sum(n * (n + 1) // 2 for n in documents) * rank.sizes.heads
         _, saved = rank.forward(job)
         seconds = _seconds(partial(rank.forward, job), traits.device)

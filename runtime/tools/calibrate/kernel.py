@@ -9,8 +9,10 @@ import torch
 import planner
 from planner.backend import Floats, Heads, Work, compiled_of, ints, pair_flops
 from runtime.attn.api import attention
-from runtime.kernels import kernels_used
-from runtime.kernels.triton import config as triton
+from runtime.attn.selection import Selection
+from runtime.kernels.base import Traits
+from runtime.kernels.choice import KernelChoice
+from runtime.kernels.libraries.cudnn import Cudnn
 from runtime.tools.calibrate.stopwatch import Stopwatch
 
 _HEADS, _KV_HEADS = 8, 2
@@ -35,13 +37,11 @@ class _Case:
     def backward(self) -> None:
         torch.autograd.grad(self._out, self._operands, self._dout)
 
-    def ran_on_triton(self) -> bool:
-        return triton.NAME in kernels_used(self._plan)["case"]
-
-    def work(self, strip: int | None) -> Work:
+    def work(self, strip: int | None, library_tile: int | None) -> Work:
         compiled = compiled_of(self._plan)
         mask, packed = compiled.schedule("case").mask, compiled.is_packed("case")
-        return Work.of(mask, ints([_HEADS]), ints([_KV_HEADS]), rows=1, strip=strip, packed=packed)
+        heads = ints([_HEADS]), ints([_KV_HEADS])
+        return Work.of(mask, *heads, rows=1, strip=strip, library_tile=library_tile, packed=packed)
 
 
 def measure_memory(watch: Stopwatch) -> float:
@@ -59,7 +59,7 @@ def measure_launch(watch: Stopwatch) -> float:
 
 def measure_kernel(
     watch: Stopwatch, dtype: str, *, strip: int | None, memory_gb_per_s: float
-) -> tuple[dict[str, dict[str, float]], float]:
+) -> tuple[dict[str, Any], float]:
     """The speeds of forward and backward, and the microseconds of a step."""
     n = 256
     while n < _LONGEST and watch([_Case(watch.device, dtype, [n], 64, mask="full").forward], 3)[0] < _LONG_ENOUGH:
@@ -77,12 +77,14 @@ def measure_kernel(
         )
     ]
     times = np.array(watch([action for case in cases for action in (case.forward, case.backward)])).reshape(-1, 2)
-    speeds, fixed, item = {}, 0.0, getattr(torch, dtype).itemsize
-    on_triton = any(case.ran_on_triton() for case in cases)
+    kernels = Selection(Traits.plain(watch.device, getattr(torch, dtype), 128)).choose()
+    on_triton, library_tile = kernels.triton, _library_tile(kernels)
+    speeds: dict[str, Any] = {"library_tile": library_tile} if library_tile else {}
+    fixed, item = 0.0, getattr(torch, dtype).itemsize
     for name, backward in (("forward", False), ("backward", True)):
         terms, copies = [], []
         for case in cases:
-            work, flops = case.work(strip), pair_flops(case.sizes, backward=backward)
+            work, flops = case.work(strip, library_tile), pair_flops(case.sizes, backward=backward)
             calls = work.launches(backward=backward, triton=True) if on_triton else work.calls
             terms.append(np.concatenate([work.pairs * flops, work.pairs, work.diagonal * flops, calls, [1]]))
             if on_triton:  # What a product costs on top where the tile is not a large one.
@@ -102,6 +104,12 @@ def measure_kernel(
         fixed += constant
     # Forward has an attend step and a merge, and backward an attend step.
     return speeds, fixed / 3 * 1e6
+
+
+def _library_tile(kernels: KernelChoice) -> int | None:
+    """The shortest side that this device gives to a variable-length call. Backward has most of the work."""
+    sides = [route.smallest for route in kernels.backward if any(not isinstance(x, Cudnn) for x in route.libraries)]
+    return min(sides, default=None)
 
 
 def fit(terms: Floats, times: Floats, known: Floats) -> Floats:

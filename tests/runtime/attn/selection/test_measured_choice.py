@@ -21,11 +21,11 @@ from runtime.kernels.base import Traits
 from runtime.kernels.cpu.kernel import CpuKernel
 from runtime.kernels.libraries import flash
 from runtime.kernels.libraries.cudnn import Cudnn
-from runtime.kernels.score_mod import ScoreMod
 from runtime.kernels.triton.config import Config, Configs
 from tests.support import rates
 from tests.support.determinism import deterministic
 from tests.support.oracle import dense_attention, dense_mask
+from tests.support.pool import forking
 from tests.support.vendors.libraries import flash3_modules
 
 
@@ -155,15 +155,19 @@ def test_two_ranks_share_the_trials_and_agree(ranks, tmp_path):
     assert timed + also_timed == {"slow": 1, "fast": 1, "fair": 1}
 
 
-def test_a_candidate_that_killed_the_process_is_not_tried_again(tmp_path):
+def start_with_a_killer(folder):
     killer = Candidate("killer", 1e-6)
-    with device_with(tmp_path, killer, *three()):
-        if (child := os.fork()) == 0:
-            killer.forward = lambda *arguments: os._exit(11)
-            first_call()
-        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 11
-        with pytest.warns(match="a process ended while it was being tried"):
-            assert list(first_call()) == ["fast"]
+    killer.forward = lambda *arguments: os._exit(11)
+    with device_with(folder, killer, *three()):
+        first_call()
+
+
+def test_a_candidate_that_killed_the_process_is_not_tried_again(tmp_path):
+    for status in (11, 0):
+        process = forking().Process(target=start_with_a_killer, args=(tmp_path,), daemon=True)
+        process.start()
+        process.join(timeout=100)
+        assert process.exitcode == status
 
 
 @pytest.mark.parametrize("accident", [KeyboardInterrupt(), torch.OutOfMemoryError()])
@@ -182,8 +186,7 @@ def test_deterministic_mode_takes_a_fixed_choice(tmp_path):
 
 
 def traits_of(head_dim=8):
-    q = torch.zeros(1, 1, 2, head_dim)
-    return Traits.of(q, q, ScoreMod(scale=1.0))
+    return Traits.plain(torch.device("cpu"), torch.float32, head_dim)
 
 
 def test_no_trial_starts_after_the_time_is_up_except_when_asked_for(tmp_path):

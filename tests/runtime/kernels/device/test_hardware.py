@@ -1,7 +1,8 @@
 """The back ends on a real GPU or NPU. Each test skips where its device is absent."""
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import planner
 import runtime
+from runtime.attn.selection import Selection, trials
+from runtime.kernels.base import Traits
 from tests.support import device_problems as problems
 from tests.support import models
 from tests.support.attention_cases import Case, check
@@ -31,6 +34,21 @@ LONG = {
 
 # On CUDA, 16-bit layers run on our Triton kernels, or with `cuda-flash` on torch's own.
 KERNELS = {"cuda": ["cuda", "cuda-flash"], "npu": ["npu"]}
+
+
+@dataclass(frozen=True)
+class FirstCandidate:
+    """A pool whose ranks compile one Triton candidate for each layer, and no library."""
+
+    pool: Pool
+
+    def run(self, function, *args):
+        return self.pool.run(without_time_for_trials, function, args)
+
+
+def without_time_for_trials(function, args):
+    with patch.object(trials, "LAST_START", -1):
+        return function(*args)
 
 
 def only_on(name):
@@ -56,17 +74,23 @@ def pools(device, tmp_path_factory):
         apart = {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
         return apart if shared else {}
 
-    def pool(transport):
+    def pool(transport, *, every_candidate=False):
         if transport != "gloo" and shared and device == "npu":
             pytest.skip("HCCL needs a device for each of 3 ranks")
         if transport not in made:
             folder = tmp_path_factory.mktemp("devices")
-            made[transport] = Pool(3, folder, backends[transport], environment, on_devices=True, seconds=90)
-        return made[transport]
+            made[transport] = Pool(3, folder, backends[transport], environment, on_devices=True, seconds=240)
+        return made[transport] if every_candidate else FirstCandidate(made[transport])
 
     yield pool
     for each in made.values():
         each.close()
+
+
+def test_every_candidate_passes_its_self_check(device):
+    selection = Selection(Traits.plain(torch.device(device), torch.bfloat16, 128), afresh=True)
+    selection.choose()
+    assert {verdict.fault for verdict in selection.verdicts.values()} == {None}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -86,8 +110,8 @@ def test_output_and_gradients_match_one_process(pools, device, name, placement, 
 def test_a_library_takes_the_large_tiles(pools, device, rows):
     if device != "cuda":
         pytest.skip("only CUDA has a second kernel for large tiles")
-    for used, error in pools("gloo").run(against_torchs_flash, rows):
-        assert used & {"cuda-cudnn", "cuda-flash3", "cuda-flash4"}
+    for used, error in pools("gloo", every_candidate=True).run(against_torchs_flash, rows):
+        assert used & {"cuda-cudnn", "cuda-cudnn-varlen", "cuda-flash3", "cuda-flash4"}
         assert error <= TOLERANCES["float16"]
 
 

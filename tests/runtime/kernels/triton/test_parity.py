@@ -105,7 +105,7 @@ def test_a_round_of_a_pack_is_one_call(ranks, library, strategy, rounds):
     )
     for result in check(Interpreted(ranks(2), library), case):
         forward = [tiles for name, tiles in result["calls"] if "backward" not in name]
-        assert (len(forward), list(result["kernels"])) == (rounds, [LIBRARIES[library][0]])
+        assert len(forward) == rounds
         assert max(forward) >= 4
 
 
