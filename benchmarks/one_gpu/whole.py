@@ -1,4 +1,4 @@
-"""torch's own kernels, and the installed libraries, on a whole causal pack. Each takes and gives [1, tokens, heads, dim]."""
+"""torch's kernels and the installed libraries on a causal pack. Each takes and gives [1, tokens, heads, dim]."""
 
 from dataclasses import replace
 from functools import cache
