@@ -97,7 +97,7 @@ class Trials:
     def _trial(self, candidate: Candidate) -> tuple[Verdict, bool]:
         """The verdict, and whether it will hold in another run."""
         name, device = label(candidate), self.traits.device
-        if device.type != "cpu":
+        if device.type not in ("cpu", "meta"):
             print(
                 f"seqplan: timing {name} on {device}. The result is kept for later runs.", file=sys.stderr, flush=True
             )

@@ -3,6 +3,7 @@
 import random
 from functools import partial
 from itertools import accumulate
+from importlib import import_module
 from unittest.mock import patch
 
 import pytest
@@ -181,6 +182,16 @@ def test_every_gradient_is_right_and_the_bytes_are_those_that_explain_states(ran
 @pytest.mark.parametrize("cp", [2, 4])
 def test_more_packs_trees_and_layouts(ranks, kind, cp):
     check(ranks(cp), kind, range(100 * cp, 100 * cp + 14))
+
+
+def as_on_a_gpu(kind, seed):
+    with patch.object(import_module("runtime.mixers.delta_rule"), "NARROW_SCANS", ("cpu",)):
+        return differences(kind, seed)[0]
+
+
+@pytest.mark.parametrize("kind", ["delta_rule", "kda"])
+def test_so_are_they_where_the_values_and_the_identity_are_scanned_apart(ranks, kind):
+    assert max(error for seed in range(3) for error in ranks(3).run(as_on_a_gpu, kind, seed)) < 1e-9
 
 
 def with_nothing_passed(kind):
