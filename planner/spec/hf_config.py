@@ -42,13 +42,13 @@ def read_config(model: str, folder: Path) -> Config:
     try:
         config = json.loads(read_text(path / "config.json" if path.is_dir() else path))
     except (ValueError, RecursionError) as error:
-        _fail(f"is {model}, whose config.json is unreadable ({str(error).rstrip('.')}). Mend it, or {_BY_HAND}.")
+        _fail(f"is {model}, whose config.json is unreadable ({str(error).rstrip('.')}). Fix it, or {_BY_HAND}.")
     if not isinstance(config, dict):
-        _fail(f"is {model}, whose config.json is not a mapping. Mend it, or {_BY_HAND}.")
+        _fail(f"is {model}, whose config.json is not a mapping. Fix it, or {_BY_HAND}.")
     try:
         return dict(with_whole_numbers(config))
     except RecursionError:
-        _fail(f"is {model}, whose config.json is nested too deeply. Mend it, or {_BY_HAND}.")
+        _fail(f"is {model}, whose config.json is nested too deeply. Fix it, or {_BY_HAND}.")
 
 
 def _download(model: str) -> Path:
@@ -75,9 +75,9 @@ def describe(config: Config, *, all_towers: bool = False) -> Spec:
     try:
         return validate(Spec, {"topology": {"cp": 1}, **read_sections(config, all_towers=all_towers)})
     except KeyError as error:
-        _fail(f"has a config.json without {error}. Mend it, or {_BY_HAND}.")
+        _fail(f"has a config.json without {error}. Fix it, or {_BY_HAND}.")
     except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
-        _fail(f"has a config.json with unusable sizes ({str(error).splitlines()[0]}). Mend it, or {_BY_HAND}.")
+        _fail(f"has a config.json with unusable sizes ({str(error).splitlines()[0]}). Fix it, or {_BY_HAND}.")
 
 
 def assumptions(config: Config) -> list[str]:

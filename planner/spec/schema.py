@@ -50,7 +50,7 @@ Strategy = Annotated[
         hybrid_adaptive_cp_algo="direct",
     ),
 ]
-ParallelDims = Annotated[int, _count(values.MAX_RANKS)]
+Degree = Annotated[int, _count(values.MAX_RANKS)]
 TokenCount = Annotated[int, _count(values.MAX_TOKENS)]
 Size = Annotated[int, _count(1 << 16)]
 Window = Annotated[
@@ -76,17 +76,17 @@ class Section(BaseModel):
 class Topology(Section):
     """How the ranks are arranged. Global rank = tp rank + tp x (cp rank + cp x dp rank)."""
 
-    cp: ParallelDims
+    cp: Degree
     """The ranks that share one sequence."""
     strategy: Strategy = "auto"
     """How queries and keys meet, for each layer type that does not name its own."""
-    ulysses: ParallelDims | None = None
+    ulysses: Degree | None = None
     """The all-to-all degree. The ring degree is cp / ulysses."""
-    inner_ring: ParallelDims | None = None
+    inner_ring: Degree | None = None
     """For a double ring, the members of each inner ring. It divides the ring degree."""
     buffer_tokens: TokenCount | None = None
     """For the direct strategy, the most remote tokens that a rank fetches in a round. Default: its own share."""
-    ranks_per_node: ParallelDims | None = None
+    ranks_per_node: Degree | None = None
     """The consecutive global ranks that share a node. Heavy traffic is kept among them."""
     hardware: Annotated[str | Hardware, BeforeValidator(_hardware)] | None = None
     """What the predictions assume: a preset, a file that `runtime calibrate` wrote, or the keys of such a file."""
@@ -96,7 +96,7 @@ class Topology(Section):
     """What the whole job must fit into on each rank, like 40GiB. Default: the hardware's."""
     dp: Annotated[int, _count(1 << 20)] | None = None
     """Data-parallel replicas. Default: what the world size leaves."""
-    tp: ParallelDims = 1
+    tp: Degree = 1
     """Tensor-parallel ranks, which divide the heads among them."""
     weights: Annotated[_Weights, _choice(_Weights)] = "replicated"
     """Who keeps the weights and averages their gradients."""
@@ -147,9 +147,9 @@ class Sequence(Lengths):
     """Under the balanced layout, the ranks' token counts differ by at most one, as a pipeline's fixed shapes need."""
     share_prefixes: bool = False
     """In a wrapped transformers model, the rows and packed documents that begin alike are computed once."""
-    cp: ParallelDims | None = None
+    cp: Degree | None = None
     """The ranks that share one document. It divides topology.cp, and each team of this size takes other documents."""
-    ulysses: ParallelDims | None = None
+    ulysses: Degree | None = None
     """Overrides topology.ulysses."""
     feeds: Feeds | None = None
     """For a tower: where its features go. The documents of all rows are then packed into one."""
@@ -295,7 +295,7 @@ class Spec(Section):
     batch: Size | None = None
     """Rows in a batch, for the estimates. Default: 1, or the rows that the documents list."""
     hooks: Annotated[_Hooks, _choice(_Hooks)] | None = None
-    """What a caller's module hooks are shown: whole tensors, or the rank's tokens. Default: those, with a warning."""
+    """What a caller's module hooks are shown: whole tensors, or the rank's tokens. Default: whole."""
     topology: Topology
     sequences: dict[str, Sequence] = Field(default_factory=dict)
     attention: dict[str, Attention] = Field(default_factory=dict)

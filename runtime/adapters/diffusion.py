@@ -5,11 +5,10 @@ that join, and stay on their ranks when it parts them again, so attention runs o
 """
 
 import sys
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from planner.backend import Compiled
@@ -17,18 +16,15 @@ from runtime.adapters.module.match_spec import named_modules
 from runtime.base.patching import Forward, by_keyword, override_forward
 from runtime.base.torch_internals import not_traced, uncompiled
 from runtime.base.trees import map_tensors, tensors_in
-from runtime.comm.consistency import agreement
-from runtime.comm.mesh import parallel_dims_of
 from runtime.sharded_tensor.boundary import as_input
 from runtime.sharded_tensor.placement import Placement
-from runtime.wrapper.batch_metadata import batch_device
-from runtime.wrapper.context import Batch, warn_once
-from runtime.wrapper.forward import Wrapper, facts_of
+from runtime.wrapper.context import CPContext, ForwardState, warn_once
+from runtime.wrapper.forward import ModelCall, Wrapper, facts_of
 from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleRule
-from runtime.wrapper.module_modes import MakeRegion, Policy
-from runtime.wrapper.regions import Args, Kwargs, VouchedRegion
-from runtime.wrapper.sdpa import AttentionCall, SdpaBatch
+from runtime.wrapper.module_modes import Policy
+from runtime.wrapper.regions import Args, DeclaredRegion, Kwargs, Region
+from runtime.wrapper.sdpa import AttentionCall, SdpaContext
 
 
 def find_diffusion_model(compiled: Compiled, model: nn.Module) -> nn.Module | None:
@@ -49,41 +45,50 @@ def wrap_diffusion(compiled: Compiled, model: nn.Module) -> None:
     wrapper = DiffusionModel(compiled, model, root)
     wrapper.policy()
     wrapper.install()
-    override_forward(root, wrapper.forward)
+    override_forward(root, wrapper.call)
 
 
 class DiffusionModel(Wrapper):
     def policy(self) -> Policy:
         return _DiffusionPolicy(self.compiled, self.root)
 
-    @cached_property
-    def _fingerprint(self) -> str:
-        return self.compiled.spec.model_dump_json()
-
     @not_traced
-    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        model, training = self.root, self.root.training and torch.is_grad_enabled()
-        with agreement(parallel_dims_of(self.compiled), with_replicas=training) as agreed:
-            self.refresh()
-            arguments = by_keyword(original, args, kwargs)
-            agreed.facts |= {"the plan": self._fingerprint, **facts_of(model, arguments)}
-        device, (args, kwargs) = batch_device(model, arguments), map_tensors(as_input, (args, kwargs))
-        with self.forward_pass(agreed.seed, arguments, device, with_replicas=training, training=training) as forward:
-            with self.using(batch := _DiffusionBatch(forward, self.compiled, {})):
-                output = self.whole_outputs(batch, original(*args, **kwargs))
-            if not forward.attended:
-                message = (
-                    f"{type(model).__name__} made no call of F.scaled_dot_product_attention on shards, so each rank "
-                    'attends over all tokens. Call model.set_attention_backend("native").'
-                )
-                warn_once(self.compiled, "attention", message)
-        return output
+    def call(self, original: Forward, /, *args: object, **kwargs: object) -> object:
+        return self.forward(_DiffusionCall(self, original, args, kwargs))
 
 
-class _DiffusionBatch(SdpaBatch):
+class _DiffusionContext(SdpaContext):
     def attend_to(self, call: AttentionCall) -> Any:
         self.warn_of_gathering(self.monitor.sequence)
         return super().attend_to(call)
+
+
+class _DiffusionCall(ModelCall[_DiffusionContext]):
+    def __init__(self, wrapper: Wrapper, original: Forward, args: Args, kwargs: Kwargs) -> None:
+        super().__init__(wrapper.root)
+        self._wrapper = wrapper
+        self._original = original
+        self._given = (args, kwargs)
+
+    def read_inputs(self) -> dict[str, object]:
+        self.arguments = by_keyword(self._original, *self._given)
+        return facts_of(self.module, self.arguments)
+
+    def make_context(self, forward: ForwardState) -> _DiffusionContext:
+        return _DiffusionContext(forward, self._wrapper.compiled, {})
+
+    def call_model(self, ctx: _DiffusionContext) -> object:
+        args, kwargs = map_tensors(as_input, self._given)
+        return self._original(*args, **kwargs)
+
+    def finish(self, ctx: _DiffusionContext, output: object) -> object:
+        if not ctx.forward.attended:
+            message = (
+                f"{type(self.module).__name__} made no call of F.scaled_dot_product_attention on shards, so each rank "
+                'attends over all tokens. Call model.set_attention_backend("native").'
+            )
+            warn_once(ctx.compiled, "attention", message)
+        return self._wrapper.whole_outputs(ctx, output)
 
 
 class _DiffusionPolicy(Policy):
@@ -105,11 +110,13 @@ class _DiffusionPolicy(Policy):
 
     def rule(self, module: nn.Module) -> ModuleRule:
         if module in self._gathered:
-            return ModuleRule(body=GatheredModule(self._sequence), inside_hooks=True)
-        return ModuleRule(cut=partial(_hidden_states, self._sequence) if uncompiled(module) in self._blocks else None)
+            return ModuleRule(run=GatheredModule(self._sequence), inside_hooks=True)
+        return ModuleRule(
+            shard_inputs=partial(_hidden_states, self._sequence) if uncompiled(module) in self._blocks else None
+        )
 
-    def vouched(self, module: nn.Module) -> MakeRegion | None:
-        return VouchedRegion if module in self._local else None
+    def declared_local(self, module: nn.Module) -> Region | None:
+        return DeclaredRegion() if module in self._local else None
 
     def sees_whole(self, module: nn.Module) -> bool:
         return module not in self._inside
@@ -121,8 +128,8 @@ def _is_block(module: nn.Module) -> bool:
     return any("Attention" in name for name in names) and not any("Resnet" in name for name in names)
 
 
-def _hidden_states(sequence: str, batch: Batch, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
+def _hidden_states(sequence: str, ctx: CPContext, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
     x = kwargs.get("hidden_states", next(tensors_in((args, kwargs)), None))
     if not isinstance(x, Tensor) or x.ndim != 3 or getattr(x, "axis", None) is not None:
         return []
-    return [(x, 1, batch.placements(sequence).even(x.shape[1]))]
+    return [(x, 1, ctx.placements(sequence).even(x.shape[1]))]

@@ -161,7 +161,7 @@ def _check_operands(compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tens
         if want is not None and got != want // share:
             raise ValueError(
                 f"attention.{name}.{key} is {want}{f' over tp {tp}' if share > 1 else ''}, but read in the order "
-                f"{order!r} the tensors have {got}. Mend the spec, or pass order=."
+                f"{order!r} the tensors have {got}. Fix the spec, or pass order=."
             )
     fits = len(q) == len(k) and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3]
     if not fits or 0 in (len(q), *astuple(sizes)[:4]) or sizes.heads % sizes.kv_heads:

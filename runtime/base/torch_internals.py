@@ -218,9 +218,14 @@ def not_traced(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (skipped if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        return (skipped if compiler_is_on() else function)(*args, **kwargs)
 
     return cast(Function, call)
+
+
+def compiler_is_on() -> bool:
+    """Whether `torch.compile` is tracing the caller, or would trace what it calls."""
+    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def suspended_compiler() -> Any:

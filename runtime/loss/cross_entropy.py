@@ -85,7 +85,7 @@ def refuse_out_of_range(out_of_range: int, classes: int, ignore_index: int) -> N
     if out_of_range:
         raise ValueError(
             f"{out_of_range} targets are neither a class from 0 to {classes - 1} nor loss.ignore_index "
-            f"({ignore_index}). Mend the labels."
+            f"({ignore_index}). Fix the labels."
         )
 
 

@@ -1,12 +1,12 @@
-"""One forward of a wrapped model, and the batch that it runs on. Shards carry both, so a recomputation finds them."""
+"""The context of a wrapped model's forward, its mutable state, and how code in the model finds them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Final, Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from planner import Plan
 from planner.backend import Compiled
 from runtime.attn.api import attention
 from runtime.attn.latent import latent_attention
+from runtime.base.patching import Forward
 from runtime.base.torch_internals import after_backward, backward_id
 from runtime.comm.sharding import RunningForward
 from runtime.parallel.fsdp_internals import sharded_parameters
@@ -25,8 +26,20 @@ from runtime.sharded_tensor.placement import Placement, Placements
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.rng_streams import Streams
 
-CURRENT: "ContextVar[Batch | None]" = ContextVar("seqplan_batch", default=None)
-"""The batch of the running module, for functions that are given only plain tensors."""
+_RUNNING: "ContextVar[CPContext | None]" = ContextVar("seqplan_context", default=None)
+
+
+def current_context(carriers: Iterable[object] = ()) -> "CPContext | None":
+    """The context that some code runs in. carriers: arguments of that code, which may be shards or contexts.
+
+    In forward, the running context would do. But a checkpoint runs code again in backward, when none is running. Then
+    a shard knows the context that made it, and a layer that gets only plain tensors is handed it as an argument.
+    A module that is recomputed with neither asks `Wrapper.recomputed_context`.
+    """
+    for each in carriers:
+        if isinstance(ctx := each.context if isinstance(each, ShardedTensor) else each, CPContext):
+            return ctx
+    return _RUNNING.get()
 
 
 class _Tables(dict[str, Placements]):
@@ -63,33 +76,49 @@ class Parameters:
         return {parameter.shape for parameter in self._model.parameters()}
 
 
-@dataclass(eq=False)
-class ForwardPass:
-    """owner: the model's wrapper. labels: for each module, its name and class.
+class LayerChain(Protocol):
+    """Consecutive layers that hand each other plain local tensors."""
 
-    after_backward: called when one has finished.
-    modules: those that are running and see shards. saw_shards: all that have been given one.
-    attended: the modules in which attention has run.
-    local_depth: above 0 in code that runs on plain tensors, where no module is intercepted.
-    stance: torch.compile's from before the forward, which regions go back to. compiler: what they then run under.
-    mixed, gathered: for each sequence, the first op since its last attention that combined tokens, or communicated.
-    """
+    @property
+    def is_between_layers(self) -> bool: ...
+
+    def step(self, module: nn.Module, call: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object: ...
+
+    def refuse(self) -> None: ...
+
+    def end(self) -> None: ...
+
+
+@dataclass(eq=False)
+class ForwardState:
+    """What changes during one forward of a wrapped model, and its backward. All contexts of that forward share it."""
 
     owner: object
+    """The model's wrapper."""
     monitor: Monitor
     streams: Streams
     labels: Mapping[nn.Module, str]
+    """Each module's name and class."""
     parameters: Parameters
-    after_backward: Callable[["ForwardPass"], None]
+    after_backward: Callable[["ForwardState"], None]
     modules: list[nn.Module] = field(default_factory=list)
+    """Those that are running and see shards."""
     attended: set[nn.Module | None] = field(default_factory=set)
+    """The modules in which attention has run."""
     saw_shards: set[nn.Module] = field(default_factory=set)
     local_depth: int = 0
-    stance: Any = None
-    compiler: Any = None
+    """Above 0 in code that runs on plain tensors, where no module is intercepted."""
+    chain: LayerChain | None = None
+    stance: object = None
+    """torch.compile's stance from before the forward, which regions go back to."""
+    compiler: object = None
+    """The torch.compile that regions run under."""
     mixed: dict[str, Event] = field(default_factory=dict)
+    """For each sequence, the first op since its last attention that combined tokens."""
     gathered: dict[str, Event] = field(default_factory=dict)
-    kept: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
+    """Likewise, the first that communicated."""
+    kept: dict[nn.Module, dict[str, object]] = field(default_factory=dict)
+    """Attention's results, for their recomputation."""
     backward: int = -1
 
     def note_mixing(self, event: Event, communicates: bool) -> None:
@@ -106,17 +135,18 @@ class ForwardPass:
             self.local_depth -= 1
 
 
-class Batch(ShardContext):
-    """A plan bound to the lengths and documents of a batch, during one forward.
+class CPContext(ShardContext):
+    """A plan bound to the lengths and documents of one batch. It is built once, and not changed.
 
-    layer_types: the layer type that the spec gives a module. nodes: the numbers of the autograd nodes made for it.
-    chain: the running regions that hand each other local tensors, if any.
+    It is no frozen dataclass, since FSDP2's mixed precision copies each dataclass among a module's arguments.
     """
 
-    def __init__(self, forward: ForwardPass, compiled: Compiled, layer_types: Mapping[nn.Module, str]) -> None:
+    def __init__(self, forward: ForwardState, compiled: Compiled, layer_types: Mapping[nn.Module, str]) -> None:
         super().__init__(forward.monitor, tuple(shape.length for shape in compiled.shapes.values()))
-        self.forward, self.compiled, self.layer_types, self.nodes = forward, compiled, layer_types, range(0)
-        self.chain: Any = None
+        self.forward: Final = forward
+        self.compiled: Final = compiled
+        self.layer_types: Final = layer_types
+        """The layer type that the spec gives a module."""
 
     def placements(self, sequence: str) -> Placements:
         tables = self.compiled.plan_state.get(_Tables)
@@ -164,14 +194,14 @@ class Batch(ShardContext):
         return bool(self.compiled.masks) or any(row.padding or row.documents[1:] for row in rows)
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Inside, this is the batch of modules that get plain tensors, and `runtime.shard` uses its layout."""
+    def activate(self) -> Iterator[None]:
+        """Inside, this is the running context, and `runtime.shard` uses its layout."""
         running = self.compiled.plan_state.get(RunningForward)
-        token, outer, running.compiled = CURRENT.set(self), running.compiled, self.compiled
+        token, outer, running.compiled = _RUNNING.set(self), running.compiled, self.compiled
         try:
             yield
         finally:
-            CURRENT.reset(token)
+            _RUNNING.reset(token)
             running.compiled = outer
 
     def attend(
@@ -185,7 +215,7 @@ class Batch(ShardContext):
         return out
 
     def warn_of_gathering(self, sequence: str) -> None:
-        """Gathering after the last layer is a head's business. Before it, it costs the memory of one device."""
+        """Warn only of gathers that precede an attention layer. They cost the memory of one device."""
         if (event := self.forward.gathered.pop(sequence, None)) is not None:
             mend = f"Name the module in sequences.{sequence}.gather if that is meant."
             warn_once(self.compiled, "gathering", f"{event} runs on the gathered sequence. {mend}")
@@ -209,7 +239,7 @@ class Batch(ShardContext):
         if communicates:
             self.monitor.check_in("backward")
 
-    def _keep(self, module: nn.Module | None) -> dict[str, Any] | None:
+    def _keep(self, module: nn.Module | None) -> dict[str, object] | None:
         kept = self.forward.kept
         if module is None or not (self.compiled.spec.topology.keep_attention and module.training):
             return None
@@ -228,7 +258,7 @@ class Batch(ShardContext):
 class _EndOfBackward:
     """The engine drops the callbacks of a backward that fails, so the state is put back when this is freed."""
 
-    forward: ForwardPass
+    forward: ForwardState
     running: RunningForward
 
     def __call__(self) -> None:

@@ -1,12 +1,14 @@
-"""What every wrapped model does around its forward: agree on the batch, share random numbers, return whole tensors."""
+"""The one forward of every wrapped model: the ranks agree on the batch, run the model, and return whole tensors."""
 
 import copy
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
-from weakref import WeakSet
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ from runtime.base.torch_internals import (
 )
 from runtime.base.trees import tensors_in
 from runtime.comm.bad_step import guarded_forward
+from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import first_ranks_rng
 from runtime.parallel.grad_sync import Averager
@@ -29,8 +32,9 @@ from runtime.parallel.weight_sync import WeightSync
 from runtime.sharded_tensor.boundary import as_output
 from runtime.sharded_tensor.monitor import Monitor
 from runtime.wrapper import module_modes
-from runtime.wrapper.context import CURRENT, Batch, ForwardPass, Parameters
-from runtime.wrapper.module_modes import Policy, Survey
+from runtime.wrapper.batch_metadata import batch_device
+from runtime.wrapper.context import CPContext, ForwardState, Parameters, current_context
+from runtime.wrapper.module_modes import ModuleModes, Policy
 from runtime.wrapper.offload import saving_local_parts
 from runtime.wrapper.parameter_hooks import remove_parameter_hooks, serve_parameter_hooks
 from runtime.wrapper.replicated import compare_ranks
@@ -41,28 +45,82 @@ _ATTRIBUTE = "_seqplan_wrapper"
 
 
 class _State:
-    """What a copy of the model must not inherit. batches: those that autograd graphs keep alive."""
+    """What a copy of the model must not inherit."""
 
     def __init__(self) -> None:
-        self.survey, self.batches, self.reported = Survey(), WeakSet[Batch](), False
+        self.modes = ModuleModes()
+        self.nodes = WeakKeyDictionary[CPContext, range]()
+        """For each context that a graph keeps alive, the numbers of the autograd nodes that were made in it."""
         self.plumbing_hooks: set[int] = set()
+        self.reported = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
 
 
-class Wrapper:
-    """The base of the wrappers of transformers models, diffusers models and plain modules.
+Context = TypeVar("Context", bound=CPContext)
 
-    root: the module in the model whose code meets shards.
-    draws_elsewhere: its stock code may use Python's or numpy's generator.
-    """
+
+class ModelCall(ABC, Generic[Context]):
+    """One call of a wrapped model. An adapter supplies the steps, and `Wrapper.forward` runs them in this order."""
+
+    outer: CPContext | None = None
+    """The context of the model's unfinished forward, if this call is part of one."""
+    arguments: Mapping[str, object]
+    """By name, once they are read. The ranks compare the floats among them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.training = module.training and torch.is_grad_enabled()
+        self.with_replicas = self.training
+        """A loss or a backward will follow, so the other replicas must hear of a failure."""
+
+    @abstractmethod
+    def read_inputs(self) -> dict[str, object]:
+        """Check the batch, and return what must be equal on all ranks. One rank may raise here alone."""
+
+    @abstractmethod
+    def make_context(self, forward: ForwardState) -> Context: ...
+
+    @abstractmethod
+    def call_model(self, ctx: Context) -> object:
+        """The model's output, which may hold shards."""
+
+    @abstractmethod
+    def finish(self, ctx: Context, output: Any) -> object:
+        """What the caller gets."""
+
+
+class Wrapper:
+    """The base of the wrappers of transformers models, diffusers models and plain modules."""
 
     draws_elsewhere = True
+    """The model's stock code may use Python's or numpy's generator."""
 
     def __init__(self, compiled: Compiled, model: nn.Module, root: nn.Module | None = None) -> None:
-        self.compiled, self.model, self.root, self.state = compiled, model, model if root is None else root, _State()
+        self.compiled = compiled
+        self.model = model
+        self.root = model if root is None else root
+        """The module in the model whose code meets shards."""
+        self.state = _State()
         self.weights = WeightSync(compiled, model)
+
+    def forward(self, call: ModelCall[Context]) -> object:
+        """Collective."""
+        parallel_dims, outer = parallel_dims_of(self.compiled), call.outer
+        with agreement(parallel_dims, with_replicas=call.with_replicas and outer is None) as agreed:
+            if outer is None:
+                self.refresh()
+            agreed.facts |= {"the plan": self.fingerprint, **call.read_inputs()}
+        with self._forward_state(call, agreed.seed) if outer is None else nullcontext(outer.forward) as forward:
+            ctx = call.make_context(forward)
+            with self.using(ctx):
+                return call.finish(ctx, call.call_model(ctx))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        masks = {name: mask.digest for name, mask in self.compiled.masks.items()}
+        return f"{self.compiled.spec.model_dump_json(exclude={'model'})} {self.compiled.shapes} {masks}"
 
     def install(self) -> None:
         """Give all ranks the first one's weights, and average their gradients from now on. Collective."""
@@ -88,40 +146,42 @@ class Wrapper:
 
     def refresh(self) -> None:
         """Take account of modules, patches and hooks that have changed since the last forward."""
-        if not self.state.survey.is_current():
-            self.state.survey = Survey.take(self, self.compiled, self.root, self.policy())
+        if not self.state.modes.is_current():
+            self.state.modes = ModuleModes.take(self, self.compiled, self.root, self.policy())
 
-    def running(self) -> Batch | None:
-        """The batch of this model's unfinished forward, if the caller is inside one."""
-        batch = CURRENT.get()
-        return batch if batch is not None and batch.forward.owner is self else None
+    def running(self) -> CPContext | None:
+        """The context of this model's unfinished forward, if the caller is inside one."""
+        ctx = current_context()
+        return ctx if ctx is not None and ctx.forward.owner is self else None
 
-    def batch_without_shards(self) -> Batch | None:
-        """Autograd numbers its nodes as it makes them, so a recomputation belongs to the batch that made its node."""
+    def recomputed_context(self) -> CPContext | None:
+        """Autograd numbers its nodes as it makes them, so a recomputation belongs to the context that made its node."""
         if not in_backward():
             return None
-        number = running_node_number()
-        found = (batch for batch in self.state.batches if number in batch.nodes)
-        return min(found, key=lambda batch: len(batch.nodes), default=None)
+        number, nodes = running_node_number(), self.state.nodes
+        return min((ctx for ctx in nodes if number in nodes[ctx]), key=lambda ctx: len(nodes[ctx]), default=None)
 
     @contextmanager
-    def forward_pass(
-        self, seed: int, arguments: Mapping[str, Any], device: torch.device, *, with_replicas: bool, training: bool
-    ) -> Iterator[ForwardPass]:
-        """Run one forward inside, after `refresh` and `agreement`, which gives the seed. Collective."""
-        parallel_dims, found = parallel_dims_of(self.compiled), self.state.survey
-        compared = compare_ranks(parallel_dims, arguments, foreign=found.foreign, with_replicas=with_replicas)
+    def _forward_state(self, call: ModelCall[Context], seed: int) -> Iterator[ForwardState]:
+        parallel_dims, found = parallel_dims_of(self.compiled), self.state.modes
+        arguments, training, with_replicas = call.arguments, call.training, call.with_replicas
+        device = batch_device(call.module, arguments)
+        compared = compare_ranks(
+            parallel_dims, arguments, has_user_code=found.has_user_code, with_replicas=with_replicas
+        )
         if training:
             self.weights.share()
         if torch.is_grad_enabled() and self.compiled.spec.topology.weights != "sharded":
             serve_parameter_hooks(self.model, parallel_dims.dp_cp, self.state.plumbing_hooks)
-        monitor = Monitor(parallel_dims.cp, guarded=compared.foreign, sequence=next(iter(self.compiled.spec.sequences)))
+        monitor = Monitor(
+            parallel_dims.cp, guarded=compared.has_user_code, sequence=next(iter(self.compiled.spec.sequences))
+        )
         streams = Streams(seed, parallel_dims.dp_cp.index, device)
-        forward = ForwardPass(self, monitor, streams, found.labels, Parameters(self.model), self._report)
+        forward = ForwardState(self, monitor, streams, found.labels, Parameters(self.model), self._report)
         monitor.on_mixing = forward.note_mixing
         try:
             with guarded_forward(parallel_dims, with_replicas=with_replicas), ExitStack() as stack:
-                if compared.generators_differ and (compared.foreign or self.draws_elsewhere):
+                if compared.generators_differ and (compared.has_user_code or self.draws_elsewhere):
                     stack.enter_context(first_ranks_rng(parallel_dims.cp_tp, device))
                 stack.enter_context(streams.shared())
                 stack.enter_context(saving_local_parts())
@@ -136,53 +196,52 @@ class Wrapper:
             self._report(forward)
 
     @contextmanager
-    def using(self, batch: Batch) -> Iterator[None]:
-        """The modules that are called inside run on this batch."""
+    def using(self, ctx: CPContext) -> Iterator[None]:
+        """The modules that are called inside run in this context."""
         start = next_node_number()
-        self.state.batches.add(batch)
         try:
-            with batch.in_force():
+            with ctx.activate():
                 yield
         finally:
-            batch.nodes = range(start, next_node_number())
+            self.state.nodes[ctx] = range(start, next_node_number())
 
     def whole_outputs(
-        self, batch: Batch, value: Any, check: Callable[[Any], None] | None = None, also: Sequence[Tensor] = ()
+        self, ctx: CPContext, value: object, check: Callable[[object], None] | None = None, also: Sequence[Tensor] = ()
     ) -> Any:
         """A model's results as plain whole tensors, in whatever it returns them. also: results that are so already."""
         copies: dict[int, Tensor] = {}
 
-        def convert(value: Any) -> Any:
+        def convert(value: object) -> object:
             if isinstance(value, Tensor):
                 if id(value) not in copies:
-                    copies[id(value)] = as_output(batch, value)
+                    copies[id(value)] = as_output(ctx, value)
                 return copies[id(value)]
             if check is not None:
                 check(value)
             return _map_fields(convert, value)
 
         output = convert(value)
-        self.keep_for_backward(batch, [*copies.values(), *also])
+        self.keep_for_backward(ctx, [*copies.values(), *also])
         return output
 
-    def keep_for_backward(self, batch: Batch, outputs: list[Tensor]) -> None:
-        """The graph keeps the batch alive, for the recomputations that look it up."""
+    def keep_for_backward(self, ctx: CPContext, outputs: list[Tensor]) -> None:
+        """The graph keeps the context alive, for the recomputations that look it up."""
         for node in {x.grad_fn for x in outputs} - {None}:
-            node.metadata[batch] = None  # type: ignore[union-attr,index]
+            node.metadata[ctx] = None  # type: ignore[union-attr,index]
         self.averager.watch_outputs(outputs)
 
-    def _report(self, forward: ForwardPass) -> None:
+    def _report(self, forward: ForwardState) -> None:
         parallel_dims = parallel_dims_of(self.compiled)
         if (
             not self.state.reported
             and parallel_dims.rank == parallel_dims.world.members[0]
             and parallel_dims.cp.size > 1
         ):
-            logger.warning(report(self.root, self.state.survey, forward.monitor, forward.saw_shards))
+            logger.warning(report(self.root, self.state.modes, forward.monitor, forward.saw_shards))
         self.state.reported = True
 
 
-def facts_of(model: nn.Module, arguments: Mapping[str, Any]) -> dict[str, object]:
+def facts_of(model: nn.Module, arguments: Mapping[str, object]) -> dict[str, object]:
     """What the ranks compare before a forward. Other objects have no text that is the same in every process."""
     facts: dict[str, object] = {"training mode": model.training, "grad mode": torch.is_grad_enabled()}
     for name, value in sorted(arguments.items()):
@@ -192,9 +251,9 @@ def facts_of(model: nn.Module, arguments: Mapping[str, Any]) -> dict[str, object
     return facts
 
 
-def _map_fields(change: Callable[[Any], Any], value: Any) -> Any:
+def _map_fields(change: Callable[[object], object], value: Any) -> object:
     if isinstance(value, (list, tuple)):
-        items = [change(item) for item in value]
+        items: list[Any] = [change(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
         value = copy.copy(value)

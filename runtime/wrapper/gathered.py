@@ -12,7 +12,7 @@ from runtime.base.readback import to_device
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import as_input, distribute, to_whole
 from runtime.sharded_tensor.tensor import split_dim
-from runtime.wrapper.context import Batch
+from runtime.wrapper.context import CPContext
 from runtime.wrapper.regions import Args, Kwargs
 
 
@@ -22,37 +22,37 @@ class GatheredModule:
     def __init__(self, sequence: str) -> None:
         self.sequence = sequence
 
-    def __call__(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         shards: list[Any] = [x for x in tensors_in((args, kwargs)) if split_dim(x) is not None]
-        label, packed = batch.monitor.where(), batch.is_packed(self.sequence)
-        if packed and not (shards and all(x.placement.size == batch.placement(self.sequence).size for x in shards)):
+        label, packed = ctx.monitor.where(), ctx.is_packed(self.sequence)
+        if packed and not (shards and all(x.placement.size == ctx.placement(self.sequence).size for x in shards)):
             raise ValueError(
                 f"{label} must run on each packed document, but is not given shards of {self.sequence} with the tokens "
                 "in a dim of their own. Gather around a module that contains it, and begin the split before that."
             )
         for x in shards:
-            batch.monitor.traffic[batch.monitor.event("gather")] += x.nbytes
+            ctx.monitor.traffic[ctx.monitor.event("gather")] += x.nbytes
         copies = {id(x): to_whole(x) for x in tensors_in((args, kwargs))}
         args, kwargs = map_tensors(lambda x: copies[id(x)], (args, kwargs))
-        with batch.forward.on_plain_tensors():
+        with ctx.forward.on_plain_tensors():
             if packed:
                 dims = {id(copies[id(x)]): x.axis for x in shards}
-                result = self._by_document(batch, call, args, kwargs, dims, shards[0])
+                result = self._by_document(ctx, call, args, kwargs, dims, shards[0])
             else:
                 result = call(*args, **kwargs)
 
         def split_again(y: Tensor) -> Tensor:
             y = as_input(y)  # Its backward may call raw kernels too.
             alike = shards and y.ndim == shards[0].ndim and y.shape[shards[0].axis] == shards[0].placement.size
-            return distribute(batch, y, shards[0].axis, shards[0].placement) if alike else y
+            return distribute(ctx, y, shards[0].axis, shards[0].placement) if alike else y
 
         return map_tensors(split_again, result)
 
     def _by_document(
-        self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs, dims: dict[int, int], lead: Any
+        self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs, dims: dict[int, int], lead: Any
     ) -> Any:
-        label, rows, dim = batch.monitor.where(), batch.compiled.shape(self.sequence).rows, lead.axis
-        if batch.compiled.shape(self.sequence).is_tree:
+        label, rows, dim = ctx.monitor.where(), ctx.compiled.shape(self.sequence).rows, lead.axis
+        if ctx.compiled.shape(self.sequence).is_tree:
             raise ValueError(f"{label} runs on each document alone, so it cannot follow a tree. Unfold the batch.")
         row_dim = None if lead.ndim < 3 else int(dim == 0)
         if row_dim is None and len({row.documents for row in rows}) > 1:

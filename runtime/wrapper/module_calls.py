@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from runtime.base.patching import Forward
 from runtime.base.torch_internals import (
     CALL_OVERRIDE,
     call_with_hooks,
+    compiler_is_on,
     compiler_of,
     compiler_stance,
     forward_hooks,
@@ -25,79 +26,121 @@ from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import distribute
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor
-from runtime.wrapper.context import CURRENT, Batch
+from runtime.wrapper.context import CPContext, current_context
 from runtime.wrapper.regions import Args, Kwargs
 from runtime.wrapper.stock import is_tensor_parallel_hook
 
-Body = Callable[[Batch, Forward, Args, Kwargs], Any]
+RunModule = Callable[[CPContext, Forward, Args, Kwargs], Any]
 """Runs a module in its own way. It is given the function that runs it as usual."""
 
-Cut = Callable[[Batch, Args, Kwargs], list[tuple[Tensor, int, Placement]]]
+ShardInputs = Callable[[CPContext, Args, Kwargs], list[tuple[Tensor, int, Placement]]]
 """Picks the whole arguments to split, each with its dim and placement."""
 
 
 class Owner(Protocol):
-    def batch_without_shards(self) -> Batch | None:
-        """The batch of a module that is given no shard, or None outside the model's forward and backward."""
+    def recomputed_context(self) -> CPContext | None:
+        """The context of a module that is given no shard, or None outside the model's forward and backward."""
 
 
 @dataclass
 class ModuleRule:
-    """inside_hooks: `body` gets the module's forward, so that its hooks see shards. Else it gets the hooks too.
+    """How a module that sees shards is called. By default it runs as it is."""
 
-    after: changes the result, once the hooks have seen it.
-    """
-
-    cut: Cut | None = None
-    body: Body | None = None
+    shard_inputs: ShardInputs | None = None
+    run: RunModule | None = None
     inside_hooks: bool = False
-    after: Callable[[Batch, Any], Any] | None = None
+    """`run` gets the module's forward alone, so that its hooks see shards. Otherwise it gets the hooks too."""
+    post_process: Callable[[CPContext, object], object] | None = None
+    """Changes the result, once the hooks have seen it."""
 
 
 class ModuleCall:
     """Takes the place that `Module.compile` uses, around the hooks. A copy of the module does not inherit it."""
 
     def __init__(self, owner: Owner, module: nn.Module, label: str, rule: ModuleRule) -> None:
-        self.owner, self.module, self.label, self.rule = owner, module, label, rule
-        self.compiled: Forward | None = vars(module).get(CALL_OVERRIDE)
+        self.owner = owner
+        self.module = module
+        self.label = label
+        self.rule = rule
+        self.compiled_call: Forward | None = vars(module).get(CALL_OVERRIDE)
         vars(module)[CALL_OVERRIDE] = self
         # A module that sees shards cannot be compiled, so the regions in it are.
-        source = module if is_compiled_wrapper(module) else self.compiled
+        source = module if is_compiled_wrapper(module) else self.compiled_call
         is_sequential = isinstance(module, nn.Sequential)
-        self.compiler = compiler_of(source) if source is not None and (rule.body is None or is_sequential) else None
+        self.compiler = compiler_of(source) if source is not None and (rule.run is None or is_sequential) else None
 
     @staticmethod
     def remove(module: nn.Module) -> None:
         if isinstance(call := vars(module).get(CALL_OVERRIDE), ModuleCall):
             del vars(module)[CALL_OVERRIDE]
-            if call.compiled is not None:
-                vars(module)[CALL_OVERRIDE] = call.compiled
+            if call.compiled_call is not None:
+                vars(module)[CALL_OVERRIDE] = call.compiled_call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        batch = None if torch.compiler.is_compiling() else CURRENT.get()
-        if batch is not None and batch.chain is not None and batch.chain.is_between_layers:
-            return batch.chain.step(self.module, self.compiled or call_with_hooks(self.module), args, kwargs)
-        return _intercept(self, args, kwargs)
+        if torch.compiler.is_compiling():
+            return self._intercept_untraced(args, kwargs)
+        ctx = current_context()
+        chain = ctx and ctx.forward.chain
+        if chain and chain.is_between_layers:
+            return chain.step(self.module, self.compiled_call or call_with_hooks(self.module), args, kwargs)
+        return self._intercept_untraced(args, kwargs) if compiler_is_on() else self._intercept(args, kwargs)
 
-    def run(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _intercept(self, args: Args, kwargs: Kwargs) -> object:
+        call = self.compiled_call or call_with_hooks(self.module)
+        ctx = running = current_context()
+        if running is None or running.forward.owner is not self.owner:
+            shards = [x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor)]
+            ctx = current_context(shards) if shards else self.owner.recomputed_context()
+        if ctx is None or ctx.forward.owner is not self.owner or ctx.forward.local_depth:
+            return call(*args, **kwargs)
+        forward, outer_compiler = ctx.forward, ctx.forward.compiler
+        if self.compiler is not None:
+            call = call_with_hooks(self.module)
+            forward.compiler = self.compiler
+        forward.modules.append(self.module)
+        ctx.monitor.modules.append(self.label)
+        try:
+            if ctx is running:
+                return self._run(ctx, call, args, kwargs)
+            with ctx.activate(), compiler_stance() as forward.stance:  # A recomputation.
+                return self._run(ctx, call, args, kwargs)
+        except RuntimeError as error:
+            if "Cannot access data pointer" not in str(error):
+                raise
+            raise ValueError(
+                f"{self.label} hands a shard to a kernel that reads its memory, which holds only this rank's tokens. "
+                f"{ctx.monitor.local_advice()}"
+            ) from error
+        finally:
+            forward.compiler = outer_compiler
+            forward.modules.pop()
+            ctx.monitor.modules.pop()
+
+    _intercept_untraced = not_traced(_intercept)
+
+    def _run(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         rule = self.rule
-        cut = [(each[0], distribute(batch, *each)) for each in rule.cut(batch, args, kwargs)] if rule.cut else []
+        cut = (
+            [(each[0], distribute(ctx, *each)) for each in rule.shard_inputs(ctx, args, kwargs)]
+            if rule.shard_inputs
+            else []
+        )
         if shards := {id(source): shard for source, shard in cut}:
             args, kwargs = map_tensors(lambda x: shards.get(id(x), x), (args, kwargs))
         if any(isinstance(x, ShardedTensor) for x in tensors_in((args, kwargs))):
-            batch.forward.saw_shards.add(self.module)
-        if rule.body is None:
+            ctx.forward.saw_shards.add(self.module)
+        if rule.run is None:
             output = call(*args, **kwargs)
         elif rule.inside_hooks:
-            output = self._with_forward(partial(rule.body, batch), call, args, kwargs)
+            output = self._with_forward(partial(rule.run, ctx), call, args, kwargs)
         else:
-            output = rule.body(batch, call, args, kwargs)
+            output = rule.run(ctx, call, args, kwargs)
         for source, shard in cut:
             if shard.shared.writes:
                 source.copy_(shard)
-        return output if rule.after is None else rule.after(batch, output)
+        return output if rule.post_process is None else rule.post_process(ctx, output)
 
-    def _with_forward(self, body: Callable[..., Any], call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _with_forward(self, body: Forward, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         attributes, forward = vars(self.module), self.module.forward
         before, module = attributes.get("forward"), self.module
         # Tensor parallelism takes only plain tensors, so its hooks run inside the body.
@@ -126,38 +169,3 @@ class ModuleCall:
                 return call(*args, **kwargs)
         finally:
             restore()
-
-
-@not_traced
-def _intercept(intercepted: ModuleCall, args: Args, kwargs: Kwargs) -> Any:
-    module, current = intercepted.module, CURRENT.get()
-    call = intercepted.compiled or call_with_hooks(module)
-    batch: Any = current
-    if current is None or current.forward.owner is not intercepted.owner:
-        shard = next((x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor)), None)
-        batch = intercepted.owner.batch_without_shards() if shard is None else shard.context
-    if not isinstance(batch, Batch) or batch.forward.owner is not intercepted.owner or batch.forward.local_depth:
-        return call(*args, **kwargs)
-    forward = batch.forward
-    call = call if intercepted.compiler is None else call_with_hooks(module)
-    outer, forward.compiler = forward.compiler, intercepted.compiler or forward.compiler
-    forward.modules.append(module)
-    batch.monitor.modules.append(intercepted.label)
-    try:
-        if batch is current:
-            return intercepted.run(batch, call, args, kwargs)
-        with ExitStack() as stack:  # A recomputation.
-            stack.enter_context(batch.in_force())
-            forward.stance = stack.enter_context(compiler_stance())
-            return intercepted.run(batch, call, args, kwargs)
-    except RuntimeError as error:
-        if "Cannot access data pointer" not in str(error):
-            raise
-        raise ValueError(
-            f"{intercepted.label} hands a shard to a kernel that reads its memory, which holds only this rank's "
-            f"tokens. {batch.monitor.local_advice()}"
-        ) from error
-    finally:
-        forward.compiler = outer
-        forward.modules.pop()
-        batch.monitor.modules.pop()

@@ -1,7 +1,7 @@
 """Local regions: modules that run on plain tensors of the rank's tokens, at stock speed and under `torch.compile`."""
 
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
@@ -15,7 +15,7 @@ from runtime.sharded_tensor.boundary import Part, as_input, from_local, to_local
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.rules.indexing import check_indices
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded, split_dim
-from runtime.wrapper.context import Batch
+from runtime.wrapper.context import CPContext
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -29,14 +29,14 @@ class LocalCall:
 
     def __init__(
         self,
-        batch: Batch,
+        ctx: CPContext,
         lead: Any,
         values: Any,
         by_token: Collection[tuple[Tensor, int]] = (),
         placement: Placement | None = None,
     ) -> None:
-        self.batch, self.dim, self.placement, self.shape = batch, lead.axis, placement or lead.placement, lead.shape
-        self._records = [(each, len(each)) for each in batch.recorded_outputs()]
+        self.ctx, self.dim, self.placement, self.shape = ctx, lead.axis, placement or lead.placement, lead.shape
+        self._records = [(each, len(each)) for each in ctx.recorded_outputs()]
         dims = {id(x): dim for x, dim in by_token}
         self._parts: dict[int, Part] = {}
         inputs: dict[int, Any] = {}
@@ -50,7 +50,7 @@ class LocalCall:
             else:
                 continue
             inputs[id(x)] = x
-        local = to_local(batch, [*inputs.values()], [*self._parts.values()], filler=True)
+        local = to_local(ctx, [*inputs.values()], [*self._parts.values()], filler=True)
         self._inputs, self._locals = inputs, dict(zip(inputs, local, strict=True))
         self._writes = [*map(write_count, local)]
         self._shards: dict[int, Tensor] = {id(y): x for x, y in zip(inputs.values(), local, strict=True)}
@@ -61,7 +61,7 @@ class LocalCall:
         """Local results as shards. An argument that was changed in place is changed outside too."""
         for (key, local), writes in zip(self._locals.items(), self._writes, strict=True):
             if write_count(local) != writes and (part := self._parts[key]) is not None:
-                self._inputs[key].copy_(from_local(self.batch, local, *part))
+                self._inputs[key].copy_(from_local(self.ctx, local, *part))
         self._writes = [*map(write_count, self._locals.values())]
         for record, before in self._records:
             record[before:] = map_tensors(lambda y: y if is_sharded(y) else self._shard(y, attends), record[before:])
@@ -71,7 +71,7 @@ class LocalCall:
         if id(y) in self._unchanged or y.shape == (0,):
             return y
         if id(y) not in self._shards:
-            self._shards[id(y)] = from_local(self.batch, y, *self._part_of(y), attends=attends)
+            self._shards[id(y)] = from_local(self.ctx, y, *self._part_of(y), attends=attends)
             self._locals[-id(y)], self._parts[-id(y)] = y, None  # Its id must stay its own.
             self._writes.append(write_count(y))
         return self._shards[id(y)]
@@ -86,49 +86,47 @@ class LocalCall:
         if joined:
             return 0, self.placement.tiled(rows)
         raise ValueError(
-            f"{self.batch.monitor.where()} is given this rank's {tokens} tokens in dim {dim}, and gives back shape "
+            f"{self.ctx.monitor.where()} is given this rank's {tokens} tokens in dim {dim}, and gives back shape "
             f"{list(y.shape)}. Code on local tensors must keep one entry for each token. Let it see whole tensors: "
             "take it out of `local`, or for a hook write `hooks: whole`."
         )
 
 
 class Region:
-    """Runs a module that maps each vector of its first argument's last dim alone.
-
-    draws: it may draw random numbers. hooked: a caller's hook in it may, and perhaps on some ranks only.
-    """
+    """Runs a module that maps each vector of its first argument's last dim alone."""
 
     attends = False
+    draws = False
+    """It may draw random numbers."""
+    hooked = False
+    """A caller's hook in it may, and perhaps on some ranks only."""
 
-    def __init__(self, *, draws: bool = False, hooked: bool = False) -> None:
-        self.draws, self.hooked = draws, hooked
-
-    def __call__(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         with subclasses_off():
             lead = next(tensors_in((args, kwargs)), None)
-            fits = isinstance(lead, ShardedTensor) and lead.axis is not None and self.accepts(batch, lead, args, kwargs)
+            fits = isinstance(lead, ShardedTensor) and lead.axis is not None and self.accepts(ctx, lead, args, kwargs)
         if not (fits and isinstance(lead, ShardedTensor)):
-            return self.stand_aside(batch, call, args, kwargs)
-        return self.enter(batch, lead, call, args, kwargs)
+            return self.fallback(ctx, call, args, kwargs)
+        return self.enter(ctx, lead, call, args, kwargs)
 
-    def enter(self, batch: Batch, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
-        local = self.local_call(batch, lead, args, kwargs)
-        with batch.forward.on_plain_tensors(), self._stream(batch):
-            return self.run(local, lambda *a, **k: self._compiled(batch, call, a, k), args, kwargs)
+    def enter(self, ctx: CPContext, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        local = self.local_call(ctx, lead, args, kwargs)
+        with ctx.forward.on_plain_tensors(), self._stream(ctx):
+            return self.run(local, lambda *a, **k: self._compiled(ctx, call, a, k), args, kwargs)
 
-    def local_call(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> LocalCall:
+    def local_call(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> LocalCall:
         with subclasses_off():
             by_token = self.by_token(lead, args, kwargs)
-            return LocalCall(batch, lead, (args, kwargs), by_token, self.placement(batch, lead))
+            return LocalCall(ctx, lead, (args, kwargs), by_token, self.placement(ctx, lead))
 
-    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+    def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
         return lead.axis != lead.ndim - 1
 
-    def placement(self, batch: Batch, lead: ShardedTensor) -> Placement:
+    def placement(self, ctx: CPContext, lead: ShardedTensor) -> Placement:
         """The one in which the module gets its tokens."""
         return lead.placement
 
-    def stand_aside(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def fallback(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         return call(*args, **kwargs)
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
@@ -139,21 +137,21 @@ class Region:
         """args, kwargs: as they were given. The local ones are `local.values`."""
         return local.results(call(*local.values[0], **local.values[1]), attends=self.attends)
 
-    def _stream(self, batch: Batch) -> AbstractContextManager[None]:
+    def _stream(self, ctx: CPContext) -> AbstractContextManager[None]:
         if self.draws or self.hooked:
-            return batch.forward.streams.of_rank(None if self.draws else zlib.crc32(batch.monitor.where().encode()))
+            return ctx.forward.streams.of_rank(None if self.draws else zlib.crc32(ctx.monitor.where().encode()))
         return nullcontext()
 
     @staticmethod
-    def _compiled(batch: Batch, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        forward = batch.forward
+    def _compiled(ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        forward = ctx.forward
         if forward.compiler is not None and isinstance(next(reversed(forward.modules), None), nn.Sequential):
             call, args = _enter, (call, *args)
         with compiler_stance(forward.stance):
             return call_under(forward.compiler, call, args, kwargs)
 
 
-def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _enter(call: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler begins no graph in torch's own code, but follows one into it."""
     return call(*args, **kwargs)
 
@@ -161,33 +159,29 @@ def _enter(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 class TensorParallelRegion(Region):
     """For a module whose weights are DTensors, which take only plain tensors."""
 
-    def stand_aside(self, batch: Batch, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def fallback(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = map_tensors(to_whole, (args, kwargs))
         return map_tensors(as_input, call(*args, **kwargs))
 
 
 class EmbeddingRegion(Region):
-    """rows: the size of the table. checked: its indices have been checked on the host already."""
+    """For an embedding. rows: the size of its table, or None if the indices have been checked on the host."""
 
-    def __init__(self, *, rows: int = 0, checked: bool = False, draws: bool = False, hooked: bool = False) -> None:
-        super().__init__(draws=draws, hooked=hooked)
-        self.rows, self.checked = rows, checked
+    def __init__(self, *, rows: int | None) -> None:
+        self.rows = rows
 
-    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
-        if not self.checked:
-            check_indices(batch.monitor, lead, 0, self.rows, "the embedding table")
+    def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+        if self.rows is not None:
+            check_indices(ctx.monitor, lead, 0, self.rows, "the embedding table")
         return True
 
 
-class VouchedRegion(Region):
+class DeclaredRegion(Region):
     """For a module that the spec's `local` names. Its whole arguments with a value for each token are cut too."""
 
-    attends = True
+    attends = draws = True
 
-    def __init__(self, *, draws: bool = True, hooked: bool = False) -> None:
-        super().__init__(draws=True, hooked=hooked)
-
-    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+    def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
         return True
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
@@ -199,7 +193,7 @@ class VouchedRegion(Region):
 class ExpertsRegion(Region):
     """For experts, all of whose arguments have a row for each token."""
 
-    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+    def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
         return lead.axis == 0 and lead.ndim == 2
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:

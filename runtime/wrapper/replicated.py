@@ -21,14 +21,14 @@ _CHECKSUM_PARTS = 64
 
 
 class Comparison(NamedTuple):
-    """foreign: some rank's model holds code of the caller's. generators_differ: Python's or numpy's do."""
+    """has_user_code: some rank's model holds code of the caller's. generators_differ: Python's or numpy's do."""
 
-    foreign: bool
+    has_user_code: bool
     generators_differ: bool
 
 
 def compare_ranks(
-    parallel_dims: ParallelDims, arguments: Mapping[str, Any], *, foreign: bool, with_replicas: bool
+    parallel_dims: ParallelDims, arguments: Mapping[str, Any], *, has_user_code: bool, with_replicas: bool
 ) -> Comparison:
     """Call it after `agreement`, which has compared the shapes and the integers. Collective.
 
@@ -46,7 +46,7 @@ def compare_ranks(
     checksum = derive_seed([part.tolist() for part in read_back({n: _checksum(x) for n, x in floats.items()}).values()])
     generators = derive_seed(hash(random.getstate()[1]), zlib.crc32(_numpy_words().tobytes()))
     everyone = parallel_dims.world if with_replicas or parallel_dims.lockstep else group
-    rows = everyone.all_gather([group.members[0], checksum, generators, foreign])
+    rows = everyone.all_gather([group.members[0], checksum, generators, has_user_code])
     ours = [row for row in rows if row[0] == group.members[0]]
     if len({(row[0], row[1]) for row in rows}) > len({row[0] for row in rows}):
         differs = len({row[1] for row in ours}) > 1 and not is_inferring_pipeline_shapes()

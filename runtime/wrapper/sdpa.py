@@ -14,7 +14,7 @@ from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor, split_dim
 from runtime.wrapper.batch_metadata import runs_of
-from runtime.wrapper.context import Batch
+from runtime.wrapper.context import CPContext
 from runtime.wrapper.flex import flex_attention
 from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, plan_call
 from runtime.wrapper.multihead import multi_head_attention
@@ -58,7 +58,7 @@ class AttentionCall:
     has_heads: bool = True
 
 
-class SdpaBatch(Batch):
+class SdpaContext(CPContext):
     """A batch that serves `scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention`."""
 
     def attention_function(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -72,7 +72,7 @@ class Scanner:
             else:
                 value.append(Token(self._plain(), line))
         if opened and self.at >= len(self.text):
-            raise self.error(first, f"This {opened} is never closed. Mend the script.")
+            raise self.error(first, f"This {opened} is never closed. Fix the script.")
         self.at += bool(opened)
         self._depth -= 1
         return value
@@ -102,7 +102,7 @@ class Scanner:
         if opening == "`":
             self.at = (self.text.find("`", self.at) + 1) or len(self.text) + 1
             if self.at > len(self.text):
-                raise self.error(line, "This ` is never closed. Mend the script.")
+                raise self.error(line, "This ` is never closed. Fix the script.")
         else:
             self.read(closing, opened=opening)
         return [Token("$(...)", line, "It is the output of a command, and no command is run")]

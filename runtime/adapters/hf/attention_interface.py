@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from planner.backend import Attention, Compiled, Row, Shape
-from runtime.adapters.hf.context import RUN_KEYWORD, PretrainedBatch
+from runtime.adapters.hf.context import CONTEXT_KEYWORD, HFContext
 from runtime.adapters.hf.latents import Latents, up_projection
 from runtime.adapters.hf.masks import LazyMask, MaskNote, lazy_mask, note_of
 from runtime.base.patching import OWN_ATTENTION
@@ -19,7 +19,7 @@ from runtime.sharded_tensor.boundary import as_input, to_whole
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
 from runtime.wrapper.batch_metadata import PACKING_KWARGS
-from runtime.wrapper.context import CURRENT, warn_once
+from runtime.wrapper.context import current_context, warn_once
 from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, plan_call
 from runtime.wrapper.sdpa import AttentionCall, AttnMask, plan_dense
 
@@ -61,146 +61,142 @@ def _attention(
     position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    given_run, latents = others.pop(RUN_KEYWORD, None), None
+    given_ctx, latents = others.pop(CONTEXT_KEYWORD, None), None
     if isinstance(key, Latents):
-        latents = _sent_latents(module, key, *_batch_of(module, (query, key.latent), attention_mask, given_run))
+        latents = _sent_latents(module, key, *_context_of(module, (query, key.latent), attention_mask, given_ctx))
         key, value = key.expand(key.latent, key.rope) if latents is None else key.shaped_like_keys(module, query)
     with subclasses_off():
-        run, is_local = _batch_of(module, (query, key, value), attention_mask, given_run)
-        mask = None if isinstance(attention_mask, PretrainedBatch) else attention_mask
+        ctx, is_local = _context_of(module, (query, key, value), attention_mask, given_ctx)
+        mask = None if isinstance(attention_mask, HFContext) else attention_mask
         options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
-        options |= {"bias": run.biases.get(module, position_bias), QUERY_SCALE: others.pop(QUERY_SCALE, None)}
+        options |= {"bias": ctx.stacks.biases.get(module, position_bias), QUERY_SCALE: others.pop(QUERY_SCALE, None)}
         given = [name for name, option in others.items() if option is not None and option is not False]
-        if unknown := [name for name in given if name not in _PASSING and name not in run.passing]:
+        if unknown := [name for name in given if name not in _PASSING and name not in ctx.batch.keywords]:
             reason = f"{type(module).__name__} passes {', '.join(unknown)} to attention"
-            if not run.is_lenient or run.monitor.finished:
+            if not ctx.batch.is_lenient or ctx.monitor.finished:
                 raise ValueError(f"{reason}, which seqplan cannot honour.")
             # The stack will run again, on the model's own attention code.
-            run.unserved = reason
+            ctx.stacks.unserved = reason
             return query.new_zeros(*query.shape[:3], value.shape[3]).transpose(1, 2).contiguous(), None
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         # Without a mask, eager attention hides nothing, whatever the module says of itself.
         causal = bool(causal) and mask is None and vars(module).get(OWN_ATTENTION) != "eager"
         call = AttentionCall(query, key, value, causal, AttnMask(), options)
-        out = _on_local_tensors(run, module, call, mask, latents) if is_local else _on_shards(run, module, call, mask)
+        out = _on_local_tensors(ctx, module, call, mask, latents) if is_local else _on_shards(ctx, module, call, mask)
         return out.transpose(1, 2).contiguous(), None
 
 
-def _sent_latents(module: nn.Module, latents: Latents, run: PretrainedBatch, is_local: bool) -> Latents | None:
+def _sent_latents(module: nn.Module, latents: Latents, ctx: HFContext, is_local: bool) -> Latents | None:
     """None where keys and values must be made at once. A cache holds those."""
-    if run.keeps_cache:
+    if ctx.keeps_cache:
         return None
     if is_local and up_projection(module) is not None:
         return latents
-    reason = f"{run.forward.labels[module]} holds code, hooks or an adapter that must see its keys and values"
-    warn_once(run.compiled, "latents", f"{reason}, so those travel in place of the much smaller latents.")
+    reason = f"{ctx.forward.labels[module]} holds code, hooks or an adapter that must see its keys and values"
+    warn_once(ctx.compiled, "latents", f"{reason}, so those travel in place of the much smaller latents.")
     return None
 
 
-def _batch_of(
-    module: nn.Module, operands: tuple[Tensor, ...], mask: object, given: object
-) -> tuple[PretrainedBatch, bool]:
-    """The batch, and whether the operands are plain tensors of this rank's tokens. Other plain tensors are whole."""
-    shard = next(filter(is_sharded, operands), None)
-    run: object = (
-        shard.context if shard is not None else given or (mask if isinstance(mask, PretrainedBatch) else CURRENT.get())
-    )
-    if run is None and (note := note_of(mask)) is not None:
-        run = note.batch
-    if not isinstance(run, PretrainedBatch) or module not in run.forward.labels:
+def _context_of(module: nn.Module, operands: tuple[Tensor, ...], mask: object, given: object) -> tuple[HFContext, bool]:
+    """The context, and whether the operands are plain tensors of this rank's tokens. Other plain tensors are whole."""
+    ctx = current_context((*operands, given, mask))
+    if not isinstance(ctx, HFContext) or module not in ctx.forward.labels:
         label = type(module).__name__
         raise ValueError(f"{label} belongs to a context-parallel model, and ran outside it. Call the model itself.")
-    is_local = shard is None and (given is not None or isinstance(mask, PretrainedBatch) or run.forward.local_depth > 0)
-    return run.latest or run, is_local
+    in_region = given is not None or mask is ctx or ctx.forward.local_depth > 0
+    is_local = in_region and not any(map(is_sharded, operands))
+    return ctx.stacks.latest or ctx, is_local
 
 
 def _on_local_tensors(
-    run: PretrainedBatch, module: nn.Module, call: AttentionCall, mask: object, latents: Latents | None
+    ctx: HFContext, module: nn.Module, call: AttentionCall, mask: object, latents: Latents | None
 ) -> Tensor:
     """On a rank without tokens the tensors hold a filler, which attention must not see."""
     q, k, v = call.q, call.k, call.v
-    if run.replicated:
-        return run.attend(module, run.compiled, "", _scaled(run, q, call.options), k, v, **call.options)
-    sequences = run.compiled.sequences_of(run.layer_types[module]) if module in run.layer_types else (run.last,) * 2
-    queries, keys = map(run.placement, sequences)
-    compiled, name, options = _plan(run, module, call, mask, queries, keys)
+    if ctx.replicated:
+        return ctx.attend(module, ctx.compiled, "", _scaled(ctx, q, call.options), k, v, **call.options)
+    sequences = ctx.compiled.sequences_of(ctx.layer_types[module]) if module in ctx.layer_types else (ctx.last,) * 2
+    queries, keys = map(ctx.placement, sequences)
+    compiled, name, options = _plan(ctx, module, call, mask, queries, keys)
     if latents is not None and any(options.get(key) is not None for key in ("mask", "bias", "sinks", "softcap")):
         k, v = latents.expand(latents.latent, latents.rope)
     elif latents is not None:
         k, v, options["up_projection"] = latents.latent, latents.rope, up_projection(module)
     q, k, v = (x if own.count else x[:, :, :0] for x, own in ((q, queries), (k, keys), (v, keys)))
-    out = run.attend(module, compiled, name, _scaled(run, q, options), k, v, **options)
+    out = ctx.attend(module, compiled, name, _scaled(ctx, q, options), k, v, **options)
     return out if queries.count else F.pad(out, (0, 0, 0, call.q.shape[2]))
 
 
-def _on_shards(run: PretrainedBatch, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
-    sequences = run.compiled.sequences_of(run.layer_types[module]) if module in run.layer_types else (run.last,) * 2
-    queries, keys = (_placement(run, x, sequence) for x, sequence in zip((call.q, call.k), sequences, strict=True))
+def _on_shards(ctx: HFContext, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
+    sequences = ctx.compiled.sequences_of(ctx.layer_types[module]) if module in ctx.layer_types else (ctx.last,) * 2
+    queries, keys = (_placement(ctx, x, sequence) for x, sequence in zip((call.q, call.k), sequences, strict=True))
     if sequences[0] == sequences[1] and queries.size == keys.size:
         keys = queries
-    compiled, name, options = _plan(run, module, call, mask, queries, keys)
+    compiled, name, options = _plan(ctx, module, call, mask, queries, keys)
     q, k, v = call.q, call.k, call.v
     if (factors := options.pop(QUERY_SCALE)) is not None:
-        positions = run.document_positions() if _is_planned(run, queries) else torch.arange(q.shape[2])[None]
+        positions = ctx.document_positions() if _is_planned(ctx, queries) else torch.arange(q.shape[2])[None]
         q = (q * factors(to_device(positions, q.device))[:, None, :, None]).to(q.dtype)
     whole = not any(map(is_sharded, (q, k, v)))
     operands = (as_input(q), as_input(k), as_input(v)) if whole else (q, k, v)
-    out = run.attend_on_shards(module, compiled, name, operands, (queries, keys), options)
+    out = ctx.attend_on_shards(module, compiled, name, operands, (queries, keys), options)
     return to_whole(out) if whole else out
 
 
-def _scaled(run: PretrainedBatch, q: Tensor, options: dict[str, Any]) -> Tensor:
+def _scaled(ctx: HFContext, q: Tensor, options: dict[str, Any]) -> Tensor:
     factors: Callable[[Tensor], Tensor] | None = options.pop(QUERY_SCALE)
     if factors is None:
         return q
-    positions = run.document_positions() if run.replicated else run.held(run.document_positions())
+    positions = ctx.document_positions() if ctx.replicated else ctx.local_tokens(ctx.document_positions())
     return (q * factors(to_device(positions, q.device))[:, None, :, None]).to(q.dtype)
 
 
-def _placement(run: PretrainedBatch, x: Tensor, sequence: str) -> Placement:
+def _placement(ctx: HFContext, x: Tensor, sequence: str) -> Placement:
     """The plan's, if the tokens may be those of the sequence, and else the one that the tensor has."""
-    if sequence in run.compiled.shapes and x.shape[2] == run.compiled.shape(sequence).length:
-        return run.placement(sequence)
+    if sequence in ctx.compiled.shapes and x.shape[2] == ctx.compiled.shape(sequence).length:
+        return ctx.placement(sequence)
     if isinstance(x, ShardedTensor) and x.axis == 2:
         return x.placement
-    return run.placements(sequence).even(x.shape[2])
+    return ctx.placements(sequence).even(x.shape[2])
 
 
 def _plan(
-    run: PretrainedBatch, module: nn.Module, call: AttentionCall, mask: object, queries: Placement, keys: Placement
+    ctx: HFContext, module: nn.Module, call: AttentionCall, mask: object, queries: Placement, keys: Placement
 ) -> tuple[Compiled, str, dict[str, Any]]:
     """A layer type of the batch's plan where one says what the model asks for, and else a plan for this call."""
-    note, compiled, options = note_of(mask), run.compiled, dict(call.options)
+    note, compiled, options = note_of(mask), ctx.compiled, dict(call.options)
     sequence = keys.table.sequence
-    run.warn_of_gathering(queries.table.sequence)
-    sides = [Tokens(each, _planned_shape(run, each)) for each in (queries, keys)]
+    ctx.warn_of_gathering(queries.table.sequence)
+    sides = [Tokens(each, _planned_shape(ctx, each)) for each in (queries, keys)]
     rule = MaskRule(call.causal) if mask is None else note.rule if note else None
-    is_planned = all(_is_planned(run, each) for each in (queries, keys))
-    if module in run.layer_types and is_planned:
-        own = run.layer_types[module]
-        if compiled.spec.sequences[sequence].feeds or (own in compiled.masks and mask is run.masks.get(sequence)):
+    is_planned = all(_is_planned(ctx, each) for each in (queries, keys))
+    if module in ctx.layer_types and is_planned:
+        own = ctx.layer_types[module]
+        if compiled.spec.sequences[sequence].feeds or (own in compiled.masks and mask is ctx.batch.masks.get(sequence)):
             return compiled, own, options
     if rule is not None:
-        told_by_plan = note is not None and note.is_plain and note.padding is run.masks.get(sequence) and is_planned
-        told_by_plan &= rule.chunk is None or run.skips_padding
-        shape = sides[1].shape if told_by_plan else _keys(run, note, rule, sides[1].shape)
+        told_by_plan = (
+            note is not None and note.is_plain and note.padding is ctx.batch.masks.get(sequence) and is_planned
+        )
+        told_by_plan &= rule.chunk is None or ctx.batch.skips_padding
+        shape = sides[1].shape if told_by_plan else _keys(ctx, note, rule, sides[1].shape)
         is_self = queries is keys
         if shape is not None and (is_self or rule == MaskRule(False)):
             if (
                 is_planned
                 and shape.rows == sides[1].shape.rows
-                and (name := _layer_type(run, module, call, rule, sides))
+                and (name := _layer_type(ctx, module, call, rule, sides))
             ):
                 return compiled, name, options
             if is_self or not (shape.packed or sides[0].shape.packed):
                 sides[1] = Tokens(keys, shape)
                 heads = heads_of(call.q, call.k, call.v)
                 return *plan_call(compiled, rule, heads, sides[is_self], None if is_self else sides[1]), options
-    return _plan_dense(run, call, note.visible if note else mask, sides)
+    return _plan_dense(ctx, call, note.visible if note else mask, sides)
 
 
 def _plan_dense(
-    run: PretrainedBatch, call: AttentionCall, mask: object, sides: list[Tokens]
+    ctx: HFContext, call: AttentionCall, mask: object, sides: list[Tokens]
 ) -> tuple[Compiled, str, dict[str, Any]]:
     queries, keys = sides
     if mask is None:
@@ -208,28 +204,28 @@ def _plan_dense(
         mask = torch.ones(size, dtype=torch.bool, device=call.q.device)
         mask = mask.tril() if call.causal else mask
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 3, 4):
-        raise ValueError(f"{run.monitor.where()} gives attention a {type(mask).__name__} as its mask. Use a tensor.")
+        raise ValueError(f"{ctx.monitor.where()} gives attention a {type(mask).__name__} as its mask. Use a tensor.")
     mask = mask.built() if isinstance(mask, LazyMask) else mask
     dense = AttnMask.read(mask[(None,) * (4 - mask.ndim)][..., : keys.placement.size])
     bias = call.options["bias"]
     if isinstance(bias, nn.Module) and dense.bias is not None:
-        raise ValueError(f"{run.monitor.where()} has a position bias, and cannot add a mask of other values to it.")
+        raise ValueError(f"{ctx.monitor.where()} has a position bias, and cannot add a mask of other values to it.")
     bias = dense.bias if bias is None else bias if dense.bias is None else bias + dense.bias
     # The mask says it all, but for the documents of self-attention, of which the model may know nothing.
     is_self = queries.placement is keys.placement
     if not is_self and (queries.shape.packed or keys.shape.packed):
-        run.monitor.mixes("attention")
+        ctx.monitor.mixes("attention")
     shapes = [_documents_only(side.shape) if is_self else _one_document(side.placement) for side in sides]
     call = AttentionCall(call.q, call.k, call.v, False, AttnMask(dense.visible, bias), call.options)
     sides = [Tokens(side.placement, shape) for side, shape in zip(sides, shapes, strict=True)]
-    return plan_dense(run.compiled, MaskRule(False), call, *sides)
+    return plan_dense(ctx.compiled, MaskRule(False), call, *sides)
 
 
-def _keys(run: PretrainedBatch, note: MaskNote | None, rule: MaskRule, planned: Shape) -> Shape | None:
+def _keys(ctx: HFContext, note: MaskNote | None, rule: MaskRule, planned: Shape) -> Shape | None:
     if note is None:
         return _documents_only(planned)
     # Chunks begin at the first real token, which a plan knows only of padding that it skips.
-    return note.keys(planned, skips_padding=run.skips_padding or rule.chunk is not None)
+    return note.keys(planned, skips_padding=ctx.batch.skips_padding or rule.chunk is not None)
 
 
 def _documents_only(shape: Shape) -> Shape:
@@ -241,22 +237,22 @@ def _one_document(placement: Placement) -> Shape:
     return Shape((Row((placement.size,)),))
 
 
-def _is_planned(run: PretrainedBatch, placement: Placement) -> bool:
+def _is_planned(ctx: HFContext, placement: Placement) -> bool:
     sequence = placement.table.sequence
-    return sequence in run.compiled.shapes and placement is run.placement(sequence)
+    return sequence in ctx.compiled.shapes and placement is ctx.placement(sequence)
 
 
-def _planned_shape(run: PretrainedBatch, placement: Placement) -> Shape:
-    if _is_planned(run, placement):
-        return run.compiled.shape(placement.table.sequence)
-    run.monitor.mixes("attention over other tokens")
+def _planned_shape(ctx: HFContext, placement: Placement) -> Shape:
+    if _is_planned(ctx, placement):
+        return ctx.compiled.shape(placement.table.sequence)
+    ctx.monitor.mixes("attention over other tokens")
     return _one_document(placement)
 
 
 def _layer_type(
-    run: PretrainedBatch, module: nn.Module, call: AttentionCall, rule: MaskRule, sides: list[Tokens]
+    ctx: HFContext, module: nn.Module, call: AttentionCall, rule: MaskRule, sides: list[Tokens]
 ) -> str | None:
-    compiled, heads = run.compiled, heads_of(call.q, call.k, call.v)
+    compiled, heads = ctx.compiled, heads_of(call.q, call.k, call.v)
     sequences, tp = tuple(side.placement.table.sequence for side in sides), compiled.spec.topology.tp
 
     def fits(name: str, layer: Attention) -> bool:
@@ -266,5 +262,5 @@ def _layer_type(
 
     if compiled.masks or compiled.batch_size not in (None, len(call.q)):
         return None
-    names = (run.layer_types[module],) if module in run.layer_types else compiled.spec.attention
+    names = (ctx.layer_types[module],) if module in ctx.layer_types else compiled.spec.attention
     return next((name for name in names if fits(name, compiled.spec.attention[name])), None)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Stack
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.patches import BucketBias
@@ -47,80 +47,86 @@ class SplitStack:
         found = inspect.signature(type(self.module).forward).parameters.values()
         return {"**" if each.kind is each.VAR_KEYWORD else each.name for each in found}
 
-    def forward(self, run: PretrainedBatch, original: Forward, arguments: Arguments) -> Any:
+    def forward(self, ctx: HFContext, original: Forward, arguments: Arguments) -> Any:
         """The stack's output, which holds shards."""
-        given, sequence = self.arguments(run, arguments), self.stack.sequence
+        given, sequence = self.arguments(ctx, arguments), self.stack.sequence
         if self.patch == "bucket_bias":
-            bias, layers = BucketBias(self.module), run.compiled.spec.attention
-            run.biases |= {
+            bias, layers = BucketBias(self.module), ctx.compiled.spec.attention
+            ctx.stacks.biases |= {
                 m: bias if layers[name].kv_sequence == sequence else None for m, name in self.layer_types.items()
             }
-        if run.replicated:
+        if ctx.replicated:
             return original(**given)
         # Collected outputs, and DeepStack's features, come between the layers.
         collects = any(given.get(name, getattr(self.module.config, name, False)) for name in _COLLECTED)
-        run.next_layers = {} if collects or "deepstack_visual_embeds" in (*run.extras, *given) else self.next_layers
+        ctx.stacks.next_layers = (
+            {} if collects or "deepstack_visual_embeds" in (*ctx.stacks.extras, *given) else self.next_layers
+        )
         try:
-            output = original(**given | self._shards(run, given) | run.extras)
-            if run.chain is not None:
-                run.chain.refuse()
+            output = original(**given | self._shards(ctx, given) | ctx.stacks.extras)
+            if ctx.forward.chain is not None:
+                ctx.forward.chain.refuse()
         finally:
-            run.next_layers = {}
-            if run.chain is not None:
-                run.chain.end()
-        run.warn_of_gathering(sequence)
+            ctx.stacks.next_layers = {}
+            if ctx.forward.chain is not None:
+                ctx.forward.chain.end()
+        ctx.warn_of_gathering(sequence)
         return output
 
-    def crossing_documents(self, run: PretrainedBatch, call: Callable[[], Any]) -> tuple[Any, Event | None]:
+    def crossing_documents(self, ctx: HFContext, call: Callable[[], Any]) -> tuple[Any, Event | None]:
         """The result of `call`, and the first op in it that may have carried one packed document into another."""
-        monitor, sequence = run.monitor, self.stack.sequence
-        if not run.is_packed(sequence):
+        monitor, sequence = ctx.monitor, self.stack.sequence
+        if not ctx.is_packed(sequence):
             return call(), None
-        run.forward.mixed.pop(sequence, None)
+        ctx.forward.mixed.pop(sequence, None)
         # Unknown code may also shift token ids, or count positions from the start of the row.
-        monitor.watches_integers = not self.known or run.watches_integers
-        monitor.on_row_position = None if self.known else lambda event: run.forward.note_mixing(event, False)
+        monitor.watches_integers = not self.known or ctx.watches_integers
+        monitor.on_row_position = None if self.known else lambda event: ctx.forward.note_mixing(event, False)
         try:
             output = call()
         finally:
             monitor.watches_integers, monitor.on_row_position = False, None
-        event = run.forward.mixed.pop(sequence, None)
-        if event is None and not self.known and (split_dim(output[0]) != 1 or not run.forward.attended):
-            event = Event("code on whole tensors", run.forward.labels[self.module], sequence)
+        event = ctx.forward.mixed.pop(sequence, None)
+        if event is None and not self.known and (split_dim(output[0]) != 1 or not ctx.forward.attended):
+            event = Event("code on whole tensors", ctx.forward.labels[self.module], sequence)
         return output, event
 
-    def arguments(self, run: PretrainedBatch, arguments: Arguments) -> Arguments:
+    def arguments(self, ctx: HFContext, arguments: Arguments) -> Arguments:
         """What the stack is given for these arguments, before any is split."""
-        sequence, inputs = self.stack.sequence, run.inputs[self.stack.sequence]
+        sequence, inputs = self.stack.sequence, ctx.batch.inputs[self.stack.sequence]
         given = {name: x for name, x in arguments.items() if name == "attention_mask" or name not in PACKING_KWARGS}
         if self.parameters & {"use_cache", "**"}:
             given["use_cache"] = False
         if self.known:
             given["return_dict"] = True
         wants_positions = "position_ids" in (self.stack.arguments if self.known else self.parameters)
-        if wants_positions and (self.known or run.is_packed(sequence)):
+        if wants_positions and (self.known or ctx.is_packed(sequence)):
             given.setdefault("position_ids", inputs.position_ids)
         mask = given.get("attention_mask")
         is_flat = mask is None or (type(mask) is Tensor and mask.shape == inputs.real.shape)
         if self.known and "attention_mask" in self.stack.arguments and is_flat:
-            given["attention_mask"] = run.masks[sequence]
+            given["attention_mask"] = ctx.batch.masks[sequence]
         # With a mask, transformers does not look for documents in the positions. The plan has them.
         wants_mask = "attention_mask" in self.parameters and (mask is not None or "position_ids" in given)
         if not self.known and is_flat and wants_mask:
-            given["attention_mask"] = run.masks[sequence].to(torch.int64 if mask is None else mask.dtype)
-        if self.stack.memory in run.masks and "encoder_attention_mask" in self.stack.arguments:
-            given["encoder_attention_mask"] = run.masks[self.stack.memory]
+            given["attention_mask"] = ctx.batch.masks[sequence].to(torch.int64 if mask is None else mask.dtype)
+        if (
+            self.stack.memory
+            and self.stack.memory in ctx.batch.masks
+            and "encoder_attention_mask" in self.stack.arguments
+        ):
+            given["encoder_attention_mask"] = ctx.batch.masks[self.stack.memory]
         return given
 
-    def _shards(self, run: PretrainedBatch, given: Arguments) -> Arguments:
+    def _shards(self, ctx: HFContext, given: Arguments) -> Arguments:
         """The arguments that are split here."""
-        stack, size = self.stack, run.inputs[self.stack.sequence].real.shape
+        stack, size = self.stack, ctx.batch.inputs[self.stack.sequence].real.shape
         shards: Arguments = {}
         if stack.memory and (states := given.get("encoder_hidden_states")) is not None:
-            states = states if getattr(states, "context", run) is run else to_whole(states)
-            shards["encoder_hidden_states"] = run.distribute(states, 1, stack.memory)
+            states = states if getattr(states, "context", ctx) is ctx else to_whole(states)
+            shards["encoder_hidden_states"] = ctx.distribute(states, 1, stack.memory)
         for name in () if self.at_layers else (*PER_TOKEN, "per_layer_inputs", "position_ids"):
             dim = -1 if name == "position_ids" else 1
             if isinstance(x := given.get(name), Tensor) and x.ndim > 1 and x.shape[dim] == size[1]:
-                shards[name] = run.distribute(x, dim, stack.sequence)
+                shards[name] = ctx.distribute(x, dim, stack.sequence)
         return shards

@@ -1,78 +1,107 @@
-"""The batch of a transformers model."""
+"""The context of a transformers model, and the state of its head and its stacks."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Final
 
 from torch import Tensor, nn
 
 from planner.backend import Compiled
+from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import collected_outputs
+from runtime.base.patching import Forward
 from runtime.comm.sharding import local_positions
 from runtime.wrapper.batch_metadata import Flags, TextInputs, positions_in_documents
-from runtime.wrapper.context import ForwardPass
-from runtime.wrapper.sdpa import SdpaBatch
+from runtime.wrapper.context import ForwardState
+from runtime.wrapper.sdpa import SdpaContext
 
-RUN_KEYWORD = "seqplan_batch"
-"""Under this keyword a layer that is a region gets its batch, since transformers recomputes it past every hook."""
+CONTEXT_KEYWORD = "seqplan_context"
+"""Under this keyword a layer that is a region gets its context, since transformers recomputes it past every hook."""
 
 
-class PretrainedBatch(SdpaBatch):
-    """inputs: each sequence's documents and padding. last: the sequence whose result the head reads.
+@dataclass(frozen=True)
+class HFBatch:
+    """What has been read from the arguments of a call."""
 
-    masks: each sequence's `attention_mask` as the model is given it. The plan has all that these say.
-    ahead: the base model and the stacks that this batch was read for, until each has been called.
-    skips_padding: no result is read at the padding. replicated: nothing is split, as in a step of generation.
-    wants_whole: the code that calls a stack is to get plain whole tensors. latest: the last stack's own batch.
-    next_layers: while a stack runs, the layer to which each of its layers may hand a local result.
-    document_starts: as the outermost model was given them, which need not pass them on to its stack.
-    chunked: the head's projection is to make no logits, and to leave its local input in `head_input`.
-    biases: the position bias, or None, of each attention module that would build a dense one.
-    fuse: for a multimodal model, from the base model's arguments to those with the towers' features put in.
-    folded_stack: where prefixes are shared, runs the stack on their trees. same_tokens: then [rows, local tokens], on
-    the host, a number that is equal where the head's inputs are.
-    extras: further arguments for the last stack. passing: the keywords that came from the caller.
-    unserved: a keyword of an attention call that only the model's own attention code knows.
-    """
+    last: str
+    """The sequence whose result the head reads."""
+    inputs: Mapping[str, TextInputs] = field(default_factory=dict)
+    """Each sequence's documents and padding. Empty while only the model's own code has seen the arguments."""
+    masks: Mapping[str, Tensor] = field(default_factory=dict)
+    """Each sequence's `attention_mask` as the model is given it. The plan has all that these say."""
+    keywords: frozenset[str] = frozenset()
+    """Those that came from the caller."""
+    skips_padding: bool = True
+    """No result is read at the padding."""
+    is_lenient: bool = False
+    """A stack whose attention takes an unknown keyword may run again, on its own attention code."""
+    wants_whole: bool = False
+    """The code that calls a stack is to get plain whole tensors."""
+    document_starts: Flags | None = None
+    """As the outermost model was given them. It need not pass them on to its stack."""
 
-    replicated = keeps_cache = watches_integers = False
+
+@dataclass
+class HeadState:
+    chunked: bool = False
+    """The projection makes no logits, and leaves its local input in `hidden`."""
+    hidden: Tensor | None = None
+    same_tokens: Tensor | None = None
+    """Where prefixes are shared: [rows, local tokens], on the host, a number that is equal where the inputs are."""
+
+
+@dataclass
+class StackState:
+    pending: set[nn.Module] = field(default_factory=set)
+    """The base model and the stacks that the batch was read for, until each has been called."""
+    embed_media: "Callable[[HFContext, Arguments], Arguments] | None" = None
+    """From a multimodal base model's arguments to those with the towers' features put in."""
+    extras: Arguments = field(default_factory=dict)
+    """Further arguments for the last stack."""
+    run_folded: "Callable[[HFContext, Forward, Arguments], object] | None" = None
+    """Where prefixes are shared, it runs the stack on their trees."""
+    next_layers: Mapping[nn.Module, nn.Module] = field(default_factory=dict)
+    """While a stack runs, the layer to which each layer may hand a local result."""
+    biases: dict[nn.Module, nn.Module | None] = field(default_factory=dict)
+    """The position bias, or None, of each attention module that would build a dense one."""
+    unserved: str | None = None
+    """A keyword of an attention call that only the model's own attention code knows."""
+    latest: "HFContext | None" = None
+    """The context of the last stack that has read its own arguments."""
+
+
+class HFContext(SdpaContext):
+    replicated = False
+    """Nothing is split, as in a step of generation."""
+    keeps_cache = False
+    watches_integers = False
 
     def __init__(
-        self,
-        forward: ForwardPass,
-        compiled: Compiled,
-        layer_types: Mapping[nn.Module, str],
-        inputs: Mapping[str, TextInputs],
-        last: str,
+        self, forward: ForwardState, compiled: Compiled, layer_types: Mapping[nn.Module, str], batch: HFBatch
     ) -> None:
         super().__init__(forward, compiled, layer_types)
-        self.inputs, self.last = inputs, last
-        self.masks: dict[str, Tensor] = {}
-        self.ahead: set[nn.Module] = set()
-        self.skips_padding, self.wants_whole, self.chunked, self.is_lenient = True, False, False, False
-        self.document_starts: Flags | None = None
-        self.next_layers: Mapping[nn.Module, nn.Module] = {}
-        self.latest: PretrainedBatch | None = None
-        self.head_input: Tensor | None = None
-        self.biases: dict[nn.Module, nn.Module | None] = {}
-        self.fuse: Callable[[PretrainedBatch, dict[str, Any]], dict[str, Any]] | None = None
-        self.folded_stack: Callable[..., Any] | None = None
-        self.same_tokens: Tensor | None = None
-        self.extras: dict[str, Any] = {}
-        self.passing: set[str] = set()
-        self.unserved: str | None = None
+        self.batch: Final = batch
+        self.last: Final = batch.last
+        self.head: Final = HeadState()
+        self.stacks: Final = StackState()
+
+    def release(self) -> None:
+        """The graph keeps the context alive, but backward needs none of these."""
+        self.head.hidden = self.stacks.embed_media = self.stacks.run_folded = None
+        self.stacks.extras = {}
 
     def recorded_outputs(self) -> list[list[Any]]:
         return collected_outputs()
 
-    def held(self, x: Tensor) -> Tensor:
+    def local_tokens(self, x: Tensor) -> Tensor:
         """This rank's tokens of a [rows, tokens] tensor of the last sequence, which has no gradient."""
         return x.index_select(1, local_positions(self.compiled, self.last, x.device))
 
     def document_positions(self) -> Tensor:
         """[rows, tokens], on the host: how far each token of the last sequence is from the start of its document."""
-        return positions_in_documents(self.inputs[self.last].starts)
+        return positions_in_documents(self.batch.inputs[self.last].starts)
 
-    def mixer_cache(self, mixer: nn.Module) -> Any:
+    def mixer_cache(self, mixer: nn.Module) -> object:
         """The cache in which a mixer keeps its state during generation, or None."""
         return None
 

@@ -167,7 +167,7 @@ def find_layer_types(compiled: Compiled, sequence: str, parent: nn.Module, prefi
             if not modules:
                 raise ValueError(
                     f"attention.{name}.modules ({', '.join(layer.modules)}) matches no module of "
-                    f"{type(parent).__name__}. Mend the pattern, or remove it."
+                    f"{type(parent).__name__}. Fix the pattern, or remove it."
                 )
             layer_types |= dict.fromkeys(modules, name)
     return layer_types
@@ -179,7 +179,7 @@ def find_gathered(spec: Spec, found: SplitStack) -> dict[nn.Module, str]:
     named: dict[str, nn.Module] = {}
     for pattern in spec.sequences[found.stack.sequence].gather or ():
         if not (matches := dict(matching(module, [pattern], found.name))):
-            raise ValueError(f"{key} has {pattern}, which matches no module in {found.name}. Mend the pattern.")
+            raise ValueError(f"{key} has {pattern}, which matches no module in {found.name}. Fix the pattern.")
         named |= matches
     parents = [layer for _, layer in matching(module, [found.stack.layers])] if found.at_layers else [module]
     sharded = {inner for parent in parents for inner in parent.modules()} - {*parents}
@@ -197,6 +197,6 @@ def find_local(spec: Spec, model: nn.Module, stacks: list[SplitStack]) -> set[nn
     for sequence, pattern in ((name, each) for name, own in spec.sequences.items() for each in own.local or ()):
         roots = [(model, ""), *((found.module, found.name) for found in stacks)]
         if not (matches := {each for root, prefix in roots for _, each in matching(root, [pattern], prefix)}):
-            raise ValueError(f"sequences.{sequence}.local has {pattern}, which matches no module. Mend the pattern.")
+            raise ValueError(f"sequences.{sequence}.local has {pattern}, which matches no module. Fix the pattern.")
         local |= matches
     return local

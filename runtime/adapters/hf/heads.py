@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import slice_logits_to_keep
 
 from planner.backend import Logits
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
 from runtime.base.torch_internals import forward_hooks
@@ -57,7 +57,7 @@ class Head(Protocol):
     def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         """Check the labels. Nothing is sent here, so one rank may raise alone."""
 
-    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         """The fields that replace those of the model's output."""
 
 
@@ -129,51 +129,54 @@ class TokenHead:
         drops_logits = model.training and self.is_language
         return Task((targets,), chunked=drops_logits and can_chunk(model), drops_logits=drops_logits)
 
-    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         logits, loss = output[self.field], None
         if task.targets:
-            x, head = self.local_input(model, run, logits)
-            with run.on_own_tokens():
-                targets, classes = run.held(task.targets[0]), self._classes(model)
+            x, head = self.local_input(model, ctx, logits)
+            with ctx.on_own_tokens():
+                targets, classes = ctx.local_tokens(task.targets[0]), self._classes(model)
                 loss = global_loss(
-                    run.compiled,
+                    ctx.compiled,
                     x,
                     targets,
                     head=head,
                     classes=classes,
                     count=count,
-                    sequence=run.last,
-                    same=run.same_tokens,
+                    sequence=ctx.last,
+                    same=ctx.head.same_tokens,
                 )
         if task.withheld:
             logits = slice_logits_to_keep(logits, task.withheld["logits_to_keep"])
         fields = {"loss": loss, self.field: None if task.drops_logits else logits}
-        if self.balanced and output.get("router_logits") and not run.replicated:
-            fields["aux_loss"] = balance = self._balance(model, run, output["router_logits"], joined=loss is not None)
+        if self.balanced and output.get("router_logits") and not ctx.replicated:
+            fields["aux_loss"] = balance = self._balance(model, ctx, output["router_logits"], joined=loss is not None)
             weight = getattr(model, "router_aux_loss_coef", None)
             weight = model.config.get_text_config().router_aux_loss_coef if weight is None else weight
             fields["loss"] = None if loss is None else loss + weight * balance
         return fields
 
-    def local_input(self, model: Any, run: PretrainedBatch, logits: Tensor) -> tuple[Tensor, linear_cross_entropy.Head]:
+    def local_input(self, model: Any, ctx: HFContext, logits: Tensor) -> tuple[Tensor, linear_cross_entropy.Head]:
         """This rank's hidden states and what makes logits of them, or else its logits and None."""
-        if run.head_input is None:
-            return run.local(logits, 1, run.last), None
+        if ctx.head.hidden is None:
+            return ctx.local(logits, 1, ctx.last), None
         config = model.config.get_text_config()
         multiply, divide, cap = (getattr(config, key) if key else None for key in astuple(self.logits))
         factor = (1 if multiply is None else multiply) / (divide or 1)
         head = _projection(model)
-        return run.head_input, head if factor == 1 and cap is None else partial(_rescaled, head, factor, cap)
+        return ctx.head.hidden, head if factor == 1 and cap is None else partial(_rescaled, head, factor, cap)
 
     def _classes(self, model: Any) -> int:
         classes: int = model.config.get_text_config().vocab_size if self.is_language else model.config.num_labels
         return classes
 
-    def _balance(self, model: Any, run: PretrainedBatch, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
-        parallel_dims, real = parallel_dims_of(run.compiled), run.held(torch.from_numpy(run.inputs[run.last].real))
+    def _balance(self, model: Any, ctx: HFContext, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
+        parallel_dims, real = (
+            parallel_dims_of(ctx.compiled),
+            ctx.local_tokens(torch.from_numpy(ctx.batch.inputs[ctx.last].real)),
+        )
         joined |= model.training and torch.is_grad_enabled()
-        flat = run.placement(run.last).tiled(len(real))
-        routers = to_local(run, [x.flatten(0, -2) for x in routers], [(0, flat)] * len(routers))
+        flat = ctx.placement(ctx.last).tiled(len(real))
+        routers = to_local(ctx, [x.flatten(0, -2) for x in routers], [(0, flat)] * len(routers))
         top_k = getattr(model, "num_experts_per_tok", None) or model.config.get_text_config().num_experts_per_tok
         logits = [select_rows(layer, real.flatten()) for layer in routers]
         return balance_loss(parallel_dims.dp_cp if joined else parallel_dims.cp, logits, top_k)
@@ -207,19 +210,19 @@ class RowHead:
             reads_padding = bool((ids.cpu().numpy()[~real] != pad).any())
         return Task(targets, reads_padding=reads_padding)
 
-    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         if not task.targets:
             return {}
         logits, problem = to_whole(output[self.field]), self._problem(model)
         logits, targets = logits.to(accum_dtype(logits.dtype)), task.targets[0]
         if problem == "single_label_classification":
-            losses = _class_losses(logits, targets, run.compiled.spec.loss.ignore_index)
+            losses = _class_losses(logits, targets, ctx.compiled.spec.loss.ignore_index)
         else:
             function = F.mse_loss if problem == "regression" else F.binary_cross_entropy_with_logits
             losses = function(logits, targets.to(logits), reduction="none")
         # transformers' own head takes the mean whatever count its Trainer passes.
-        is_trainers = parallel_dims_of(run.compiled).losses.averages_replicas
-        return {"loss": joined_mean(run.compiled, losses, None if is_trainers else count)}
+        is_trainers = parallel_dims_of(ctx.compiled).losses.averages_replicas
+        return {"loss": joined_mean(ctx.compiled, losses, None if is_trainers else count)}
 
     def _problem(self, model: Any) -> str:
         return str(model.config.problem_type) if self.any_problem else "single_label_classification"
@@ -258,12 +261,12 @@ class SpanHead:
         targets = tuple(_one_for_each_row(name, arguments[name], (len(inputs.real),)).long() for name in given)
         return Task(targets, reads_padding=not inputs.real.all())
 
-    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         if not task.targets:
             return {}
         length = output.start_logits.shape[1]
         start, end = (
-            joined_mean(run.compiled, _class_losses(to_whole(logits), targets.clamp(0, length), length), count)
+            joined_mean(ctx.compiled, _class_losses(to_whole(logits), targets.clamp(0, length), length), count)
             for logits, targets in zip((output.start_logits, output.end_logits), task.targets, strict=True)
         )
         return {"loss": (start + end) / 2}
@@ -288,11 +291,11 @@ class TwoHeads:
         tokens, rows = (head.read(model, arguments, inputs, ignore_index) for head in (self.tokens, self.rows))
         return replace(tokens, targets=tokens.targets + rows.targets, reads_padding=rows.reads_padding)
 
-    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
-        fields = self.tokens.finish(model, run, output, replace(task, targets=task.targets[:1]), count)
+    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+        fields = self.tokens.finish(model, ctx, output, replace(task, targets=task.targets[:1]), count)
         if task.targets:
             fields["loss"] = (
-                fields["loss"] + self.rows.finish(model, run, output, Task(task.targets[1:]), count)["loss"]
+                fields["loss"] + self.rows.finish(model, ctx, output, Task(task.targets[1:]), count)["loss"]
             )
         return fields
 

@@ -1,13 +1,14 @@
 """A language head that gives the log-probabilities of the labels, in place of the loss and the logits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runtime.adapters.hf.context import PretrainedBatch
-from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
+from runtime.adapters.hf.calls import Mode
+from runtime.adapters.hf.context import HFContext
+from runtime.adapters.hf.forward import MODE_KEYWORD, ModelForward
 from runtime.adapters.hf.heads import Arguments, Task, TokenHead, can_chunk
 from runtime.base.patching import overrides_in
 from runtime.loss.cross_entropy import Count
@@ -29,11 +30,11 @@ class LogProbHead(TokenHead):
             raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
         return Task(task.targets, chunked=can_chunk(model))
 
-    def finish(self, model: Any, run: PretrainedBatch, output: Any, task: Task, count: Count) -> dict[str, Any]:
-        x, head = self.local_input(model, run, output[self.field])
-        ignore_index = run.compiled.spec.loss.ignore_index
-        with run.on_own_tokens():
-            targets = run.held(task.targets[0])
+    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+        x, head = self.local_input(model, ctx, output[self.field])
+        ignore_index = ctx.compiled.spec.loss.ignore_index
+        with ctx.on_own_tokens():
+            targets = ctx.local_tokens(task.targets[0])
             own = local_log_probs(
                 x,
                 head,
@@ -41,15 +42,15 @@ class LogProbHead(TokenHead):
                 ignore_index=ignore_index,
                 temperature=self.temperature,
                 entropy=self.entropy,
-                same=run.same_tokens,
+                same=ctx.head.same_tokens,
             )
-        return {self.field: from_local(run, own, 1, run.placement(run.last))}
+        return {self.field: from_local(ctx, own, 1, ctx.placement(ctx.last))}
 
 
 def run_log_probs(model: nn.Module, batch: Arguments, *, temperature: float, entropy: bool) -> Tensor:
     """[rows, tokens, 1 or 2]. The outermost module is called, so that its wrappers and hooks do their work."""
     owners = [getattr(override.run, "__self__", None) for override in overrides_in(model)]
-    entry = next((owner for owner in owners if isinstance(owner, CPForward) and owner.head is not None), None)
+    entry = next((owner for owner in owners if isinstance(owner, ModelForward) and owner.head is not None), None)
     if entry is None or not isinstance(entry.head, TokenHead) or not (entry.head.is_language and entry.is_stock):
         raise ValueError(
             f"{type(model).__name__} has no language head of transformers' own, so its logits cannot be made in "
@@ -58,6 +59,5 @@ def run_log_probs(model: nn.Module, batch: Arguments, *, temperature: float, ent
     if unused := [name for name in _UNUSED if batch.get(name) is not None and batch[name] is not False]:
         raise ValueError(f"model_log_probs returns only log-probabilities and entropies. Leave out {unused[0]}.")
     head = LogProbHead(**vars(entry.head), temperature=temperature, entropy=entropy)
-    variant = replace(entry, head=head).forward
-    result: Tensor = model(**batch | {"return_dict": True, VARIANT_KEYWORD: variant})[head.field]
+    result: Tensor = model(**batch | {"return_dict": True, MODE_KEYWORD: Mode(head=head)})[head.field]
     return F.pad(result[:, :-1], (0, 0, 1, 0)) if head.shifts and batch.get("shift_labels") is None else result

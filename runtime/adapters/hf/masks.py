@@ -16,7 +16,6 @@ from runtime.base.torch_internals import no_torch_function, wrapper_tensor
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.wrapper.batch_metadata import runs_of
-from runtime.wrapper.context import CURRENT
 from runtime.wrapper.found_attention import MaskRule
 
 
@@ -66,11 +65,11 @@ class MaskNote:
     """The arguments that a model gave to its mask function.
 
     rule: None where the function is not made of parts that a plan has. padding: [rows, keys], False at the padding.
-    batch: that of the forward that asked for the mask.
     """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
-        self._arguments, self.padding, self.batch = arguments, arguments.get("attention_mask"), CURRENT.get()
+        self._arguments = arguments
+        self.padding = arguments.get("attention_mask")
         self._terms = terms = _read(arguments.get("mask_function", masking_utils.causal_mask_function), _Terms())
         one_sided = terms.window is not None and not (terms.causal or terms.two_sided_window)
         offsets = any(not isinstance(x, int) or x for x in (arguments.get(n, 0) for n in ("q_offset", "kv_offset")))

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner import Plan
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.internals import function_behind
 from runtime.adapters.hf.regions import LayerRegion
 from runtime.base.patching import Forward, is_wrapped
@@ -26,7 +26,7 @@ from runtime.mixers.delta_rule import delta_rule
 from runtime.mixers.mamba import selective_scan
 from runtime.mixers.mamba2 import mamba2_scan
 from runtime.sharded_tensor.tensor import ShardedTensor
-from runtime.wrapper.context import CURRENT, Batch
+from runtime.wrapper.context import CPContext, current_context
 from runtime.wrapper.regions import Args, Kwargs, LocalCall
 from runtime.wrapper.stock import class_name, has_stock_methods, has_transformers_forward, is_tokenwise
 
@@ -46,7 +46,7 @@ class Split:
     """The call of a module on this rank's tokens. A rank without any is given one filler token."""
 
     module: nn.Module
-    batch: Batch
+    ctx: CPContext
     sequence: str
     is_empty: bool
 
@@ -63,23 +63,24 @@ SPLIT: ContextVar[Split | None] = ContextVar("seqplan_split", default=None)
 class MixerRegion(LayerRegion):
     """A mixer, or sparse attention. The override on its forward finds the call in `SPLIT`."""
 
-    def __init__(self, module: nn.Module, *, draws: bool = True, hooked: bool = False) -> None:
-        super().__init__(takes_batch=False, hooked=hooked)
+    draws = True
+
+    def __init__(self, module: nn.Module) -> None:
         self._module = module
 
-    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
-        shape = batch.compiled.shapes.get(lead.placement.table.sequence)
+    def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+        shape = ctx.compiled.shapes.get(lead.placement.table.sequence)
         return lead.ndim == 3 and lead.axis == 1 and shape is not None and shape.length == lead.placement.size
 
     def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
-        batch, placement = local.batch, local.placement
-        batch.monitor.check_in(batch.monitor.where())
-        token = SPLIT.set(Split(self._module, batch, placement.table.sequence, not placement.count))
+        ctx, placement = local.ctx, local.placement
+        ctx.monitor.check_in(ctx.monitor.where())
+        token = SPLIT.set(Split(self._module, ctx, placement.table.sequence, not placement.count))
         try:
             output = super().run(local, call, args, kwargs)
         finally:
             SPLIT.reset(token)
-        batch.forward.attended.add(self._module)
+        ctx.forward.attended.add(self._module)
         return output
 
 
@@ -119,12 +120,12 @@ def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
 @not_traced
 def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The override on a mixer's forward."""
-    split, run = SPLIT.get(), CURRENT.get()
-    if isinstance(run, PretrainedBatch) and run.replicated and module in run.forward.labels:
-        return original(*args, **kwargs | {"cache": run.mixer_cache(module)})
+    split, ctx = SPLIT.get(), current_context()
+    if isinstance(ctx, HFContext) and ctx.replicated and module in ctx.forward.labels:
+        return original(*args, **kwargs | {"cache": ctx.mixer_cache(module)})
     if split is None or split.module is not module:
         return original(*args, **kwargs)
-    if isinstance(run := split.batch, PretrainedBatch) and (states := run.mixer_cache(module)) is not None:
+    if isinstance(ctx := split.ctx, HFContext) and (states := ctx.mixer_cache(module)) is not None:
         kwargs["cache"] = states
     forward = stock_forward(module)
     return with_globals(forward, _split_functions(split, forward.__globals__))(module, *args, **kwargs)
@@ -148,7 +149,7 @@ def _split_functions(split: Split, names: dict[str, Any]) -> dict[str, Any]:
 def _convolution(
     split: Split, original: Forward, conv1d: Any, x: Tensor, cache: Any, layer_idx: int, **options: Any
 ) -> Tensor:
-    compiled, x = split.batch.compiled, split.real(x, 2)
+    compiled, x = split.ctx.compiled, split.real(x, 2)
     if cache is not None:
         tail = last_tokens(compiled, split.sequence, x.mT, conv1d.kernel_size[0]).mT
         original(conv1d, tail, cache, layer_idx, **options)
@@ -165,7 +166,7 @@ def _delta_rule(
     split: Split, scan: Forward, q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any
 ) -> Any:
     tensors = map(split.real, (q, k, v, g, beta))
-    out, state = delta_rule(Plan(split.batch.compiled), scan, *tensors, sequence=split.sequence, **options)
+    out, state = delta_rule(Plan(split.ctx.compiled), scan, *tensors, sequence=split.sequence, **options)
     return split.filled(out), state
 
 
@@ -173,7 +174,7 @@ def _mamba2_scan(
     split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
 ) -> Any:
     x, dt, B, C = map(split.real, (x, dt, B, C))
-    result = mamba2_scan(Plan(split.batch.compiled), scan, x, dt, A, B, C, sequence=split.sequence, **options)
+    result = mamba2_scan(Plan(split.ctx.compiled), scan, x, dt, A, B, C, sequence=split.sequence, **options)
     return (split.filled(result[0]), result[1]) if isinstance(result, tuple) else split.filled(result)
 
 
@@ -181,5 +182,5 @@ def _selective_scan(
     split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *, z: Tensor, **options: Any
 ) -> Any:
     x, dt, B, C, z = (split.real(each, 2) for each in (x, dt, B, C, z))
-    result = selective_scan(split.batch.compiled, split.sequence, scan, x, dt, A, B, C, z=z, **options)
+    result = selective_scan(split.ctx.compiled, split.sequence, scan, x, dt, A, B, C, z=z, **options)
     return (split.filled(result[0], 2), result[1]) if isinstance(result, tuple) else split.filled(result, 2)

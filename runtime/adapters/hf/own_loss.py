@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.internals import OWN_LOSS, loss_function_of, token_loss_shifts
 from runtime.base.torch_internals import write_count
 from runtime.comm.collectives import summed
@@ -23,13 +23,13 @@ class OwnLoss:
     Any other loss is that of one device on this replica's batch, and is refused where that is not what was asked for.
     """
 
-    def __init__(self, run: PretrainedBatch, model: Any) -> None:
-        self._run, self._model = run, model
+    def __init__(self, ctx: HFContext, model: Any) -> None:
+        self._ctx, self._model = ctx, model
         self._stock = loss_function_of(model)
         self._results: list[tuple[Tensor, int]] = []
 
     @contextmanager
-    def in_force(self) -> Iterator[None]:
+    def activate(self) -> Iterator[None]:
         attributes = vars(self._model)
         if token_loss_shifts(self._stock) is None:
             yield
@@ -51,23 +51,29 @@ class OwnLoss:
         shift_labels: Tensor | None = None,
         **others: Any,
     ) -> Any:
-        run, shifts = self._run.latest, bool(token_loss_shifts(self._stock))
+        ctx, shifts = self._ctx.stacks.latest, bool(token_loss_shifts(self._stock))
         given = {"shift_labels": shift_labels} if shifts and shift_labels is not None else {"labels": labels}
-        size = None if run is None else run.inputs[run.last].real.shape
-        if run is None or logits.shape[:-1] != size or any(getattr(x, "shape", None) != size for x in given.values()):
+        size = None if ctx is None else ctx.batch.inputs[ctx.last].real.shape
+        if ctx is None or logits.shape[:-1] != size or any(getattr(x, "shape", None) != size for x in given.values()):
             others |= {"shift_labels": shift_labels} if shifts else {}
             return self._stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, **others)
-        compiled, classes = run.compiled, logits.shape[-1]
+        compiled, classes = ctx.compiled, logits.shape[-1]
         check_count(compiled, num_items_in_batch)
         host = host_batch({name: to_whole(x) for name, x in given.items() if x is not None})
         ignored = compiled.spec.loss.ignore_index
         if ignore_index != -100:
             host = {name: x.masked_fill(x == ignore_index, ignored) for name, x in host.items()}
-        targets = run.inputs[run.last].targets(host, shift=shifts, ignore_index=ignored, classes=classes)
+        targets = ctx.batch.inputs[ctx.last].targets(host, shift=shifts, ignore_index=ignored, classes=classes)
         assert targets is not None, "labels were given"
-        local = run.local(logits, 1, run.last)
+        local = ctx.local(logits, 1, ctx.last)
         loss = global_loss(
-            compiled, local, run.held(targets), head=None, classes=classes, count=num_items_in_batch, sequence=run.last
+            compiled,
+            local,
+            ctx.local_tokens(targets),
+            head=None,
+            classes=classes,
+            count=num_items_in_batch,
+            sequence=ctx.last,
         )
         self._results.append((loss, write_count(loss)))
         return loss
@@ -78,10 +84,10 @@ class OwnLoss:
         if loss is None or any(loss is x and write_count(x) == writes for x, writes in self._results):
             return output
         self._check(is_stock=is_stock)
-        parallel_dims = parallel_dims_of(self._run.compiled)
+        parallel_dims = parallel_dims_of(self._ctx.compiled)
         if parallel_dims.dp_cp.size == parallel_dims.cp.size or parallel_dims.losses.averages_replicas:
             return output
-        means = self._run.monitor.mean_losses
+        means = self._ctx.monitor.mean_losses
         count = next((count for mean, count in means if mean.is_set_to(loss) and not write_count(loss)), None)
         if count is None:
             raise ValueError(
@@ -94,12 +100,12 @@ class OwnLoss:
         return type(output)(**{**output, "loss": loss}) if isinstance(output, dict) else (loss, *output[1:])
 
     def _check(self, *, is_stock: bool) -> None:
-        compiled, run = self._run.compiled, self._run.latest
+        compiled, ctx = self._ctx.compiled, self._ctx.stacks.latest
         label = f"{type(self._model).__name__} computes a loss of its own"
         if compiled.spec.loss != type(compiled.spec.loss)():
             raise ValueError(f"{label}, which the spec's `loss` cannot change. Remove that section.")
         per_token = type(self._model).__name__.endswith(("ForMaskedLM", "ForTokenClassification"))
-        if is_stock and not (self._results or per_token) and run is not None and run.is_packed(run.last):
+        if is_stock and not (self._results or per_token) and ctx is not None and ctx.is_packed(ctx.last):
             raise ValueError(
                 f"{label}, which knows nothing of packed documents. Compute it from the logits, or give each document "
                 "a row of its own."

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,17 +17,17 @@ from runtime.base.torch_internals import uncompiled
 from runtime.base.trees import tensors_in
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import split_dim
-from runtime.wrapper.context import Batch
+from runtime.wrapper.context import CPContext
 from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleRule
-from runtime.wrapper.module_modes import MakeRegion, Policy
-from runtime.wrapper.regions import Args, EmbeddingRegion, Kwargs, VouchedRegion
+from runtime.wrapper.module_modes import Policy
+from runtime.wrapper.regions import Args, DeclaredRegion, EmbeddingRegion, Kwargs, Region
 from runtime.wrapper.stock import class_name, has_stock_forward, has_stock_methods, is_tokenwise
 
 _FEED_FORWARD = ("MLP", "Mlp", "MoE", "Moe", "MoeBlock")
 
 
-class PretrainedPolicy(Policy):
+class HFPolicy(Policy):
     """towers: the layers of the towers that are split, and their attention modules. local: those that the spec names.
 
     split_head: the modules outside the stacks that work on each token alone.
@@ -69,29 +68,29 @@ class PretrainedPolicy(Policy):
 
     def rule(self, module: nn.Module) -> ModuleRule:
         if module in self._gathered:
-            return ModuleRule(body=GatheredModule(self._gathered[module]), inside_hooks=True)
+            return ModuleRule(run=GatheredModule(self._gathered[module]), inside_hooks=True)
         if module in self._mixers:
-            return ModuleRule(cut=partial(_padding_mask, self._mixers[module]))
+            return ModuleRule(shard_inputs=partial(_padding_mask, self._mixers[module]))
         sequence = self._cuts.get(uncompiled(module))
-        return ModuleRule(cut=None if sequence is None else partial(_hidden_states, sequence))
+        return ModuleRule(shard_inputs=None if sequence is None else partial(_hidden_states, sequence))
 
-    def vouched(self, module: nn.Module) -> MakeRegion | None:
+    def declared_local(self, module: nn.Module) -> Region | None:
         if module in self._mixers:
-            return partial(MixerRegion, module)
+            return MixerRegion(module)
         if module not in self._local:
             return None
-        return partial(LayerRegion, takes_batch=_takes_keywords(module)) if module in self._layers else VouchedRegion
+        return LayerRegion(takes_context=_takes_keywords(module)) if module in self._layers else DeclaredRegion()
 
-    def region(self, module: nn.Module) -> MakeRegion | None:
+    def region(self, module: nn.Module) -> Region | None:
         if module is self._projection and is_tokenwise(module):
-            return ProjectionRegion
+            return ProjectionRegion()
         if module in self._tables and _is_plain_table(module) and has_stock_forward(module):
-            return partial(EmbeddingRegion, checked=True)
+            return EmbeddingRegion(rows=None)
         if not self.is_local(module):
             return None
         if module in self._layers or (module in self._layer_types and type(module).__name__.endswith("Attention")):
-            return partial(LayerRegion, takes_batch=_takes_keywords(module))
-        return FeedForwardRegion if module in self._in_layers and class_name(module).endswith(_FEED_FORWARD) else None
+            return LayerRegion(takes_context=_takes_keywords(module))
+        return FeedForwardRegion() if module in self._in_layers and class_name(module).endswith(_FEED_FORWARD) else None
 
     def is_local(self, module: nn.Module) -> bool:
         if isinstance(module, nn.Embedding):
@@ -107,7 +106,7 @@ class PretrainedPolicy(Policy):
     def sees_whole(self, module: nn.Module) -> bool:
         return module in self._unsplit
 
-    def ignores(self, hook: Any) -> bool:
+    def ignores(self, hook: object) -> bool:
         return is_collecting_hook(hook)
 
 
@@ -116,7 +115,7 @@ def _file(module: nn.Module) -> str:
     return next((c.__module__ for c in type(module).__mro__ if c.__module__.startswith("transformers.models.")), "")
 
 
-def _is_plain_table(module: Any) -> bool:
+def _is_plain_table(module: nn.Module) -> bool:
     return module.max_norm is None and not module.scale_grad_by_freq and len(_parameters(module)) == 1
 
 
@@ -128,16 +127,16 @@ def _takes_keywords(module: nn.Module) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in _parameters(module))
 
 
-def _hidden_states(sequence: str, batch: Batch, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
+def _hidden_states(sequence: str, ctx: CPContext, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
     """Any layer may be the first to get them whole, since others may have been dropped."""
     x = next(tensors_in((args, kwargs)), None)
-    if x is None or split_dim(x) is not None or sequence not in batch.compiled.shapes:
+    if x is None or split_dim(x) is not None or sequence not in ctx.compiled.shapes:
         return []
-    return [(x, 1, batch.placement(sequence))] if x.shape[1] == batch.compiled.shape(sequence).length else []
+    return [(x, 1, ctx.placement(sequence))] if x.shape[1] == ctx.compiled.shape(sequence).length else []
 
 
-def _padding_mask(sequence: str, batch: Batch, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
+def _padding_mask(sequence: str, ctx: CPContext, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
     """A mixer zeroes its padded tokens by a mask of [rows, tokens]."""
-    length = batch.compiled.shapes[sequence].length if sequence in batch.compiled.shapes else None
+    length = ctx.compiled.shapes[sequence].length if sequence in ctx.compiled.shapes else None
     masks = (x for x in tensors_in((args, kwargs)) if x.shape[1:] == (length,) and split_dim(x) is None)
-    return [(x, 1, batch.placement(sequence)) for x in masks]
+    return [(x, 1, ctx.placement(sequence)) for x in masks]

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from runtime.adapters.hf.chain import Chain
-from runtime.adapters.hf.context import RUN_KEYWORD, PretrainedBatch
+from runtime.adapters.hf.context import CONTEXT_KEYWORD, HFContext
 from runtime.adapters.hf.masks import LazyMask, note_of
 from runtime.base.patching import Forward
 from runtime.base.readback import first_and_copies, to_device
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
-from runtime.wrapper.context import Batch
+from runtime.wrapper.context import CPContext
 from runtime.wrapper.regions import Args, Kwargs, LocalCall, Region
 
 # What a stack hands each layer beside the hidden states, with the tokens along dim 1.
@@ -23,38 +23,37 @@ _PER_TOKEN = ("position_ids", "position_embeddings", "per_layer_input")
 class LayerRegion(Region):
     """A stock layer of a known family, or its attention module. It gets the tokens in the plan's layout.
 
-    takes_batch: its forward passes keywords on to attention.
+    takes_context: its forward passes keywords on to attention.
     """
 
-    attends = True
+    attends = draws = True
 
-    def __init__(self, *, takes_batch: bool, draws: bool = True, hooked: bool = False) -> None:
-        super().__init__(draws=True, hooked=hooked)
-        self.takes_batch = takes_batch
+    def __init__(self, *, takes_context: bool) -> None:
+        self.takes_context = takes_context
 
-    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+    def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
         sequence = lead.placement.table.sequence
-        if lead.axis != lead.ndim - 2 or sequence not in batch.compiled.shapes:
+        if lead.axis != lead.ndim - 2 or sequence not in ctx.compiled.shapes:
             return False
         others = (args, {name: x for name, x in kwargs.items() if name not in _PER_TOKEN})
         unknown = any(x.ndim in (2, 3) and not is_sharded(x) for x in tensors_in(others))
         changed = any(isinstance(x, LazyMask) and note_of(x) is None for x in tensors_in(others))
-        return lead.placement.size == batch.compiled.shape(sequence).length and not (unknown or changed)
+        return lead.placement.size == ctx.compiled.shape(sequence).length and not (unknown or changed)
 
-    def placement(self, batch: Batch, lead: ShardedTensor) -> Placement:
-        return batch.placement(lead.placement.table.sequence)
+    def placement(self, ctx: CPContext, lead: ShardedTensor) -> Placement:
+        return ctx.placement(lead.placement.table.sequence)
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
         tensors = tensors_in([kwargs.get(name) for name in _PER_TOKEN])
         dims = ((x, 1 if x.is_floating_point() or x.is_complex() else x.ndim - 1) for x in tensors if not is_sharded(x))
         return [(x, dim) for x, dim in dims if x.shape[dim] == lead.placement.size]
 
-    def enter(self, batch: Batch, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
-        module = batch.forward.modules[-1]
-        if not (isinstance(batch, PretrainedBatch) and module in batch.next_layers and args and args[0] is lead):
-            return super().enter(batch, lead, call, args, kwargs)
-        local = self.local_call(batch, lead, args, kwargs)
-        return Chain(batch, batch.next_layers, self, lead).begin(module, call, local, (args, kwargs))
+    def enter(self, ctx: CPContext, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+        module = ctx.forward.modules[-1]
+        if not (isinstance(ctx, HFContext) and module in ctx.stacks.next_layers and args and args[0] is lead):
+            return super().enter(ctx, lead, call, args, kwargs)
+        local = self.local_call(ctx, lead, args, kwargs)
+        return Chain(ctx, ctx.stacks.next_layers, self, lead).begin(module, call, local, (args, kwargs))
 
     def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = self.local_arguments(local)
@@ -66,45 +65,44 @@ class LayerRegion(Region):
         if "cu_seqlens" in kwargs:  # A tower's layer is told of one document, and so calls attention once.
             ends = [0, max(local.placement.count, 1)]
             kwargs = kwargs | {"cu_seqlens": torch.tensor(ends, dtype=torch.int32, device="cpu")}
-        if self.takes_batch:
-            kwargs = kwargs | {RUN_KEYWORD: local.batch}
+        if self.takes_context:
+            kwargs = kwargs | {CONTEXT_KEYWORD: local.ctx}
         return args, kwargs
 
 
 class FeedForwardRegion(Region):
     """A stock MLP or mixture of experts of a known family."""
 
-    def __init__(self, *, draws: bool = True, hooked: bool = False) -> None:
-        super().__init__(draws=True, hooked=hooked)
+    draws = True
 
-    def accepts(self, batch: Batch, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
+    def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:
         return lead.axis == lead.ndim - 2 and all(map(is_sharded, tensors_in((args, kwargs))))
 
 
 class ProjectionRegion(Region):
     """A language head's projection. Where the loss is taken in chunks, it keeps its input and makes no logits."""
 
-    def placement(self, batch: Batch, lead: ShardedTensor) -> Placement:
-        return batch.placement(batch.last) if isinstance(batch, PretrainedBatch) and batch.chunked else lead.placement
+    def placement(self, ctx: CPContext, lead: ShardedTensor) -> Placement:
+        return ctx.placement(ctx.last) if isinstance(ctx, HFContext) and ctx.head.chunked else lead.placement
 
     def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
-        run = local.batch
+        ctx = local.ctx
         if (
-            isinstance(run, PretrainedBatch)
-            and run.same_tokens is not None
-            and not run.chunked
-            and _has_all_tokens(run, local)
+            isinstance(ctx, HFContext)
+            and ctx.head.same_tokens is not None
+            and not ctx.head.chunked
+            and _has_all_tokens(ctx, local)
         ):
-            (hidden,), (first, copies) = tensors_in(local.values), first_and_copies(run.same_tokens.flatten())
+            (hidden,), (first, copies) = tensors_in(local.values), first_and_copies(ctx.head.same_tokens.flatten())
             logits = call(hidden.flatten(0, 1)[to_device(first, hidden.device)])
             return local.results(logits[to_device(copies, hidden.device)].unflatten(0, hidden.shape[:2]))
-        if not (isinstance(run, PretrainedBatch) and run.chunked):
+        if not (isinstance(ctx, HFContext) and ctx.head.chunked):
             return super().run(local, call, args, kwargs)
         (hidden,) = tensors_in(local.values)
-        run.head_input = hidden[:, : local.placement.count] if not local.placement.count else hidden
+        ctx.head.hidden = hidden[:, : local.placement.count] if not local.placement.count else hidden
         # FSDP2 gathers the weight in this call.
         return call(hidden[:, :0])
 
 
-def _has_all_tokens(run: PretrainedBatch, local: LocalCall) -> bool:
-    return local.placement is run.placement(run.last) and local.placement.count > 0
+def _has_all_tokens(ctx: HFContext, local: LocalCall) -> bool:
+    return local.placement is ctx.placement(ctx.last) and local.placement.count > 0

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from planner.backend import PADDING, Compiled, Fold, Ints, Shape, fold, interleaved_layout, tree_of, unfold_step
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.inputs import Arguments
-from runtime.adapters.hf.wrapper import PretrainedModel
+from runtime.adapters.hf.wrapper import HFWrapper
 from runtime.base.patching import Forward
 from runtime.base.readback import to_device
 from runtime.base.trees import map_tensors
@@ -43,7 +43,7 @@ def check_sharing(compiled: Compiled, stacks: list[SplitStack]) -> None:
 class SharedPrefixes:
     """folded: the plan for the trees. positions: of each of their tokens."""
 
-    wrapped: PretrainedModel
+    wrapped: HFWrapper
     found: SplitStack
     fold: Fold
     folded: Compiled
@@ -51,7 +51,7 @@ class SharedPrefixes:
 
     @classmethod
     def of(
-        cls, wrapped: PretrainedModel, found: SplitStack, host: Arguments, inputs: Mapping[str, TextInputs]
+        cls, wrapped: HFWrapper, found: SplitStack, host: Arguments, inputs: Mapping[str, TextInputs]
     ) -> "SharedPrefixes | None":
         """None where the batch runs as it is. host: the arguments, with their integers on the host."""
         compiled, sequence = wrapped.compiled, found.stack.sequence
@@ -81,41 +81,42 @@ class SharedPrefixes:
         others = {name: compiled.layout(name) for name in compiled.shapes if name != sequence}
         return compiled.with_layouts(others | {sequence: layout})
 
-    def same_tokens(self, run: PretrainedBatch) -> Tensor:
+    def same_tokens(self, ctx: HFContext) -> Tensor:
         """[rows, local tokens], on the host: a number that is equal where the hidden states are."""
-        return run.held(torch.from_numpy(self.fold.place).view(run.inputs[run.last].real.shape))
+        return ctx.local_tokens(torch.from_numpy(self.fold.place).view(ctx.batch.inputs[ctx.last].real.shape))
 
-    def forward(self, run: PretrainedBatch, original: Forward, arguments: Arguments) -> Any:
+    def forward(self, ctx: HFContext, original: Forward, arguments: Arguments) -> Any:
         """The stack's output for the caller's rows."""
-        found, size = self.found, run.inputs[run.last].real.shape
+        found, size = self.found, ctx.batch.inputs[ctx.last].real.shape
         given = {name: x for name, x in arguments.items() if name not in (*PACKING_KWARGS, "position_ids")}
-        device = run.masks[run.last].device
+        device = ctx.batch.masks[ctx.last].device
         source = to_device(torch.from_numpy(self.fold.source), device)
         given = map_tensors(lambda x: to_whole(x).flatten(0, 1)[source][None] if x.shape[:2] == size else x, given)
-        inner = _FoldedRun(run, self, device)
+        inner = _FoldedContext(ctx, self, device)
         with self.wrapped.using(inner):
             output, event = found.crossing_documents(inner, partial(found.forward, inner, original, given))
-        if event is not None or inner.unserved is not None:
+        if event is not None or inner.stacks.unserved is not None:
             raise ValueError(
-                f"{event or inner.unserved} looks across tokens, so sharing would change its result. {_MEND}"
+                f"{event or inner.stacks.unserved} looks across tokens, so sharing would change its result. {_MEND}"
             )
-        unfold = _Unfolding(self, inner, run, device)
+        unfold = _Unfolding(self, inner, ctx, device)
         for name in list(output):
             output[name] = map_tensors(unfold, output[name])
         return output
 
 
-class _FoldedRun(PretrainedBatch):
-    def __init__(self, run: PretrainedBatch, shared: SharedPrefixes, device: torch.device) -> None:
+class _FoldedContext(HFContext):
+    def __init__(self, ctx: HFContext, shared: SharedPrefixes, device: torch.device) -> None:
         row, real = shared.fold.row, np.ones((1, len(shared.fold.source)), bool)
         starts = np.zeros_like(real)
         starts[0, np.cumsum(row.documents)[:-1]] = True
         inputs = TextInputs(real, starts, to_device(shared.positions, device), None)
-        super().__init__(run.forward, shared.folded, run.layer_types, {run.last: inputs}, run.last)
-        self.masks[run.last] = torch.ones(1, 1, dtype=torch.bool, device=device).expand(real.shape)
-        self.passing, self.is_lenient, self._row = run.passing, run.is_lenient, row
+        mask = torch.ones(1, 1, dtype=torch.bool, device=device).expand(real.shape)
+        batch = replace(ctx.batch, inputs={ctx.last: inputs}, masks={ctx.last: mask}, skips_padding=True)
+        super().__init__(ctx.forward, shared.folded, ctx.layer_types, batch)
+        self._row = row
         # An expert's capacity counts tokens in integers.
-        self.watches_integers = shared.wrapped.state.survey.foreign
+        self.watches_integers = shared.wrapped.state.modes.has_user_code
 
     def is_packed(self, sequence: str) -> bool:
         """Even one document stands for several here, so code that looks across tokens must be noticed."""
@@ -138,14 +139,12 @@ class _FoldedRun(PretrainedBatch):
 class _Unfolding:
     """From a result for each token of the trees to one for each token of the rows, with zeros at the padding."""
 
-    def __init__(
-        self, shared: SharedPrefixes, inner: PretrainedBatch, run: PretrainedBatch, device: torch.device
-    ) -> None:
-        self._inner, self._run, sequence, rank = inner, run, run.last, run.group.index
-        place = shared.fold.place.reshape(run.inputs[sequence].real.shape)
-        step = unfold_step(shared.folded, sequence, place, run.compiled.layout(sequence))
+    def __init__(self, shared: SharedPrefixes, inner: HFContext, ctx: HFContext, device: torch.device) -> None:
+        self._inner, self._ctx, sequence, rank = inner, ctx, ctx.last, ctx.group.index
+        place = shared.fold.place.reshape(ctx.batch.inputs[sequence].real.shape)
+        step = unfold_step(shared.folded, sequence, place, ctx.compiled.layout(sequence))
         self._route, fetched = Route(step, rank), step.target.table().positions(rank)
-        own = place[:, local_positions(run.compiled, sequence, torch.device("cpu")).numpy()]
+        own = place[:, local_positions(ctx.compiled, sequence, torch.device("cpu")).numpy()]
         index = np.where(own == PADDING, len(fetched), fetched.searchsorted(own))
         self._index, self._length = to_device(torch.from_numpy(index), device), len(shared.fold.source)
         self._done: dict[int, tuple[Tensor, Tensor]] = {}
@@ -156,16 +155,16 @@ class _Unfolding:
         return self._done[id(x)][1]
 
     def _unfolded(self, x: Tensor) -> Tensor:
-        run, is_flat = self._run, x.ndim == 2 and len(x) == self._length  # As a router's logits are.
+        ctx, is_flat = self._ctx, x.ndim == 2 and len(x) == self._length  # As a router's logits are.
         if not is_flat and x.shape[:2] != (1, self._length):
             raise ValueError(f"The layers return shape {list(x.shape)}, which is not by token. {_MEND}")
-        local = self._inner.local(x[None] if is_flat else x, 1, run.last)
-        fetched = move(self._route, run.group, local.flatten(2)[:, :, None])[0, :, 0]
+        local = self._inner.local(x[None] if is_flat else x, 1, ctx.last)
+        fetched = move(self._route, ctx.group, local.flatten(2)[:, :, None])[0, :, 0]
         rows = F.pad(fetched, (0, 0, 0, 1))[self._index].unflatten(2, local.shape[2:])
-        placement = run.placement(run.last)
+        placement = ctx.placement(ctx.last)
         if is_flat:
-            return from_local(run, rows.flatten(0, 1), 0, placement.tiled(len(rows)), attends=True)
-        return from_local(run, rows, 1, placement, attends=True)
+            return from_local(ctx, rows.flatten(0, 1), 0, placement.tiled(len(rows)), attends=True)
+        return from_local(ctx, rows, 1, placement, attends=True)
 
 
 def _documents(text: TextInputs) -> list[Ints]:

@@ -86,14 +86,14 @@ def _select(
     except _Keys as found:
         keys = split.real(found.args[0])
     sizes = {"top_k": indexer.index_topk, "heads": indexer.n_heads}
-    return split.filled(select_tokens(split.batch.compiled, split.sequence, keys, score, **sizes))
+    return split.filled(select_tokens(split.ctx.compiled, split.sequence, keys, score, **sizes))
 
 
 def _attend(
     split: Split, module: Any, q: Tensor, latent: Tensor, rope: Tensor, mask: None, *, indices: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     q, latents, chosen = map(split.real, (q.transpose(1, 2), torch.cat([latent, rope], 3)[:, 0], indices))
-    weight, compiled = module.kv_b_proj.weight, split.batch.compiled
+    weight, compiled = module.kv_b_proj.weight, split.ctx.compiled
     return split.filled(
         sparse_attention(compiled, split.sequence, q, latents, weight, chosen, options["scaling"])
     ), None

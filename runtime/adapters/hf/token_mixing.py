@@ -29,4 +29,4 @@ def can_split(module: nn.Module, hooks: str | None) -> bool:
         return False
     tables = (table for inner in [*module.modules()][1:] for table in (*forward_hooks(inner), *backward_hooks(inner)))
     origins = {hook_origin(hook) for table in tables for hook in table.values()}
-    return "library" not in origins and not ("caller" in origins and hooks == "whole")
+    return "library" not in origins and not ("caller" in origins and hooks != "local")

@@ -10,14 +10,14 @@ from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.families import head_of
 from runtime.adapters.hf.find_parts import find_family, find_stacks, find_towers, stock_name
 from runtime.adapters.hf.find_parts import find_pretrained as find_pretrained
-from runtime.adapters.hf.forward import CPForward
+from runtime.adapters.hf.forward import ModelForward, StackForward
 from runtime.adapters.hf.generation.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.internals import takes_any_attention
 from runtime.adapters.hf.patches import install_patch
 from runtime.adapters.hf.shared_prefixes import check_sharing
 from runtime.adapters.hf.token_mixing import install_token_mixing
-from runtime.adapters.hf.wrapper import PretrainedModel
+from runtime.adapters.hf.wrapper import HFWrapper
 from runtime.base.patching import override_forward
 
 
@@ -37,7 +37,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     head = head_of(family, stock_name(model)) if family and known else None
     # The readers of configs have done their work, and cannot be pickled with the model.
     family = family and replace(family, read=None, towers={})
-    wrapped = PretrainedModel(compiled, outer, model, family, stacks, head, fusion)
+    wrapped = HFWrapper(compiled, outer, model, family, stacks, head, fusion)
     wrapped.install()
     install_token_mixing(model)
     switched = [found.module for found in stacks if takes_any_attention(found.module)]
@@ -45,11 +45,11 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
         switched = [model]
     wrapped.configs.switch(() if family and family.mixing else switched)
     is_base = known and family is not None and family.heads is not None and stock_name(base).endswith("Model")
-    entries = {base: CPForward(wrapped, base, stacks, is_base, fusion=fusion)}
+    entries = {base: ModelForward(wrapped, base, stacks, is_base, fusion=fusion)}
     if model is not base or head is not None:
-        entries[model] = CPForward(wrapped, model, stacks, head is not None, head, fusion=fusion)
+        entries[model] = ModelForward(wrapped, model, stacks, head is not None, head, fusion=fusion)
     for found in stacks:
-        entries[found.module] = CPForward(wrapped, found.module, [found], found.known)
+        entries[found.module] = StackForward(wrapped, found.module, [found], found.known)
         for module in found.layer_types:
             install_patch(found.patch, module)
     for module, entry in entries.items():

@@ -16,7 +16,7 @@ from runtime.adapters.hf.find_parts import find_gathered, find_layer_types, find
 from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
 from runtime.adapters.hf.internals import OWN_LOSS
 from runtime.adapters.hf.multimodal.fusion import Fusion
-from runtime.adapters.hf.policy import PretrainedPolicy
+from runtime.adapters.hf.policy import HFPolicy
 from runtime.base.patching import matching
 from runtime.sharded_tensor.monitor import Event
 from runtime.wrapper.batch_metadata import TextInputs
@@ -26,7 +26,7 @@ from runtime.wrapper.module_modes import Policy
 from runtime.wrapper.stock import has_stock_methods, has_transformers_forward
 
 
-class PretrainedModel(Wrapper):
+class HFWrapper(Wrapper):
     """model: what `apply` was given. pretrained: the transformers model in it. family: None where none describes it.
 
     layer_types: the layer type of each attention module that the spec's patterns name.
@@ -45,8 +45,13 @@ class PretrainedModel(Wrapper):
         fusion: Fusion | None,
     ) -> None:
         super().__init__(compiled, model, pretrained)
-        self.pretrained, self.family, self.stacks, self.head, self.fusion = pretrained, family, stacks, head, fusion
-        self.draws_elsewhere, self.keeps_logits = family is None, False
+        self.pretrained = pretrained
+        self.family = family
+        self.stacks = stacks
+        self.head = head
+        self.fusion = fusion
+        self.draws_elsewhere = family is None
+        self.keeps_logits = False
         self.layer_types: dict[nn.Module, str] = {}
         self.crossing: dict[SplitStack, Event] = {}
         self._general: dict[str, Compiled] = {}
@@ -63,9 +68,11 @@ class PretrainedModel(Wrapper):
 
     def refresh(self) -> None:
         self.configs.follow_originals()
-        before = self.state.survey
+        before = self.state.modes
         super().refresh()
-        for found in self.stacks if self.state.survey is not before else ():
+        if self.state.modes is before:
+            return
+        for found in self.stacks:
             found.next_layers = self._next_layers(found)
 
     def _next_layers(self, found: SplitStack) -> dict[nn.Module, nn.Module]:
@@ -77,7 +84,7 @@ class PretrainedModel(Wrapper):
         if not all(has_transformers_forward(each) and has_stock_methods(each) for each in loops):
             return {}
         layers = list(module.get_submodule(pattern.removesuffix(".*")))
-        fitting = {layer for layer in layers if layer in self.state.survey.outside_hooks}
+        fitting = {layer for layer in layers if layer in self.state.modes.outside_hooks}
         if len(set(layers)) != len(layers) or len(layers) != module.config.num_hidden_layers:
             return {}
         return {
@@ -102,13 +109,7 @@ class PretrainedModel(Wrapper):
         unsplit = entries if splits_head else set(model.modules()) - inside - {m for t in towers for m in t.modules()}
         projection = model.get_output_embeddings() if splits_head else None
         local = find_local(spec, model, self.stacks)
-        return PretrainedPolicy(
-            self.family, self.stacks, towers, self.layer_types, local, projection, unsplit, spec.hooks
-        )
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return self.compiled.spec.model_dump_json(exclude={"model"})
+        return HFPolicy(self.family, self.stacks, towers, self.layer_types, local, projection, unsplit, spec.hooks)
 
     @property
     def is_transformers_class(self) -> bool:

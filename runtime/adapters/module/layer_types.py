@@ -13,10 +13,10 @@ from planner.backend import Compiled
 from runtime.base.torch_internals import in_backward
 from runtime.base.trees import tensors_in
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
-from runtime.wrapper.sdpa import AttentionCall, SdpaBatch
+from runtime.wrapper.sdpa import AttentionCall, SdpaContext
 
 
-class PlainBatch(SdpaBatch):
+class PlainContext(SdpaContext):
     def attend_to(self, call: AttentionCall) -> Any:
         operands = (call.q, call.k, call.v)
         names = [name for name in self._candidates() if self._joins_its_sequences(name, call)]
@@ -93,17 +93,17 @@ class PlainBatch(SdpaBatch):
 
 
 class _WholeAttentionGuard(TorchFunctionMode):
-    def __init__(self, batch: PlainBatch, lengths: set[int], gathered: Collection[nn.Module]) -> None:
-        self._batch, self._lengths, self._gathered = batch, lengths, gathered
+    def __init__(self, ctx: PlainContext, lengths: set[int], gathered: Collection[nn.Module]) -> None:
+        self._ctx, self._lengths, self._gathered = ctx, lengths, gathered
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.scaled_dot_product_attention or func is F.multi_head_attention_forward:
             operands = list(tensors_in((args, kwargs)))[:3]
             dim = -2 if func is F.scaled_dot_product_attention else 0
             unsplit = not any(map(is_sharded, operands)) and operands[1].shape[dim] in self._lengths
-            if unsplit and not any(module in self._gathered for module in self._batch.forward.modules):
+            if unsplit and not any(module in self._gathered for module in self._ctx.forward.modules):
                 raise ValueError(
-                    f"{self._batch.monitor.where()} attends over the whole sequence, and would ignore the documents, "
+                    f"{self._ctx.monitor.where()} attends over the whole sequence, and would ignore the documents, "
                     "padding or masks of the batch. Begin the split before it, and gather around any module that "
                     "mixes tokens."
                 )
@@ -119,7 +119,7 @@ def _objection(compiled: Compiled, name: str, call: AttentionCall) -> str | None
         share = compiled.spec.topology.tp if key.endswith("heads") else 1
         if (stated := getattr(layer, key)) not in (None, size * share):
             over = f" over tp {share}" if share > 1 else ""
-            return f"{at}.{key} is {stated}{over}, but the tensors have {size}. Mend it."
+            return f"{at}.{key} is {stated}{over}, but the tensors have {size}. Fix it."
     if layer.mask == "prefix_lm" or layer.chunk is not None:
         return f"{at} has a prefix or chunks. Write `mask: general`, and the model's own attn_mask is planned for."
     if call.causal and layer.mask != "causal":

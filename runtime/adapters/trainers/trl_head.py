@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
+from runtime.adapters.hf.calls import Mode
+from runtime.adapters.hf.forward import MODE_KEYWORD, ModelForward
 from runtime.base.patching import Forward, Override, is_wrapped, override_forward, overrides_in
 from runtime.base.readback import to_device
 from runtime.comm.collectives import summed
@@ -55,14 +56,9 @@ def _to_fused_forward(model: nn.Module, fused: Forward, original: Forward, /, *a
     if not kwargs.get("fused_lm_head"):
         return original(*args, **{name: x for name, x in kwargs.items() if name != "fused_lm_head"})
     owners = (getattr(override.run, "__self__", None) for override in overrides_in(model) if not override.off)
-    entry = next((owner for owner in owners if isinstance(owner, CPForward) and owner.module is model), None)
-    if entry is None:
+    if not any(isinstance(owner, ModelForward) and owner.module is model for owner in owners):
         return fused(*args, **kwargs)
-
-    def on_shards(_: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        return entry.as_it_is(fused, args, kwargs, is_patch=True)
-
-    return original(*args, **kwargs, **{VARIANT_KEYWORD: on_shards})
+    return original(*args, **kwargs, **{MODE_KEYWORD: Mode(patched_forward=fused)})
 
 
 def _with_split_head(compiled: Compiled, original: Forward, /, *args: Any, **kwargs: Any) -> Any:

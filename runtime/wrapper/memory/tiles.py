@@ -20,7 +20,7 @@ from runtime.base.patching import Forward, matching, override_forward
 from runtime.base.torch_internals import backward_hooks, forward_hooks, not_traced
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.sharded_tensor.tensor import ShardedTensor
-from runtime.wrapper.context import Batch, warn_once
+from runtime.wrapper.context import CPContext, warn_once
 from runtime.wrapper.regions import ExpertsRegion, Region
 from runtime.wrapper.stock import class_name, has_stock_forward, hook_origin, is_stock_experts, is_tokenwise
 
@@ -90,9 +90,10 @@ class _InTiles:
             warn_once(self.compiled, "mlp_tiles", f"{self.name} runs on all of the rank's tokens at once: {reason}.")
             return original(*args, **kwargs)
         x = call.args[0]
-        if isinstance(x, ShardedTensor) and isinstance(batch := x.context, Batch):
-            region = (ExpertsRegion if call.args[1:] else Region)(draws=True)
-            return region(batch, partial(self._in_turn, original, batch.forward.on_plain_tensors), call.args, {})
+        if isinstance(x, ShardedTensor) and isinstance(ctx := x.context, CPContext):
+            region = ExpertsRegion() if call.args[1:] else Region()
+            region.draws = True
+            return region(ctx, partial(self._in_turn, original, ctx.forward.on_plain_tensors), call.args, {})
         return self._in_turn(original, nullcontext, *call.args)
 
     def _obstacle(self, call: inspect.BoundArguments) -> str | None:

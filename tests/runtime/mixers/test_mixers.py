@@ -2,8 +2,8 @@
 
 import random
 from functools import partial
-from itertools import accumulate
 from importlib import import_module
+from itertools import accumulate
 from unittest.mock import patch
 
 import pytest

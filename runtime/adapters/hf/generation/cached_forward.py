@@ -1,6 +1,6 @@
 """The forward of a wrapped causal language model that keeps a cache, or goes on from one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from runtime.adapters.hf.forward import VARIANT_KEYWORD, CPForward
+from runtime.adapters.hf.calls import Mode
+from runtime.adapters.hf.forward import ModelForward
 from runtime.adapters.hf.generation.cache_layers import ShardedLayer, StatesLayer, UnusableCache, shards_of
 from runtime.adapters.hf.generation.decode_context import Decode, Filling, Prefill
 from runtime.adapters.hf.input_shapes import tokens_of_text
@@ -17,9 +18,9 @@ from runtime.adapters.hf.mixers import is_mixer
 from runtime.adapters.hf.token_mixing import can_split
 from runtime.attn.decode.kv_cache import KVCache
 from runtime.base.patching import Forward, by_keyword
-from runtime.base.torch_internals import not_traced
 from runtime.comm.mesh import parallel_dims_of
 from runtime.wrapper.batch_metadata import check_shape
+from runtime.wrapper.regions import Args
 
 _WHOLE_OUTPUTS = ("output_hidden_states", "output_router_logits")
 _NOT_KEPT = "No cache is kept with labels, or while the model learns. Call model.eval(), and leave out the labels."
@@ -29,9 +30,11 @@ _PATCHED = "No cache is kept by a model with a forward or a loss of its own. Cal
 
 @dataclass(eq=False)
 class CachedForward:
-    """It stands around the model's entry, to which it gives the kind of run."""
+    """It runs the model in the mode of a prompt, or of a step."""
 
-    entry: CPForward
+    entry: ModelForward
+    unfit: str | None
+    """What keeps this kind of model from generating."""
 
     @property
     def refusal(self) -> str | None:
@@ -45,19 +48,31 @@ class CachedForward:
             )
         return None
 
-    @not_traced
-    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def why_not(self, original: Forward, args: Args, kwargs: Arguments, mode: Mode | None) -> str | None:
+        if self.unfit:
+            return f"No cache was kept: the model {self.unfit}."
         if not self.entry.is_stock:
-            return without_cache(_PATCHED, original, *args, **kwargs)
-        model, arguments = self.entry.module, by_keyword(original, args, kwargs)
+            return _PATCHED
+        names = by_keyword(original, args, kwargs).keys()
+        has_cache, is_scored = (
+            bool(names & {"cache", "past_key_values"}),
+            bool(mode or names & {"labels", "shift_labels"}),
+        )
+        if has_cache and is_scored:
+            raise ValueError("A context-parallel model takes labels or a cache, not both. Leave out the cache.")
+        is_training = self.entry.module.training and torch.is_grad_enabled()
+        return _NOT_KEPT if not has_cache and (is_scored or is_training) else None
+
+    def without_cache(self, output: object, reason: str) -> object:
+        """A caller who has asked for a cache gets one that gives the reason when it is used."""
+        if isinstance(output, dict) and hasattr(output, "cache"):
+            return type(output)(**output, cache=UnusableCache(reason))
+        return output
+
+    def forward(self, original: Forward, arguments: Arguments) -> object:
+        model = self.entry.module
         if "past_key_values" in arguments and "cache" not in arguments:
             arguments["cache"] = arguments.pop("past_key_values")
-        scored = VARIANT_KEYWORD in arguments or bool({"labels", "shift_labels"} & arguments.keys())
-        training = model.training and torch.is_grad_enabled()
-        if "cache" not in arguments and (scored or training):
-            return without_cache(_NOT_KEPT, original, *args, **kwargs)
-        if scored:
-            raise ValueError("A context-parallel model takes labels or a cache, not both. Leave out the cache.")
         cache, as_dict = arguments.pop("cache", None), arguments.get("return_dict", model.config.return_dict)
         shards = [] if cache is None else shards_of(cache)
         kept = arguments.get("logits_to_keep")
@@ -91,14 +106,13 @@ class CachedForward:
         if self.refusal or any(arguments.get(name, getattr(config, name, False)) for name in _WHOLE_OUTPUTS):
             tail = None
 
-        def make_run(*args: Any, **kwargs: Any) -> Prefill:
-            run = Prefill(*args, **kwargs, filling=filling, tail=tail)
+        def make_context(*args: object) -> Prefill:
+            run = Prefill(*args, filling=filling, tail=tail)
             if cache is not None and filling is not None and filling.refusal:
                 raise ValueError(filling.refusal)
             return run
 
-        variant = replace(self.entry, make_run=make_run, shares_prefixes=not asked)
-        output = original(**arguments, **{VARIANT_KEYWORD: variant.forward})
+        output = self.entry.run(original, arguments, Mode(context=make_context, shares_prefixes=not asked))
         if filling is None:
             return output, None
         if filling.refusal:
@@ -121,14 +135,5 @@ class CachedForward:
             check_shape("attention_mask", seen, (len(tokens), total))
             arguments["attention_mask"], seen = seen[:, past:], seen.to(tokens.device, torch.bool)
         arguments.setdefault("position_ids", torch.arange(past, total, device=tokens.device)[None])
-        make_run = partial(Decode, shards=shards, states=states, seen=seen)
-        variant = replace(self.entry, make_run=make_run, shares_prefixes=False)
-        return original(**arguments, **{VARIANT_KEYWORD: variant.forward})
-
-
-def without_cache(reason: str, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """A forward that can keep no cache. If it is asked for one, it returns one that gives the reason when used."""
-    output = original(*args, **kwargs)
-    if kwargs.get("use_cache") and isinstance(output, dict) and hasattr(output, "cache"):
-        return type(output)(**output, cache=UnusableCache(reason))
-    return output
+        decode = partial(Decode, shards=shards, states=states, seen=seen)
+        return self.entry.run(original, arguments, Mode(context=decode, shares_prefixes=False))

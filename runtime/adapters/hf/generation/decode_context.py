@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from planner import Plan
 from planner.backend import Compiled
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.attn.decode.kv_cache import KVCache, cache_refusal
 from runtime.sharded_tensor.boundary import to_whole
 
@@ -25,7 +25,7 @@ class Filling:
         self.refusal, self.shards, self.states = refusal, list[KVCache](), states
 
 
-class Prefill(PretrainedBatch):
+class Prefill(HFContext):
     """filling: None where no cache is wanted. tail: how many last tokens the head reads, where it reads no others."""
 
     def __init__(self, *args: Any, filling: Filling | None, tail: int | None) -> None:
@@ -56,7 +56,7 @@ class Prefill(PretrainedBatch):
         return hidden if self.tail is None else to_whole(hidden[:, -self.tail :])
 
 
-class Decode(PretrainedBatch):
+class Decode(HFContext):
     """shards: the cache of each attention module, in the order in which they run. seen: [rows, all tokens so far]."""
 
     replicated = keeps_cache = True

@@ -1,7 +1,6 @@
 """`generate` of a wrapped model. transformers runs its own loop, and every rank of a CP group takes the same path."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +8,8 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList
 
 from runtime.adapters.hf.configs import switched_off
-from runtime.adapters.hf.forward import CPForward
-from runtime.adapters.hf.generation.cached_forward import CachedForward, without_cache
+from runtime.adapters.hf.forward import ModelForward
+from runtime.adapters.hf.generation.cached_forward import CachedForward
 from runtime.adapters.hf.heads import TokenHead
 from runtime.adapters.hf.internals import STOPPING_CRITERIA
 from runtime.base.patching import Forward, by_keyword, override_forward
@@ -27,23 +26,21 @@ _UNKNOWN_CACHE = "is of a type whose cache seqplan cannot split"
 _ASSISTED = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
 
-def install_generation(entry: CPForward) -> None:
+def install_generation(entry: ModelForward) -> None:
     """entry: that of the outermost transformers model, whose forward has been overridden."""
-    model: Any = entry.module
+    model = entry.module
     if not isinstance(model, GenerationMixin):
         return
     generation = Generation(entry)
     override_forward(entry.module, generation.generate, "generate")
+    entry.cache = CachedForward(entry, generation.refusal)
     if generation.refusal is None:
-        override_forward(entry.module, CachedForward(entry).forward)
         override_forward(entry.module, generation.stopping_criteria, STOPPING_CRITERIA)
-    else:
-        override_forward(entry.module, partial(without_cache, f"No cache was kept: the model {generation.refusal}."))
 
 
 @dataclass(eq=False)
 class Generation:
-    entry: CPForward
+    entry: ModelForward
 
     @property
     def refusal(self) -> str | None:
@@ -60,7 +57,7 @@ class Generation:
         return None
 
     def generate(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self.entry.module
+        model = self.entry.module
         if self.refusal == _UNKNOWN_CACHE:
             return self._unsplit(original, args, kwargs)
         if self.refusal:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import read_sequences
 from runtime.adapters.hf.internals import ADD_DEEPSTACK
@@ -22,7 +22,7 @@ from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.sharded_tensor.boundary import from_local
 from runtime.wrapper.batch_metadata import TextInputs, check_shape, runs_of
-from runtime.wrapper.context import CURRENT
+from runtime.wrapper.context import current_context
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class Fusion:
             own[split] = Feed(split, packed, Features(ints([]), packed.merge, ints([])), blank)
         return replace(fused, feeds=tuple(own[split] for split in self.towers if split in own))
 
-    def embedded(self, fused: Fused, run: PretrainedBatch, arguments: Arguments) -> Arguments:
+    def embedded(self, fused: Fused, ctx: HFContext, arguments: Arguments) -> Arguments:
         """The base model's arguments, with this rank's embeddings in place of the ids, images and sounds."""
         given = {name: x for name, x in arguments.items() if name not in ("input_ids", *self.media.arguments)}
         given |= {"position_ids": fused.positions, "use_cache": False}
@@ -112,18 +112,18 @@ class Fusion:
         if fused.ids is None:
             x = given["inputs_embeds"]
         else:
-            x = self.decoder.module.get_input_embeddings()(run.distribute(fused.ids, 1, run.last))
+            x = self.decoder.module.get_input_embeddings()(ctx.distribute(fused.ids, 1, ctx.last))
         if not fused.feeds:
             return given | {"inputs_embeds": x}
-        x = run.local(x, 1, run.last)
-        media = {name: shared_input(run.group, y) if isinstance(y, Tensor) else y for name, y in arguments.items()}
+        x = ctx.local(x, 1, ctx.last)
+        media = {name: shared_input(ctx.group, y) if isinstance(y, Tensor) else y for name, y in arguments.items()}
         for feed in fused.feeds:
-            rows = feed.split.features(run, feed.packed, feed.placed, feed.blank or media, x.device).to(x.dtype)
-            where = _placeholders(run, fused.text, feed.placed, x)
+            rows = feed.split.features(ctx, feed.packed, feed.placed, feed.blank or media, x.device).to(x.dtype)
+            where = _placeholders(ctx, fused.text, feed.placed, x)
             x = x.masked_scatter(where[..., None], rows[:, 0])
             if rows.shape[1] > 1:
-                run.extras |= {"visual_pos_masks": where, "deepstack_visual_embeds": list(rows[:, 1:].unbind(1))}
-        return given | {"inputs_embeds": from_local(run, x, 1, run.placement(run.last))}
+                ctx.stacks.extras |= {"visual_pos_masks": where, "deepstack_visual_embeds": list(rows[:, 1:].unbind(1))}
+        return given | {"inputs_embeds": from_local(ctx, x, 1, ctx.placement(ctx.last))}
 
     def _feed(self, split: SplitTower, arguments: Arguments) -> Feed | None:
         tower = split.tower
@@ -169,14 +169,14 @@ def _refuse_general_mask(arguments: Arguments) -> None:
 
 def _add_local_features(original: Forward, hidden: Tensor, where: Tensor, features: Tensor) -> Tensor:
     """DeepStack's features, and the mask of their placeholders, are this rank's own."""
-    run = CURRENT.get()
-    if not isinstance(run, PretrainedBatch) or where is not run.extras.get("visual_pos_masks"):
+    ctx = current_context()
+    if not isinstance(ctx, HFContext) or where is not ctx.stacks.extras.get("visual_pos_masks"):
         return original(hidden, where, features)  # type: ignore[no-any-return]
-    return from_local(run, original(run.local(hidden, 1, run.last), where, features), 1, run.placement(run.last))
+    return from_local(ctx, original(ctx.local(hidden, 1, ctx.last), where, features), 1, ctx.placement(ctx.last))
 
 
-def _placeholders(run: PretrainedBatch, text: TextInputs, placed: Features, embeddings: Tensor) -> Tensor:
+def _placeholders(ctx: HFContext, text: TextInputs, placed: Features, embeddings: Tensor) -> Tensor:
     """[rows, this rank's tokens]."""
     whole = np.zeros(text.real.shape, dtype=bool)
     whole.flat[placed.placeholder_idx] = True
-    return run.held(torch.from_numpy(whole)).to(embeddings.device)
+    return ctx.local_tokens(torch.from_numpy(whole)).to(embeddings.device)

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Ints, Row
-from runtime.adapters.hf.context import PretrainedBatch
+from runtime.adapters.hf.context import HFContext
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.boundary import from_local
 
 Arguments = dict[str, Any]
-LayerCall = Callable[[nn.Module, Tensor, PretrainedBatch], Tensor]
+LayerCall = Callable[[nn.Module, Tensor, HFContext], Tensor]
 """Run one layer on a shard of [tokens, width]."""
 
 
@@ -78,16 +78,16 @@ class Media:
         return [*names, *(self.rotary or ()), *filter(None, [self.blocks])]
 
 
-def call_with_mask(layer: nn.Module, x: Tensor, run: PretrainedBatch) -> Tensor:
+def call_with_mask(layer: nn.Module, x: Tensor, ctx: HFContext) -> Tensor:
     """For layers that take a batch. Some hand their attention nothing but the mask, so the run goes in its place."""
-    output: Tensor = layer(x[None], run)
+    output: Tensor = layer(x[None], ctx)
     return output[0]
 
 
-def call_packed(layer: nn.Module, x: Any, run: PretrainedBatch, **tables: Any) -> Tensor:
+def call_packed(layer: nn.Module, x: Any, ctx: HFContext, **tables: Any) -> Tensor:
     """For layers that take packed tokens. Told of one document, they call attention once. tables: local ones."""
     ends = torch.tensor([0, len(x)], dtype=torch.int32, device="cpu")
-    placement = run.placement(x.placement.table.sequence)
-    tables = map_tensors(lambda table: from_local(run, table, 0, placement), tables)
+    placement = ctx.placement(x.placement.table.sequence)
+    tables = map_tensors(lambda table: from_local(ctx, table, 0, placement), tables)
     output: Tensor | tuple[Tensor] = layer(x, cu_seqlens=ends, **tables)
     return output if isinstance(output, Tensor) else output[0]

@@ -344,9 +344,7 @@ def hooked_shapes(hooks):
 def test_the_key_hooks_says_what_a_hook_is_shown(ranks):
     assert ranks(2).run(hooked_shapes, "whole") == [(36, [])] * 2
     assert ranks(2).run(hooked_shapes, "local") == [(18, [])] * 2
-    for tokens, [warning] in ranks(2).run(hooked_shapes, None):
-        assert tokens == 18
-        assert all(part in warning for part in ("hooked_shapes", "model.layers.0.mlp", "`hooks: whole`"))
+    assert ranks(2).run(hooked_shapes, None) == [(36, [])] * 2
 
 
 class Doubled(torch.autograd.Function):
