@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+import torch
 
 from tests.support.pool import Pool
 from tests.support.rates import use_nominal_rates
@@ -18,23 +19,16 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    present = getattr(torch.accelerator.current_accelerator(check_available=True), "type", "none")
+    absent = {item for item in items if item.get_closest_marker("hardware") and not item.get_closest_marker(present)}
+    config.hook.pytest_deselected(items=list(absent))
+    items[:] = [item for item in items if item not in absent]
     mark_sweeps(items)
 
 
 def pytest_sessionstart():
     use_nominal_rates()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    """Under `make test-mindspeed`, a test that wraps a model is skipped once `apply` has named the torch it needs."""
-    try:
-        return (yield)
-    except (ValueError, pytest.fail.Exception) as error:
-        if "EXPECTED_VERSIONS" in os.environ and "runtime.apply needs torch" in str(error):
-            pytest.skip("runtime.apply needs a newer torch")
-        raise
 
 
 def pytest_collection_finish(session):

@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from planner import __version__
 from planner.cli.fit import fit
 from planner.cli.init_template import starter_spec
 from planner.cli.megatron.command import import_flags
@@ -25,7 +26,6 @@ from planner.spec.schema import Spec
 from planner.verify import verify
 
 app = typer.Typer(
-    help="Compile and explain context-parallel plans.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -37,6 +37,19 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, like topology.cp=4. Repeatable.")
 ]
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to the terminal.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"seqplan {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def commands(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Compile and explain context-parallel plans."""
 
 
 @app.command()

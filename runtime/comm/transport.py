@@ -141,7 +141,7 @@ class Group(Connection):
 
     def _check_devices(self, wire: torch.device) -> None:
         """NCCL and HCCL refuse two ranks on one device, in words that do not say what to change."""
-        if self._backends.get("cpu") != "gloo":
+        if self._backends.get("cpu") != "gloo" or wire.type == "meta":
             return
         devices = [row[0] for row in self.all_gather([derive_seed(device_identity(wire))], "compare the devices")]
         shared = [rank for rank, device in zip(self.members, devices, strict=True) if devices.count(device) > 1]

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from typing import Any
-from unittest.mock import patch
 
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.base.patching import Forward, Override
+from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import cut_like, joined
 from runtime.comm.mesh import parallel_dims_of
 
@@ -57,7 +56,7 @@ class _Saver:
         try:
             if first:
                 # transformers writes only on the job's rank 0, which a part of a mesh may not hold.
-                with patch.object(self._model, "should_save_on_this_rank", bool, create=True):
+                with patched(self._model, "should_save_on_this_rank", bool):
                     original(*args, state_dict=state, **kwargs)
         except Exception as error:  # Raised again below, once the other ranks know.
             failure = error

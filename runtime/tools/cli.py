@@ -7,6 +7,7 @@ from typing import Annotated, TextIO
 
 import typer
 
+from planner import __version__
 from planner.backend import Compiled, load, printable
 from runtime.comm.mesh import parallel_dims_of
 from runtime.tools.calibrate import calibrate as measure
@@ -21,8 +22,16 @@ _SUBJECT_WIDTH = 35
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"seqplan {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def commands() -> None:
+def commands(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Commands that run on real ranks: torchrun --nproc-per-node N -m runtime COMMAND."""
 
 

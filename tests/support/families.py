@@ -6,6 +6,7 @@ import torch.distributed as dist
 import planner
 import runtime
 from tests.support.models import assert_close, assert_same_gradients, tiny, token_ids
+from tests.support.observer import Observer
 
 WINDOWED = ("gemma2", "gemma3_text", "gpt_oss")
 RECURRENT = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "lfm2")
@@ -92,5 +93,5 @@ def watch_tokens(model):
             name.endswith((".o_proj", "attn.out_proj", "Attention.o", "attention.output.dense"))
             and "linear" not in name
         ):
-            module.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args[0].shape[1]}))
+            module.register_forward_pre_hook(Observer(lambda _, args, name=name: seen.update({name: args[0].shape[1]})))
     return seen

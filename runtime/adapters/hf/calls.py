@@ -39,9 +39,10 @@ from runtime.loss.cross_entropy import check_count
 from runtime.sharded_tensor.boundary import as_input, to_whole
 from runtime.wrapper.batch_metadata import TextInputs, batch_device, device_batch, host_batch
 from runtime.wrapper.context import ForwardState
+from runtime.wrapper.deferred import Deferred
 from runtime.wrapper.forward import ModelCall, facts_of
 from runtime.wrapper.regions import Args
-from runtime.wrapper.stock import has_caller_hooks, has_transformers_forward
+from runtime.wrapper.stock import has_transformers_forward
 
 _OPTIONS = (
     "use_cache",
@@ -182,8 +183,8 @@ class KnownCall(ModelCall[HFContext]):
         if head is None:
             return arguments, inputs, Task(reads_padding=self.outer is not None)
         task = head.read(entry.module, arguments, inputs[stacks[-1].sequence], ignore_index)
-        if task.drops_logits and (entry.wrapped.keeps_logits or has_caller_hooks(entry.module)):
-            task = replace(task, chunked=False, drops_logits=False)
+        if entry.wrapped.ranks_read_together or entry.wrapped.compiled.spec.topology.tp > 1:
+            task = replace(task, reads_alone=False)
         return arguments, inputs, task
 
     def make_context(self, forward: ForwardState) -> HFContext:
@@ -257,10 +258,10 @@ class KnownCall(ModelCall[HFContext]):
         return output.to_tuple() if hasattr(output, "to_tuple") and not as_dict else output
 
     def _whole(self, ctx: HFContext, output: Any, fields: Arguments) -> object:
-        """The head's losses are whole already."""
+        """The head's losses, and logits that are built when read, are whole already."""
         if not fields:
             return self._entry.wrapped.whole_outputs(ctx, output)
-        losses = {name: fields[name] for name in ("loss", "aux_loss") if name in fields}
+        losses = {name: x for name, x in fields.items() if name in ("loss", "aux_loss") or isinstance(x, Deferred)}
         others = {name: x for name, x in (dict(output) | fields).items() if name not in losses}
         others = self._entry.wrapped.whole_outputs(ctx, others, also=list(tensors_in(losses)))
         return type(output)(**others, **losses)

@@ -3,6 +3,7 @@
 Its own loss knows nothing of packed documents, takes the mean over one replica, and needs all the logits at once.
 """
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, Protocol
@@ -10,10 +11,12 @@ from typing import Any, Literal, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 from transformers.modeling_utils import slice_logits_to_keep
 
 from planner.backend import Logits
 from runtime.adapters.hf.context import HFContext
+from runtime.adapters.hf.lazy_logits import Project, lazy_logits
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
 from runtime.base.torch_internals import forward_hooks
@@ -34,14 +37,16 @@ Arguments = dict[str, Any]
 class Task:
     """What a batch asks of a head. reads_padding: the result depends on the outputs at padded positions.
 
-    chunked: the loss makes the logits a chunk at a time. drops_logits: the output is to have none.
+    chunked: the loss makes the logits a chunk at a time. defers_logits: the output's are built when read.
+    reads_alone: one rank may read those without the others.
     withheld: the arguments that the head serves in the model's place.
     """
 
     targets: tuple[Tensor, ...] = ()
     reads_padding: bool = False
     chunked: bool = False
-    drops_logits: bool = False
+    defers_logits: bool = False
+    reads_alone: bool = False
     withheld: dict[str, Any] = field(default_factory=dict)
 
 
@@ -78,7 +83,7 @@ def can_chunk(model: Any) -> bool:
     return all(is_tokenwise(m) and not has_caller_hooks(m) for m in model.get_output_embeddings().modules())
 
 
-def _projection(model: Any) -> linear_cross_entropy.Head:
+def _projection(model: Any) -> Projection | nn.Module:
     head = model.get_output_embeddings()
     if any(map(is_fully_sharded, head.modules())):
         return Projection(*sharded_linear(head))
@@ -86,10 +91,36 @@ def _projection(model: Any) -> linear_cross_entropy.Head:
     return Projection(head.weight, head.bias) if is_plain else head
 
 
-def _rescaled(head: Any, factor: float, cap: float | None, hidden: Tensor) -> Tensor:
-    logits = F.linear(hidden, head.weight, head.bias) if isinstance(head, Projection) else head(hidden)
-    logits = logits if factor == 1 else logits * factor
-    return logits if cap is None else torch.tanh(logits / cap) * cap
+@dataclass(frozen=True)
+class _Rescaled:
+    """A projection, and what the model does to its result."""
+
+    head: Projection | Callable[[Tensor], Tensor]
+    factor: float = 1
+    cap: float | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        head = self.head
+        logits = F.linear(hidden, head.weight, head.bias) if isinstance(head, Projection) else head(hidden)
+        logits = logits if self.factor == 1 else logits * self.factor
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+def _as_function(head: linear_cross_entropy.Head) -> tuple[Project, list[Tensor]]:
+    """A head as a function of the hidden states and of its weights, and those weights."""
+    if head is None:
+        return lambda logits: logits, []
+    whole = head if isinstance(head, _Rescaled) else _Rescaled(head)
+    inner = whole.head
+    named = dict(inner.named_parameters()) if isinstance(inner, nn.Module) else vars(inner)
+    named = {name: x for name, x in named.items() if x is not None and x.is_floating_point()}
+
+    def project(hidden: Tensor, *weights: Tensor) -> Tensor:
+        given = dict(zip(named, weights, strict=True))
+        bound = partial(functional_call, inner, given) if isinstance(inner, nn.Module) else Projection(**given)
+        return replace(whole, head=bound)(hidden)
+
+    return project, list(named.values())
 
 
 @dataclass(frozen=True)
@@ -126,8 +157,8 @@ class TokenHead:
             return Task()
         if _keeps_some(arguments):
             return Task((targets,), withheld={"logits_to_keep": arguments["logits_to_keep"]})
-        drops_logits = model.training and self.is_language
-        return Task((targets,), chunked=drops_logits and can_chunk(model), drops_logits=drops_logits)
+        chunked = self.is_language and can_chunk(model)
+        return Task((targets,), chunked=chunked, defers_logits=self.is_language, reads_alone=not model.training)
 
     def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         logits, loss = output[self.field], None
@@ -147,7 +178,9 @@ class TokenHead:
                 )
         if task.withheld:
             logits = slice_logits_to_keep(logits, task.withheld["logits_to_keep"])
-        fields = {"loss": loss, self.field: None if task.drops_logits else logits}
+        elif task.defers_logits and (ctx.head.hidden is not None or not task.reads_alone):
+            logits = lazy_logits(ctx, x, *_as_function(head), logits, read_alone=task.reads_alone)
+        fields = {"loss": loss, self.field: logits}
         if self.balanced and output.get("router_logits") and not ctx.replicated:
             fields["aux_loss"] = balance = self._balance(model, ctx, output["router_logits"], joined=loss is not None)
             weight = getattr(model, "router_aux_loss_coef", None)
@@ -163,7 +196,7 @@ class TokenHead:
         multiply, divide, cap = (getattr(config, key) if key else None for key in astuple(self.logits))
         factor = (1 if multiply is None else multiply) / (divide or 1)
         head = _projection(model)
-        return ctx.head.hidden, head if factor == 1 and cap is None else partial(_rescaled, head, factor, cap)
+        return ctx.head.hidden, head if factor == 1 and cap is None else _Rescaled(head, factor, cap)
 
     def _classes(self, model: Any) -> int:
         classes: int = model.config.get_text_config().vocab_size if self.is_language else model.config.num_labels

@@ -63,9 +63,8 @@ SPLIT: ContextVar[Split | None] = ContextVar("seqplan_split", default=None)
 class MixerRegion(LayerRegion):
     """A mixer, or sparse attention. The override on its forward finds the call in `SPLIT`."""
 
-    draws = True
-
     def __init__(self, module: nn.Module) -> None:
+        super().__init__(takes_context=False)
         self._module = module
 
     def accepts(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> bool:

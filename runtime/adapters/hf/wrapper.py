@@ -31,7 +31,7 @@ class HFWrapper(Wrapper):
 
     layer_types: the layer type of each attention module that the spec's patterns name.
     crossing: for each stack, an op that was seen to look across packed documents.
-    keeps_logits: the caller reads the logits in training, so the loss is not taken in chunks.
+    ranks_read_together: all ranks do the same with the outputs, as under a Trainer.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class HFWrapper(Wrapper):
         self.head = head
         self.fusion = fusion
         self.draws_elsewhere = family is None
-        self.keeps_logits = False
+        self.ranks_read_together = False
         self.layer_types: dict[nn.Module, str] = {}
         self.crossing: dict[SplitStack, Event] = {}
         self._general: dict[str, Compiled] = {}

@@ -1,10 +1,9 @@
-"""Make an accelerate `Accelerator` speak of replicas wherever it speaks of processes that share out the data."""
+"""Make an accelerate `Accelerator` report the data-parallel rank and size, and shard and gather by those."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate import DistributedType, PartialState
@@ -18,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from planner.backend import Compiled
 from runtime.adapters.trainers import loaders
+from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import (
     Replaced,
     Wrap,
@@ -28,7 +28,7 @@ from runtime.adapters.trainers.models import (
 )
 from runtime.adapters.trainers.replicas import gather_objects, gather_tensors, seed_replicas
 from runtime.adapters.trainers.subclassing import mix_in
-from runtime.base.patching import Forward, Override
+from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
@@ -58,6 +58,7 @@ def accelerator_refusals(compiled: Compiled, accelerator: Any) -> dict[str, obje
 
 
 def apply_to_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> None:
+    require_names(accelerator, "accelerate")
     refusals = {
         "is context-parallel already. Apply one plan to it.": isinstance(accelerator, OnReplicas),
         "has prepared objects for plain data parallelism. Apply the plan before you call prepare.": (
@@ -218,7 +219,7 @@ class OnReplicas:
 
     def check_trigger(self) -> bool:
         """Any rank may have set it, not only the first of a replica."""
-        with patch.object(self, "reduce", self._stock.reduce):
+        with patched(self, "reduce", self._stock.reduce):
             return bool(self._stock.check_trigger())
 
     @contextmanager
@@ -239,7 +240,7 @@ class OnReplicas:
         with ExitStack() as stack:
             for optimizer in self._optimizers if any(map(holds_dtensors, self._models)) else ():
                 whole = whole_optimizer_state(optimizer.state_dict(), keep=self.state.is_local_main_process)
-                stack.enter_context(patch.object(optimizer, "state_dict", partial(dict, whole)))
+                stack.enter_context(patched(optimizer, "state_dict", partial(dict, whole)))
             return self._stock.save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> Any:
@@ -249,7 +250,7 @@ class OnReplicas:
                 state = model.state_dict(keep_vars=True)
                 stand_ins = {id(x): torch.zeros(1) for x in state.values()}
                 tied_alike = {name: stand_ins[id(x)] for name, x in state.items()}
-                stack.enter_context(patch.object(model, "state_dict", partial(dict, tied_alike)))
+                stack.enter_context(patched(model, "state_dict", partial(dict, tied_alike)))
             return self._stock.load_state(*args, **kwargs)
 
     def _gather(self, tensors: Any, sizes: loaders.Sizes) -> Any:

@@ -1,12 +1,10 @@
 """Make a transformers Trainer count replicas where it counts ranks, and leave the gradients to the wrapped model."""
 
-import inspect
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,20 +14,22 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from planner.backend import Compiled, Loss
 from runtime.adapters.trainers.accelerator import accelerator_refusals, fit_accelerator
+from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.loaders import ReplicaStream, Sizes, current_sizes
 from runtime.adapters.trainers.models import Wrap, applied_plan, fit_optimizer, whole_optimizer_state
-from runtime.base.patching import Forward, Override
+from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.parallel.state_dict import whole_state
 from runtime.wrapper.forward import Wrapper
 
 _IGNORED = -100
-_LIBRARIES = ("builtins", "transformers", "trl", "sentence_transformers")
 
 
 def check_trainer(compiled: Compiled, trainer: Any, refusals: dict[str, object] | None = None) -> None:
     """refusals: those of a library that builds on Trainer, each with whether it holds."""
+    require_names(trainer, "transformers")
+    require_names(trainer.accelerator, "accelerate")
     applied = applied_plan(compiled, trainer.model)
     for reason, applies in (_refusals(applied or compiled, trainer, applied is not None) | (refusals or {})).items():
         if applies:
@@ -41,8 +41,8 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
         _use_liger_now(trainer)
     if applied_plan(compiled, trainer.model) is None:
         wrap(compiled, trainer.model)
-    for wrapper in Wrapper.within(trainer.model) if _reads_logits(type(trainer)) else ():
-        vars(wrapper)["keeps_logits"] = True
+    for wrapper in Wrapper.within(trainer.model):
+        vars(wrapper)["ranks_read_together"] = True
     fit_accelerator(compiled, trainer.accelerator, wrap)
     trainer.accelerator.split_model(trainer.model)
     own = type(trainer)
@@ -64,13 +64,6 @@ def _use_liger_now(trainer: Any) -> None:
     """Trainer would put Liger's forward in the place of the wrapped one. Its loss is left to our chunked one."""
     apply_liger_kernel(trainer.model, (trainer.args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False})
     trainer.args.use_liger_kernel = False
-
-
-def _reads_logits(trainer: type) -> bool:
-    """Whether a method of the caller's subclass names the logits, which the chunked loss does not make."""
-    own = (cls for cls in trainer.__mro__ if cls.__module__.partition(".")[0] not in _LIBRARIES)
-    codes = (getattr(inspect.unwrap(x), "__code__", None) for cls in own for x in vars(cls).values() if callable(x))
-    return any("logits" in (*code.co_names, *code.co_consts, *code.co_varnames) for code in codes if code)
 
 
 def _refusals(compiled: Compiled, trainer: Any, is_wrapped: bool) -> dict[str, object]:
@@ -100,7 +93,7 @@ def _refusals(compiled: Compiled, trainer: Any, is_wrapped: bool) -> dict[str, o
 
 
 class _OnReplicas(Trainer):
-    """The accelerator counts replicas already. This mends what Trainer counts itself, and weighs a short step.
+    """The accelerator counts replicas already. This corrects what Trainer counts itself, and weighs a short step.
 
     _seqplan_short_steps: the sizes of the batches in hand that are short, by the batch's id.
     _seqplan_sizes: those of the batch that is running.
@@ -230,7 +223,7 @@ class _OnReplicas(Trainer):
             super()._save_optimizer_and_scheduler(output_dir)
             return
         saved = whole_optimizer_state(self.optimizer.state_dict(), keep=self.args.should_save)
-        with patch.object(self.optimizer, "state_dict", lambda: saved):
+        with patched(self.optimizer, "state_dict", lambda: saved):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import SequentialSampler
 
 from planner.backend import Compiled
+from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import (
     Replaced,
     Wrap,
@@ -25,7 +25,7 @@ from runtime.adapters.trainers.models import (
 )
 from runtime.adapters.trainers.replicas import seed_replicas
 from runtime.adapters.trainers.subclassing import mix_in
-from runtime.base.patching import Forward, Override
+from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
@@ -35,6 +35,7 @@ from runtime.parallel.state_dict import whole_state
 
 def apply_to_lightning(compiled: Compiled, host: Any, wrap: Wrap) -> None:
     """host: a `Trainer` or a `Fabric`. It may not have started its ranks yet, so nothing here is collective."""
+    require_names(host, "lightning" if hasattr(host, "fit") else "fabric")
     strategy, topology = host.strategy, compiled.spec.topology
     kinds, label = {cls.__name__ for cls in type(strategy).__mro__}, f"This {type(host).__name__}"
     has_deepspeed, replica = "DeepSpeedStrategy" in kinds, topology.cp * topology.tp
@@ -254,7 +255,7 @@ def _cut_weights_in_place(model: nn.Module | None) -> Iterator[None]:
     parts = [] if model is None else [part for part in model.modules() if Averager.plan_of(part) is not None]
     with ExitStack() as stack:
         for part in filter(holds_dtensors, parts):
-            stack.enter_context(patch.object(part, "_apply", return_value=part))
+            stack.enter_context(patched(part, "_apply", lambda *args, part=part, **kwargs: part))
         yield
 
 

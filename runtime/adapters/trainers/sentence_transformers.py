@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,14 +13,16 @@ from torch import Tensor, nn
 from planner.backend import Compiled
 from runtime.adapters.hf.wrap import find_pretrained
 from runtime.adapters.trainers.hf_trainer import check_trainer, fit_trainer
+from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import Wrap, average_the_rest
 from runtime.adapters.without_cp import without_cp
-from runtime.base.patching import Forward, Override
+from runtime.base.patching import Forward, Override, patched
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import ParallelDims
 
 
 def apply_to_sentence_transformers(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
+    require_names(trainer, "sentence-transformers")
     topology, model = compiled.spec.topology, trainer.model
     refusals: dict[str, object] = {
         "saves its model on one rank, so the weights must be whole. Set topology.weights to replicated, and tp to 1.": (
@@ -57,7 +58,8 @@ def _gathering_over_replicas(accelerator: Any, original: Forward, /, *args: Any,
     view |= {"get_rank": lambda: parallel_dims.dp_index, "get_world_size": lambda: parallel_dims.dp}
     replicas = SimpleNamespace(**view, all_reduce=dist.all_reduce, ReduceOp=dist.ReduceOp)
     module = sys.modules["sentence_transformers.util.distributed"]
-    with patch.multiple(module, dist=replicas, all_gather=partial(_all_gather, parallel_dims, module.all_gather)):
+    all_gather = partial(_all_gather, parallel_dims, module.all_gather)
+    with patched(module, "dist", replicas), patched(module, "all_gather", all_gather):
         return original(*args, **kwargs)
 
 
@@ -78,7 +80,7 @@ def _on_all_ranks(original: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """An evaluator would split its texts over the ranks. As under FSDP, every rank now runs it on all of them."""
     module: Any = sys.modules["sentence_transformers.base.trainer"]
     stock = module.distributed_evaluation
-    with patch.object(module, "distributed_evaluation", lambda model, enabled=True: stock(model, enabled=False)):
+    with patched(module, "distributed_evaluation", lambda model, enabled=True: stock(model, enabled=False)):
         return original(*args, **kwargs)
 
 

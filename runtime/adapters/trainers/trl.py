@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import accelerate.utils
 import torch
@@ -16,14 +15,18 @@ from torch import nn
 from planner.backend import Compiled
 from runtime.adapters.hf.wrap import find_pretrained
 from runtime.adapters.trainers.hf_trainer import check_trainer, fit_trainer
+from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import Wrap
 from runtime.adapters.trainers.trl_head import install_split_head, split_divergence, take_fused_forward
-from runtime.base.patching import Forward, Override
+from runtime.base.patching import Forward, Override, patched
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
 
 
 def apply_to_trl(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
+    require_names(trainer, "trl")
+    if any(_is_a(trainer, name) for name in ("GRPOTrainer", "RLOOTrainer")):
+        require_names(trainer, "trl, generating")
     replicas = parallel_dims_of(compiled).dp
     check_trainer(compiled, trainer, _refusals(trainer, replicas))
     models = (trainer.model, *_other_models(trainer))
@@ -123,7 +126,7 @@ def _gathers_of(accelerator: Any) -> Iterator[None]:
         for name in ("gather", "gather_object"):
             for module in modules:
                 if vars(module).get(name) is getattr(accelerate.utils, name):
-                    stack.enter_context(patch.object(module, name, getattr(accelerator, name)))
+                    stack.enter_context(patched(module, name, getattr(accelerator, name)))
         yield
 
 

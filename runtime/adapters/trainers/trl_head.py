@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from planner.backend import Compiled
 from runtime.adapters.hf.calls import Mode
 from runtime.adapters.hf.forward import MODE_KEYWORD, ModelForward
-from runtime.base.patching import Forward, Override, is_wrapped, override_forward, overrides_in
+from runtime.base.patching import Forward, Override, is_wrapped, override_forward, overrides_in, patched
 from runtime.base.readback import to_device
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
@@ -72,7 +71,7 @@ def _with_split_head(compiled: Compiled, original: Forward, /, *args: Any, **kwa
     counted = (labels != _IGNORED).flatten().cpu()
     head = SimpleNamespace(stock=stock, apply=partial(_log_probs, parallel_dims_of(compiled).cp, stock.apply, counted))
     # On a GPU TRL would pick the counted rows itself, which gathers them. `_log_probs` picks them on each rank.
-    with patch.multiple(utils, _ChunkedLogProbFunction=head, _use_triton=lambda device: False):
+    with patched(utils, "_ChunkedLogProbFunction", head), patched(utils, "_use_triton", lambda device: False):
         return original(*args, **kwargs)
 
 
@@ -111,7 +110,7 @@ def split_divergence(group: Group, module: Any) -> Iterator[None]:
 
         return _shared_out(group, torch.ones(len(student), dtype=torch.bool), student.device, of_rows)
 
-    with patch.object(module, "ChunkedDivergenceFunction", SimpleNamespace(apply=apply)):
+    with patched(module, "ChunkedDivergenceFunction", SimpleNamespace(apply=apply)):
         yield
 
 

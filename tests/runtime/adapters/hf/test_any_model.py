@@ -13,6 +13,7 @@ from benchmarks.model_sweep.compare import BATCHES, TOLERANCE, batch_of, differe
 from benchmarks.model_sweep.tiny import TASKS, tiny_model
 from planner.backend import FAMILIES
 from runtime.adapters.hf.mixers import is_mixer
+from runtime.wrapper.deferred import Deferred
 from runtime.wrapper.forward import Wrapper
 from tests.support.families import noise, own_rows, plan_of
 from tests.support.models import assert_close, token_ids
@@ -38,7 +39,7 @@ def family_steps(name):
     model.gradient_checkpointing_enable()
     # A family whose layers are regions builds no mask.
     with patch("transformers.masking_utils.sdpa_mask", wraps=transformers.masking_utils.sdpa_mask) as dense:
-        assert model(**batch_of("padded")[0]).logits is None
+        assert isinstance(model(**batch_of("padded")[0]).logits, Deferred)
     assert FAMILIES[name].mixing or not dense.called
     assert_same_steps(model, reference, shifts=task == "causal")
     if FAMILIES[name].balanced:
@@ -155,7 +156,7 @@ def image_step(name):
     batch |= {"mm_token_type_ids": is_image} if name.startswith(("qwen", "gemma")) else {}
     weighted = [(1, batch | {"labels": ids.masked_fill(is_image == 1, -100)})]
     assert difference(step(model, weighted), step(reference, weighted)) < TOLERANCE
-    assert (model(**weighted[0][1]).logits is None) == (name in FAMILIES)
+    assert isinstance(model(**weighted[0][1]).logits, Deferred) == (name in FAMILIES)
     ours, theirs = (linear_work(each, {"input_ids": ids[:, 20:], "use_cache": False}) for each in (model, reference))
     return ours / theirs * dist.get_world_size()
 

@@ -7,6 +7,7 @@ import transformers
 
 import planner
 import runtime
+from runtime.wrapper.deferred import Deferred
 from tests.support.grids import STRATEGIES, degree
 from tests.support.models import (
     assert_close,
@@ -16,6 +17,7 @@ from tests.support.models import (
     tiny,
     token_ids,
 )
+from tests.support.observer import Observer
 from tests.support.spies import computed_pairs
 from tests.support.training_steps import compare_step, pair
 
@@ -38,7 +40,7 @@ def family_step(family, strategy):
     seen = []
     for module in model.modules():
         if type(module).__name__.endswith("MLP"):
-            module.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+            module.register_forward_pre_hook(Observer(lambda _, args: seen.append(args[0].shape[1])))
     ids = token_ids(2, 23)
     with computed_pairs() as pairs:
         compare_step(model, reference, input_ids=ids, labels=ids)
@@ -209,7 +211,7 @@ def outputs():
     model, reference = pair()
     ids = token_ids(2, 15)
     trained = model(input_ids=ids, labels=ids)
-    assert trained.logits is None
+    assert isinstance(trained.logits, Deferred)
     shifted = ids.roll(3, 1)
     assert_close(*(each(input_ids=ids, labels=ids, shift_labels=shifted).loss for each in (model, reference)))
     model.eval()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import planner
 import runtime
 from tests.support.models import tiny, token_ids
+from tests.support.observer import Observer
 from tests.support.training_steps import compare_step, pair
 
 IDS = token_ids(1, 16)
@@ -113,7 +114,7 @@ def dropout_run(equal_seeds, checkpointing):
     if checkpointing:
         model.gradient_checkpointing_enable()
     masks, losses = [], []
-    model.transformer.drop.register_forward_hook(lambda _, args, out: masks.append(str((out == 0).tolist())))
+    model.transformer.drop.register_forward_hook(Observer(lambda _, args, out: masks.append(str((out == 0).tolist()))))
     torch.manual_seed(0 if equal_seeds else dist.get_rank())
     for _ in range(2):
         loss = model(input_ids=IDS, labels=IDS).loss

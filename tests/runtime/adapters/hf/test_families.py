@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import runtime
+from runtime.wrapper.deferred import Deferred
 from tests.support.families import (
     AUDIO,
     CLASSES,
@@ -37,6 +38,7 @@ from tests.support.models import (
     tiny,
     token_ids,
 )
+from tests.support.observer import Observer
 from tests.support.spies import computed_pairs, sent_bytes
 
 
@@ -62,7 +64,7 @@ def plain_step(family):
     seen, whole, batch = watch_tokens(model), watch_tokens(reference), batch_of(family)
     with computed_pairs() as pairs:
         trained, _ = assert_same_step(model, reference, batch)
-    assert (trained.logits is None) == (family != "vit")
+    assert isinstance(trained.logits, Deferred) == (family != "vit")
     assert_same_outputs(model, reference, batch)
     return seen, whole, sum(pairs)
 
@@ -177,7 +179,7 @@ def bytes_of_each_layer(family):
     marks = []
     with sent_bytes() as sizes:
         for layer in model.model.layers:
-            layer.register_forward_hook(lambda *_: marks.append(sum(sizes)))
+            layer.register_forward_hook(Observer(lambda *_: marks.append(sum(sizes))))
         model(token_ids(1, 128))
     return marks[0], marks[1] - marks[0]
 
@@ -296,7 +298,7 @@ def layer_drop(equal_seeds, checkpointing):
     for part in ("encoder", "decoder"):
         getattr(reference.model, part).layerdrop = 0.0
         for index, layer in enumerate(getattr(model.model, part).layers):
-            layer.register_forward_hook(lambda *_, key=(part, index): ran.append(key))
+            layer.register_forward_hook(Observer(lambda *_, key=(part, index): ran.append(key)))
     for _ in range(6):
         ran.clear()
         model.zero_grad()
@@ -339,7 +341,9 @@ def dropout_steps(family, equal_seeds):
     masks = {}
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Dropout) and module.p:
-            module.register_forward_hook(lambda _, __, out, name=name: masks.update({name: (out == 0).flatten()[:32]}))
+            module.register_forward_hook(
+                Observer(lambda _, __, out, name=name: masks.update({name: (out == 0).flatten()[:32]}))
+            )
     for each in (recomputed, model):
         torch.manual_seed(0 if equal_seeds else dist.get_rank())
         losses = [each(**batch).loss for _ in range(2)]
@@ -363,7 +367,9 @@ def augmented():
     model, _ = twins("whisper", apply_spec_augment=True, mask_time_prob=0.3, mask_time_length=3)
     np.random.seed(dist.get_rank())
     zeros = []
-    model.model.encoder.conv1.register_forward_pre_hook(lambda _, args: zeros.append((args[0] == 0).nonzero().tolist()))
+    model.model.encoder.conv1.register_forward_pre_hook(
+        Observer(lambda _, args: zeros.append((args[0] == 0).nonzero().tolist()))
+    )
     for _ in range(2):
         model(**batch_of("whisper"))
     return zeros

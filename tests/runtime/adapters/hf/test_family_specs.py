@@ -15,6 +15,7 @@ from tests.support.models import (
     tiny,
     token_ids,
 )
+from tests.support.observer import Observer
 
 
 class CausalConv(nn.Module):
@@ -64,7 +65,7 @@ def dropout_in_gathered_module():
     model, masks = runtime.apply(gathering("model.layers.*.mlp"), with_convolutions(dropout=0.5)), []
     model.gradient_checkpointing_enable({"use_reentrant": True})
     for layer in model.model.layers:
-        layer.mlp.dropout.register_forward_hook(lambda _, __, out: masks.append((out == 0).tolist()))
+        layer.mlp.dropout.register_forward_hook(Observer(lambda _, __, out: masks.append((out == 0).tolist())))
     torch.manual_seed(dist.get_rank())
     model(**batch_of("llama")).loss.backward()
     return masks
@@ -79,7 +80,7 @@ def test_a_gathered_module_draws_alike_on_all_ranks_and_in_recomputation(ranks):
 def split_at_layers(family, sequence):
     model, reference = twins(family, plan=plan_of(sequences={"text": sequence}))
     seen = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    model.get_input_embeddings().register_forward_pre_hook(Observer(lambda _, args: seen.append(args[0].shape[1])))
     assert_same_step(model, reference, batch_of(family, padded=True))
     assert_same_outputs(model, reference, batch_of(family))
     return seen[0]

@@ -13,6 +13,7 @@ import runtime
 from tests.support import plain_models
 from tests.support.families import CLASSIC, assert_same_step, batch_of, plan_of, twins, watch_tokens
 from tests.support.models import assert_close, assert_same_gradients, restarting_positions, tiny, token_ids
+from tests.support.observer import Observer
 from tests.support.spies import sent_bytes
 
 OPTIONS = {"pad_token_id": 0, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
@@ -56,7 +57,7 @@ def test_greedy_text_equals_one_process_with_left_padding_windows_and_sinks(rank
 def held_tokens():
     model, reference = twins("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1)
     seen, widths = watch_tokens(model), []
-    model.lm_head.register_forward_pre_hook(lambda _, args: widths.append(args[0].untyped_storage().nbytes()))
+    model.lm_head.register_forward_pre_hook(Observer(lambda _, args: widths.append(args[0].untyped_storage().nbytes())))
     model.eval().generate(token_ids(1, 80), max_new_tokens=1, **OPTIONS)
     assert max(seen.values()) <= 22
     assert widths == [32 * 4]

@@ -24,6 +24,7 @@ from tests.support.multimodal import (
     tiny_multimodal,
     usual_rows,
 )
+from tests.support.observer import Observer
 from tests.support.spies import sent_bytes
 
 # One family for each way of packing a tower.
@@ -45,7 +46,9 @@ def watch_layers(model):
     for name, module in model.named_modules():
         if name.endswith(("attn.o_proj", "attn.out_proj", "attn.proj")):
             sequence = "audio" if "audio" in name else "vision" if ".vis" in name else "text"
-            module.register_forward_pre_hook(lambda _, x, own=seen[sequence]: own.append(x[0].shape[:-1].numel()))
+            module.register_forward_pre_hook(
+                Observer(lambda _, x, own=seen[sequence]: own.append(x[0].shape[:-1].numel()))
+            )
     return seen
 
 
@@ -190,7 +193,9 @@ def feature_traffic():
     batch = batch_of_rows("gemma3", [[1, ("image", 8), 2, ("image", 8), 5]])
     before_the_decoder = []
     with sent_bytes() as sizes:
-        model.model.language_model.layers[0].register_forward_pre_hook(lambda *_: before_the_decoder.extend(sizes))
+        model.model.language_model.layers[0].register_forward_pre_hook(
+            Observer(lambda *_: before_the_decoder.extend(sizes))
+        )
         model(**batch)
     return before_the_decoder
 

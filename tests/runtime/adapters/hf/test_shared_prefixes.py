@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import runtime
 from tests.support.families import assert_same_step, plan_of, twins
 from tests.support.models import assert_close, assert_same_gradients, document_losses, restarting_positions, token_ids
+from tests.support.observer import Observer
 
 
 def sharing(layout="auto", strategy="auto", **spec):
@@ -31,7 +32,9 @@ def rollouts(draw):
 
 def tokens_seen(model):
     seen = []
-    model.get_decoder().get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
+    model.get_decoder().get_input_embeddings().register_forward_pre_hook(
+        Observer(lambda _, args: seen.append(args[0].numel()))
+    )
     return seen
 
 

@@ -8,6 +8,7 @@ import runtime
 from tests.support.captioner import IMAGES, TEXT, Captioner
 from tests.support.families import noise, plan_of
 from tests.support.models import assert_close, assert_same_gradients, token_ids
+from tests.support.observer import Observer
 
 
 def by_hand(plan, model, ids, patches):
@@ -23,7 +24,7 @@ def captioning(way):
     reference, ids, patches = Captioner(), token_ids(1, TEXT), noise(1, sum(IMAGES), 8)
     model, seen = copy.deepcopy(reference), []
     for block in (model.tower, model.decoder):
-        block.out.register_forward_hook(lambda module, args, output: seen.append(output.shape[1]))
+        block.out.register_forward_hook(Observer(lambda module, args, output: seen.append(output.shape[1])))
     sequences = {"text": {"length": TEXT}, "vision": {"documents": IMAGES, "cp": 2, "layout": "contiguous"}}
     sequences["text"]["layout"] = "contiguous"
     attention = {"vision": {"sequence": "vision", "mask": "full"}, "decoder": {"sequence": "text"}}

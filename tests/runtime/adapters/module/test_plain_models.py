@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import planner
 import runtime
 from tests.support.grids import STRATEGIES, degree
+from tests.support.observer import Observer
 from tests.support.plain_models import (
     HEADS,
     TEXT,
@@ -42,7 +43,7 @@ def split_step(strategy, text, tokens):
     topology = {"strategy": strategy, "ulysses": degree(strategy, dist.get_world_size())}
     model, reference = pair(Decoder(), plan_for(text, topology=topology))
     seen = []
-    model.blocks[1].mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    model.blocks[1].mlp.register_forward_pre_hook(Observer(lambda _, args: seen.append(args[0].shape[1])))
     ids = token_ids(2, tokens)
     pairs, gathers = compare(model, reference, ids, labels=ids.roll(1).masked_fill(ids == 3, -100))
     assert not gathers

@@ -18,7 +18,7 @@ from tests.support.spies import computed_pairs
 from tests.support.stack import own_rows, plan_of
 from tests.support.trainers import CP, DP_CP, assert_same_run, launched, samples, size_of, weights_of
 
-pytestmark = [pytest.mark.sweep, pytest.mark.imports("deepspeed")]
+pytestmark = pytest.mark.imports("deepspeed")
 
 
 @pytest.fixture(scope="module")

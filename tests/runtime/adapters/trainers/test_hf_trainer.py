@@ -16,6 +16,7 @@ from transformers.models.llama import modeling_llama
 import runtime
 from runtime.wrapper.stock import packages_of
 from tests.support.models import assert_close, tiny, whole
+from tests.support.observer import Observer
 from tests.support.spies import computed_pairs
 from tests.support.stack import assert_same_weights, plan_of, swept, with_lora
 from tests.support.trainers import CP, DP_CP, assert_same_run, launched, samples, size_of, weights_of
@@ -176,9 +177,9 @@ def in_bfloat16(folder):
         if dist.is_initialized():
             runtime.apply(plan_of(cp=2, weights="sharded"), trainer)
         seen = set()
-        trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, __, x: seen.add(x.dtype))
+        trainer.model.model.layers[0].mlp.register_forward_hook(Observer(lambda _, __, x: seen.add(x.dtype)))
         gathered, layer = set(), trainer.model.model.layers[0]
-        layer.mlp.register_forward_pre_hook(lambda mlp, _: gathered.add(mlp.up_proj.weight.dtype))
+        layer.mlp.register_forward_pre_hook(Observer(lambda mlp, _: gathered.add(mlp.up_proj.weight.dtype)))
         logs, _ = results(trainer)
     assert seen == {torch.bfloat16}
     assert gathered == {torch.bfloat16 if dist.is_initialized() else torch.float32}

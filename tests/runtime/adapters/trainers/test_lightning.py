@@ -16,7 +16,7 @@ from tests.support.spies import computed_pairs
 from tests.support.stack import plan_of
 from tests.support.trainers import CP, DP_CP, assert_same_run, devices, launched, samples, size_of, weights_of
 
-pytestmark = [pytest.mark.sweep, pytest.mark.imports("lightning")]
+pytestmark = pytest.mark.imports("lightning")
 TOPOLOGIES = [CP, DP_CP, DP_CP | {"weights": "sharded"}]
 
 

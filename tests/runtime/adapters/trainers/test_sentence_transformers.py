@@ -22,7 +22,7 @@ from tests.support.trainers import (
     word_tokenizer,
 )
 
-pytestmark = [pytest.mark.sweep, pytest.mark.imports("sentence_transformers")]
+pytestmark = pytest.mark.imports("sentence_transformers")
 
 
 def script(kind, topology, folder):

@@ -1,4 +1,4 @@
-"""The back ends on a real GPU or NPU. Each test skips where its device is absent."""
+"""The back ends on a real GPU or NPU. Each test is deselected where its device is absent."""
 
 import copy
 from dataclasses import dataclass, replace
@@ -21,7 +21,8 @@ from tests.support.device_problems import PLACEMENTS, PROBLEMS, TOLERANCES, kern
 from tests.support.features import cases
 from tests.support.pool import Pool
 
-PRESENT = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+pytestmark = pytest.mark.hardware
+
 LONG = {
     "causal": {"rows": ((1100,), (1100,))},
     "window": {"rows": ((1301,),), "window": 300},
@@ -51,13 +52,7 @@ def without_time_for_trials(function, args):
         return function(*args)
 
 
-def only_on(name):
-    return pytest.param(
-        name, marks=[getattr(pytest.mark, name), pytest.mark.skipif(name != PRESENT, reason=f"no {name}")]
-    )
-
-
-@pytest.fixture(scope="module", params=[only_on("cuda"), only_on("npu")])
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in KERNELS])
 def device(request):
     return request.param
 
