@@ -13,6 +13,8 @@ from runtime.adapters.diffusion import find_diffusion_model, wrap_diffusion
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
 from runtime.base.versions import is_at_least, require_for_wrapping
+from runtime.comm.dtensor import axes_within, is_dtensor
+from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.wrapper.memory import prepare_memory
 
@@ -106,6 +108,7 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
         from runtime.adapters.hf.wrap import find_pretrained, wrap_pretrained
 
         pretrained = next(iter(find_pretrained(model)), None)
+    _refuse_other_parallelism(compiled, model)
     if pretrained is None and (towers := [name for name, each in compiled.spec.sequences.items() if each.feeds]):
         raise ValueError(
             f"sequences.{towers[0]}.feeds describes the tower of a transformers model. In {type(model).__name__} the "
@@ -123,3 +126,18 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
     if cut is not None:
         cut()
     save_memory()
+
+
+def _refuse_other_parallelism(compiled: Compiled, model: nn.Module) -> None:
+    """Tensor or expert parallelism takes all its ranks to hold the same tokens. FSDP2's DTensors are gathered."""
+    gathered = {id(p) for module in filter(is_fully_sharded, model.modules()) for p in module.parameters()}
+    for name, parameter in model.named_parameters():
+        if (
+            is_dtensor(parameter)
+            and id(parameter) not in gathered
+            and axes_within(parameter, parallel_dims_of(compiled).cp)
+        ):
+            raise ValueError(
+                f"{name} is cut over ranks of one CP group, as by tp_size or a distributed_config, but those hold "
+                "different tokens. Load the model whole, and set topology.tp."
+            )

@@ -23,6 +23,7 @@ from runtime.wrapper.forward import ModelCall, Wrapper, facts_of
 from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleRule
 from runtime.wrapper.module_modes import Policy
+from runtime.wrapper.proof import Proof
 from runtime.wrapper.regions import Args, DeclaredRegion, Kwargs, Region
 from runtime.wrapper.sdpa import AttentionCall, SdpaContext
 
@@ -43,13 +44,13 @@ def wrap_diffusion(compiled: Compiled, model: nn.Module) -> None:
     root = find_diffusion_model(compiled, model)
     assert root is not None, "the caller has found one"
     wrapper = DiffusionModel(compiled, model, root)
-    wrapper.policy()
+    wrapper.policy(Proof())
     wrapper.install()
     override_forward(root, wrapper.call)
 
 
 class DiffusionModel(Wrapper):
-    def policy(self) -> Policy:
+    def policy(self, proof: Proof) -> Policy:
         return _DiffusionPolicy(self.compiled, self.root)
 
     @not_traced
@@ -82,7 +83,8 @@ class _DiffusionCall(ModelCall[_DiffusionContext]):
         return self._original(*args, **kwargs)
 
     def finish(self, ctx: _DiffusionContext, output: object) -> object:
-        if not ctx.forward.attended:
+        # A cache may skip all blocks in a step.
+        if not ctx.forward.attended and any("Attention" in type(each).__name__ for each in ctx.forward.saw_shards):
             message = (
                 f"{type(self.module).__name__} made no call of F.scaled_dot_product_attention on shards, so each rank "
                 'attends over all tokens. Call model.set_attention_backend("native").'

@@ -11,6 +11,7 @@ from runtime.comm.dtensor import axes_within, holds_dtensors, is_dtensor
 from runtime.comm.mesh import started
 from runtime.parallel import fsdp, meta_init, tensor_parallel
 from runtime.parallel.state_dict import save_and_load_whole
+from runtime.wrapper.parameter_hooks import refuse_parameter_hooks
 
 
 def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[], None]:
@@ -21,6 +22,7 @@ def prepare(compiled: Compiled, model: nn.Module, pretrained: Any) -> Callable[[
     topology, parallel_dims = compiled.spec.topology, started(compiled)
     sharded, styles = topology.weights == "sharded", {}
     if sharded:
+        refuse_parameter_hooks(model, before_sharding=True)
         fsdp.check_shardable(model)
     if topology.tp > 1 and pretrained is None:
         check_tensor_parallel(model)

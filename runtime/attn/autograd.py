@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from runtime.attn.job import AttentionJob, Saved, Wanted
-from runtime.base.torch_internals import in_backward
+from runtime.base.torch_internals import first_order_only, in_backward
 
 
 def attend(
@@ -52,7 +51,7 @@ class _Attend(torch.autograd.Function):
         return out, job.lse(saved) if return_lse else None
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, sinks, up_projection, *_ = ctx.saved_tensors
         job, wanted = ctx.job, Wanted(ctx.needs_input_grad[7], ctx.needs_input_grad[8:])

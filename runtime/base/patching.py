@@ -71,6 +71,9 @@ class Override:
 
 def override_forward(module: nn.Module, run: Forward, method: str = "forward") -> None:
     """The module lists its overrides, since other libraries may wrap the method again."""
+    if method == "forward" and "_old_forward" in vars(module):
+        # accelerate's offloading takes its own forward off and puts it on again, around this attribute.
+        method = "_old_forward"
     override = Override(getattr(module, method), run, method)
     setattr(module, method, override)
     vars(module).setdefault(_OVERRIDES, []).append(override)

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from itertools import chain, repeat
 from operator import attrgetter
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -73,9 +74,37 @@ def wrapper_tensor(
     return tensor
 
 
+def without_function_mode(kind: type) -> AbstractContextManager[object]:
+    """Inside, the innermost `TorchFunctionMode` is off if it is of this kind."""
+    overrides: Any = torch.overrides
+    return overrides._pop_mode_temporarily() if type(overrides._get_current_function_mode()) is kind else nullcontext()
+
+
+def called_function(function: Any) -> Any:
+    """torch's Python functions give `__torch_function__` whatever now has their name, so a patch would run twice."""
+    if type(function) is not FunctionType or function.__globals__.get("__name__", "").startswith("torch."):
+        return function
+    handler = sys._getframe(2)
+    caller = handler.f_back if handler.f_code is torch.overrides.handle_torch_function.__code__ else None
+    is_torchs = caller is not None and caller.f_globals.get("__name__", "").startswith("torch.")
+    return FunctionType(caller.f_code, caller.f_globals) if caller and is_torchs else function
+
+
 def no_torch_function() -> Any:
     """The `__torch_function__` of a subclass that only has a `__torch_dispatch__`."""
     return torch._C._disabled_torch_function_impl
+
+
+def wait_for_op(result: Any) -> None:
+    """Await a `c10d` op whose result, or the last of whose results, is its work."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if isinstance(work, torch.ScriptObject):
+        torch.distributed.Work.unbox(work).wait()
+
+
+def inner_tensors(x: Any) -> list[Tensor]:
+    """Those that a tensor subclass wraps, or none."""
+    return [getattr(x, name) for name in x.__tensor_flatten__()[0]] if hasattr(x, "__tensor_flatten__") else []
 
 
 def write_count(x: Tensor) -> int:
@@ -131,6 +160,19 @@ def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._backward_pre_hooks, module._backward_hooks
 
 
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    """The tables of the hooks that run with every module."""
+    module = torch.nn.modules.module
+    forward = module._global_forward_pre_hooks, module._global_forward_hooks
+    return *forward, module._global_backward_pre_hooks, module._global_backward_hooks
+
+
+def own_tensors(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """What stands in the places of the module's own parameters, and of its buffers."""
+    parameters, buffers = module._parameters.values(), module._buffers.values()
+    return [x for x in parameters if x is not None], [x for x in buffers if x is not None]
+
+
 def gradient_hooks(x: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """A tensor's own tables for `register_hook` and `register_post_accumulate_grad_hook`."""
     return x._backward_hooks or {}, x._post_accumulate_grad_hooks or {}
@@ -158,28 +200,37 @@ def parameters_in(model: nn.Module) -> list[nn.Parameter]:
 
 
 class Snapshot:
-    """Tells cheaply whether a model has gained or lost a module, a hook, an attribute, a class or a forward."""
+    """Tells cheaply whether a model has gained or lost a module, a hook, an attribute, a class or a kind of weight."""
 
-    _TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = list(model.modules())
-        self._attributes, self._classes = [*map(vars, self._modules)], [*{*map(type, self._modules)}]
+        self._attributes = [*map(vars, self._modules)]
+        self._children = [module._modules for module in self._modules]
+        self._parameters = [module._parameters for module in self._modules if module._parameters]
+        tables = [table for module in self._modules for table in (vars(module), module._buffers)]
+        self._tensors = [(table, name) for table in tables for name, x in table.items() if isinstance(x, Tensor)]
         self._facts = self._read()
 
     def is_current(self) -> bool:
         return self._read() == self._facts
 
-    def _read(self) -> list[Any]:
+    def _read(self) -> list[object]:
         def each(name: str) -> Iterator[Any]:
             return map(dict.get, self._attributes, repeat(name))
 
+        # FSDP2 swaps each parameter between a DTensor and a plain one.
+        kinds = map(type, chain.from_iterable(map(dict.values, self._parameters)))
+        plain = (nn.Parameter, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None))
         return [
             *map(type, self._modules),
-            *map(attrgetter("forward"), self._classes),
             *map(len, self._attributes),
-            *chain(each("forward"), each(CALL_OVERRIDE), chain.from_iterable(map(dict.values, each("_modules")))),
-            *chain.from_iterable(filter(None, chain.from_iterable(map(each, self._TABLES)))),
+            *each(CALL_OVERRIDE),
+            *chain.from_iterable(map(dict.values, self._children)),
+            *chain.from_iterable(filter(None, chain(global_hooks(), *map(each, self._HOOKS)))),
+            *(kind in plain or kind for kind in kinds),
+            *(getattr(table.get(name), "requires_grad", None) for table, name in self._tensors),
         ]
 
 
@@ -316,6 +367,40 @@ def mark_static(x: torch.Tensor) -> None:
 def op_has_argument(op: Any, name: str) -> bool:
     """Whether the schema of an op in `torch.ops` has an argument of this name."""
     return any(argument.name == name for argument in op.default._schema.arguments)
+
+
+def first_order_only(backward: Function) -> Function:
+    """For the backward of an autograd function. torch's `once_differentiable` can leave a second derivative at 0."""
+
+    @wraps(backward)
+    def checked(*args: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A context-parallel model or attention cannot be differentiated twice. Leave out create_graph, or run "
+                "the model inside runtime.without_cp."
+            )
+        return backward(*args)
+
+    return cast(Function, checked)
+
+
+def on_backward_error(tell: Callable[[BaseException], None]) -> bool:
+    """While a failed backward is unwinding, have `tell` called with its error. False if that cannot be arranged.
+
+    Autograd shows the error to no hook. But a trace function sees it arrive in the frame that started the engine.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frame = next((each for each in frames[:4] if each.f_code.co_name == "_engine_run_backward"), None)
+    if frame is None or sys.gettrace() is not None:
+        return False
+
+    def trace(frame: object, event: str, details: Any) -> None:
+        sys.settrace(None)
+        tell(details[1] if event == "exception" else RuntimeError("its backward ended early"))
+
+    frame.f_trace, frame.f_trace_lines = trace, False
+    sys.settrace(lambda *_: None)
+    return True
 
 
 def graph_is_retained() -> bool:

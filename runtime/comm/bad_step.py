@@ -7,7 +7,7 @@ from functools import partial
 
 import torch.distributed as dist
 
-from runtime.base.torch_internals import after_backward
+from runtime.base.torch_internals import after_backward, on_backward_error
 from runtime.comm.connection import Failure, FailureDomain
 from runtime.comm.consistency import meet_for_backward
 from runtime.comm.mesh import ParallelDims
@@ -77,11 +77,15 @@ class BackwardGuard:
 
 
 def _backward_failed(domain: FailureDomain, with_replicas: bool, *_: object) -> None:
-    text = f"The backward of rank {dist.get_rank()} failed, and its own error says why."
-    try:
-        _give_up(domain, Failure.unseen(text, with_replicas=with_replicas), in_backward=True)
-    finally:
-        domain.steps -= 1
+    def tell(failure: Failure) -> None:
+        try:
+            _give_up(domain, failure, in_backward=True)
+        finally:
+            domain.steps -= 1
+
+    if not on_backward_error(lambda error: tell(Failure.of(error, with_replicas=with_replicas))):
+        text = f"The backward of rank {dist.get_rank()} failed, and its own error says why."
+        tell(Failure.unseen(text, with_replicas=with_replicas))
 
 
 def _give_up(domain: FailureDomain, failure: Failure, *, in_backward: bool) -> Failure:

@@ -8,6 +8,7 @@ in flight, and nothing is closed.
 
 import builtins
 import json
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +30,10 @@ _SIGNAL_CHECK = timedelta(milliseconds=200)
 _UNUSED_TAG = 1 << 20
 
 Own = TypeVar("Own", bound="Connection")
+
+
+# Any other error, such as a dtype that the back end lacks, is this rank's own.
+_OF_THE_WIRE = re.compile("gloo|[nh]ccl|timed? ?out|connection|abort|closed", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,9 @@ class Connection:
             return call(*arguments)
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError):
+                raise
+            if not (isinstance(error, dist.DistError) or _OF_THE_WIRE.search(str(error))):
+                self._fail(Failure.of(error, with_replicas=True))
                 raise
             failure = self.posted() or self._find_lost(peers, error)
             self._fail(failure)

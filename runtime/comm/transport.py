@@ -33,14 +33,18 @@ class Group(Connection):
 
     _greeted: set[str] = field(default_factory=set)
 
-    def all_reduce(self, tensor: Tensor, step: str = "all-reduce") -> Tensor:
-        """The sum over the group. It may overwrite `tensor`."""
+    def all_reduce(self, tensor: Tensor, step: str = "all-reduce", *, maximum: bool = False) -> Tensor:
+        """The sum over the group, or the maximum. It may overwrite `tensor`."""
         if tensor.dtype == torch.float64 and self._backend(tensor.device) == "hccl":
             # HCCL cannot add float64, so the members gather each other's bits and add them at home.
             table = tensor.new_zeros(self.size, *tensor.shape)
             table[self.index] = tensor
-            return self.all_reduce(table.view(torch.int64), step).view(torch.float64).sum(0)
-        return self._collective(step, tensor, dist.all_reduce)
+            table = self.all_reduce(table.view(torch.int64), step).view(torch.float64)
+            return table.amax(0) if maximum else table.sum(0)
+        if tensor.dtype in (torch.int16, torch.uint16, torch.uint32):  # No back end adds these.
+            return self.all_reduce(tensor.long(), step, maximum=maximum).to(tensor.dtype)
+        op = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
+        return self._collective(step, tensor, partial(dist.all_reduce, op=op))
 
     def broadcast(self, tensor: Tensor, step: str = "broadcast") -> Tensor:
         """The first member's tensor. It may overwrite `tensor`."""

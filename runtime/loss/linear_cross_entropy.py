@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from runtime.base.online_softmax import accum_dtype
-from runtime.base.torch_internals import graph_is_retained
+from runtime.base.torch_internals import first_order_only, graph_is_retained
 from runtime.comm.dtensor import whole_weight
 
 # In half precision, the rows of the head's gradient that one product makes before they are added in float32.
@@ -116,7 +115,7 @@ class _ProjectedLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         scale = Tensor.mul if graph_is_retained() else Tensor.mul_
         return *(None if part is None else scale(part, gradient) for part in ctx.saved_tensors), None, None, None

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from planner.backend import Compiled, Ints, expand, ints
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.torch_internals import first_order_only
 from runtime.base.upload import upload
 from runtime.comm.collectives import Route
 from runtime.mixers.rank_pieces import RankPieces, after, check_call, routing
@@ -84,7 +84,7 @@ class _AttendToRows(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, table, rows = ctx.saved_tensors
         dq, dtable = torch.empty_like(q), torch.zeros_like(table, dtype=accum_dtype(table.dtype))

@@ -57,6 +57,11 @@ def takes_gradients_early(parameter: Any) -> bool:
     return any(getattr(hook, "__module__", "").startswith("deepspeed.runtime.zero.") for hook in hooks.values())
 
 
+def is_cut_by_an_engine(parameter: object) -> bool:
+    """Under ZeRO 3 and the first FSDP, a plain parameter holds only this rank's part."""
+    return not vars(parameter).keys().isdisjoint(("ds_id", "_fsdp_flattened", "_is_flat_param"))
+
+
 def refuse_flat_parameters(parameters: dict[str, Any]) -> None:
     for name, parameter in parameters.items():
         if getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False):

@@ -38,8 +38,14 @@ def shard(parallel_dims: ParallelDims, model: nn.Module, pretrained: Any) -> Non
     units = _untied(model, list(_layers(model)) if pretrained is None else _certain_layers(pretrained, parallel_dims))
     inside = {inner for unit in units for inner in unit.modules()}
     entries = [m for m in model.modules() if is_wrapped(m) and m not in inside] if pretrained is not None else []
+    # FSDP2 would part a quantised weight's codes from its scales, so those stay whole. They are frozen.
+    quantized = {p for p in model.parameters() if type(p).__module__.startswith(("bitsandbytes", "torchao"))}
+    quantized = {p for p in quantized if not p.requires_grad}
     for module in (*units, model):
-        reduce_unused_parameters(fully_shard(module, mesh=parallel_dims.weights_mesh, reshard_after_forward=True))
+        unit = fully_shard(
+            module, mesh=parallel_dims.weights_mesh, reshard_after_forward=True, ignored_params=quantized
+        )
+        reduce_unused_parameters(unit)
         if parallel_dims.domain is not None:
             name_failures(module, parallel_dims.domain)
     if pretrained is None and parallel_dims.dp > 1:

@@ -143,7 +143,7 @@ class Averager:
     def watch_parameters(self) -> None:
         """Hook those that are new or newly unfrozen, for a backward that passes through no output."""
         for name, parameter in self._model.parameters().items():
-            if parameter.requires_grad and id(parameter) not in self._watched:
+            if parameter.requires_grad and parameter.is_leaf and id(parameter) not in self._watched:
                 if is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(self._compiled).dp_cp):
                     raise ValueError(f"{name} is sharded over dp or cp. Set topology.weights to external.")
                 self._watched[id(parameter)] = weakref.ref(parameter, partial(self._watched.pop, id(parameter)))

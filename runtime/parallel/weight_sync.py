@@ -1,42 +1,102 @@
 """Keep a model's weights equal on all the ranks that hold them."""
 
-from itertools import chain
+import warnings
+from collections.abc import Iterator
 from typing import Any
-from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.base.torch_internals import parameters_in
+from runtime.base.rng import derive_seed
+from runtime.base.torch_internals import inner_tensors, parameters_in
 from runtime.comm.dtensor import axes_within, is_dtensor, own_part
 from runtime.comm.mesh import parallel_dims_of
+from runtime.comm.transport import Group
 from runtime.parallel.buckets import broadcast
+from runtime.parallel.engines import is_cut_by_an_engine
+
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
 class WeightSync:
-    """Call `share` when wrapping, and before each forward that learns: adapters may have been added since."""
+    """Weights may be added or changed at any time, on any rank, so each forward compares their checksums."""
 
     def __init__(self, compiled: Compiled, model: nn.Module) -> None:
-        self._compiled, self._model = compiled, model
-        self._shared, self._begun = WeakValueDictionary[int, Tensor](), False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied model has new parameters, which have not been shared."""
-        return type(self), (self._compiled, self._model)
+        self._compiled = compiled
+        self._model = model
+        self._shared_buffers: set[str] = set()
+        self._repairs = 0
 
     def share(self) -> None:
-        """Give all ranks the first rank's values of new parameters, and the first time of the buffers too."""
-        model, parallel_dims = self._model, parallel_dims_of(self._compiled)
-        if self._begun and self._compiled.spec.topology.weights != "replicated":
+        """Give all ranks the first rank's parameters and buffers. Collective."""
+        parallel_dims = parallel_dims_of(self._compiled)
+        self._broadcast(parallel_dims.world, parallel_dims.dp_cp)
+
+    def keep_equal(self, *, with_replicas: bool) -> None:
+        """Give the first rank's weights to ranks that have others. Collective over a replica, or over all of them."""
+        parallel_dims = parallel_dims_of(self._compiled)
+        everyone = parallel_dims.world if with_replicas else parallel_dims.cp_tp
+        data = parallel_dims.dp_cp if with_replicas else parallel_dims.cp
+        if everyone.size == 1:
             return
-        if self._begun and not {*map(id, parameters_in(model))}.difference(self._shared):
-            return
-        self._begun = True
-        tensors = model.parameters() if self._shared else chain(model.parameters(), model.buffers())
-        fresh = [tensor for tensor in tensors if id(tensor) not in self._shared and not tensor.is_meta]
-        broadcast(parallel_dims.world, (tensor.data for tensor in fresh if not is_dtensor(tensor)))
-        broadcast(
-            parallel_dims.dp_cp,
-            (own_part(x) for x in fresh if is_dtensor(x) and not axes_within(x, parallel_dims.dp_cp)),
-        )
-        self._shared.update((id(tensor), tensor) for tensor in fresh)
+        whole, cut = self._held(parameters_in(self._model))
+        shapes = derive_seed([(x.shape, x.dtype) for x in whole])
+        rows = everyone.all_gather([shapes, *_checksums(whole, cut), parallel_dims.tp.index], "compare the weights")
+        if len({row[0] for row in rows}) > 1:
+            raise ValueError("The ranks' models have different parameters. Add the same modules on every rank.")
+        if len({tuple(row[1:]) for row in rows}) > parallel_dims.tp.size or len({row[1] for row in rows}) > 1:
+            self._broadcast(everyone, data)
+            self._repairs += 1
+            if self._repairs == 3:
+                warnings.warn(
+                    "The ranks' weights keep drifting apart, as under an optimizer that rounds at random with a seed "
+                    "for each rank. Each time, all ranks get the first one's, which costs a broadcast.",
+                    stacklevel=2,
+                )
+
+    def _broadcast(self, everyone: Group, data: Group) -> None:
+        """A buffer is shared once, since each replica may then keep statistics of its own in it."""
+        buffers = {name: x for name, x in self._model.named_buffers() if name not in self._shared_buffers}
+        whole, cut = self._held([*self._model.parameters(), *buffers.values()])
+        broadcast(everyone, whole)
+        broadcast(data, cut)
+        if everyone is parallel_dims_of(self._compiled).world:
+            self._shared_buffers.update(buffers)
+
+    def _held(self, tensors: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
+        """The memory that all ranks hold alike, and that which tensor parallelism has cut."""
+        data = parallel_dims_of(self._compiled).dp_cp
+        tensors = [x for x in tensors if not (x.is_meta or is_cut_by_an_engine(x))]
+        meshes = {x.device_mesh: x for x in tensors if is_dtensor(x)}
+        over_data = {mesh for mesh, x in meshes.items() if axes_within(x, data)}
+        cut = [own_part(x) for x in tensors if is_dtensor(x) and x.device_mesh not in over_data]
+        return [part for x in tensors if not is_dtensor(x) for part in _memory_of(x)], cut
+
+
+def _memory_of(x: Any) -> Iterator[Tensor]:
+    """A quantised weight has scales beside its codes: inside it in torchao, and as attributes in bitsandbytes."""
+    if inner := inner_tensors(x):
+        yield from (part for each in inner for part in _memory_of(each))
+        return
+    yield x.data
+    state = getattr(x, "quant_state", None)
+    owners = ((x, "SCB"), (state, "absmax"), (state, "offset"), (getattr(state, "state2", None), "absmax"))
+    yield from (scale for owner, name in owners if isinstance(scale := getattr(owner, name, None), Tensor))
+
+
+def _checksums(*groups: list[Tensor]) -> list[int]:
+    """One for each group, from the sum of each tensor's bits. It reads each device once."""
+    sums = [[_bits(x).sum() for x in group] for group in groups]
+    devices = {x.device for group in sums for x in group}
+    return [
+        derive_seed(sorted(torch.stack(own).tolist() for d in devices if (own := [x for x in group if x.device == d])))
+        for group in sums
+    ]
+
+
+def _bits(x: Tensor) -> Tensor:
+    """In the widest words that fit, which a sum reads without a copy."""
+    flat = x.reshape(-1)
+    is_aligned = not (flat.nbytes % 8 or flat.storage_offset() * flat.itemsize % 8)
+    return flat.view(torch.int64 if is_aligned and len(flat) else _WORDS[flat.itemsize])

@@ -15,9 +15,9 @@ from weakref import ref
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.overrides import TorchFunctionMode
 
-from runtime.base.torch_internals import subclasses_off, write_count
+from runtime.base.torch_internals import called_function, first_order_only, subclasses_off, write_count
 from runtime.sharded_tensor.context import ShardContext
 from runtime.sharded_tensor.placement import Placement, redistribute, reduce_scatter_mean
 from runtime.sharded_tensor.strides import Order, in_order, order_of
@@ -143,7 +143,7 @@ class _ToLocal(torch.autograd.Function):
         return tuple(out)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         out: list[Tensor | None] = []
         for gradient, part, home in zip(gradients, ctx.parts, ctx.homes, strict=True):
@@ -171,7 +171,7 @@ class _FromLocal(torch.autograd.Function):
         return split(context, local.narrow(dim, 0, 0) if ctx.filler else local, dim, placement, order)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         dim, placement = ctx.part
         ctx.context.entering_backward(communicates=ctx.attends)
@@ -221,10 +221,22 @@ class _Output(torch.autograd.Function):
         return _gathered(x) if is_sharded(x) else x.clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         context, gradient = ctx.context, whole(gradient)
         context.entering_backward(communicates=True)
         if ctx.part is None:
             return None, whole(partial_mean(context, gradient.clone()), "an output's gradient")
         return None, split(context, reduce_scatter_mean(gradient, *ctx.part), *ctx.part)
+
+
+class GuardData(TorchFunctionMode):
+    """For a caller's code. `plain.data = shard` reaches no subclass, and would leave `plain` without memory."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if func == _SET_DATA and is_sharded(args[1]) and not is_sharded(args[0]):
+            args = (args[0], to_whole(args[1].detach()))
+        return called_function(func)(*args, **kwargs or {})
+
+
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__

@@ -20,6 +20,7 @@ class ShardContext:
     def __init__(self, monitor: Monitor, lengths: tuple[int, ...] = ()) -> None:
         self.group, self.monitor, self.lengths = monitor.group, monitor, lengths
         self.slices: dict[tuple[Placement, int, int], Placement] = {}
+        self.joins: dict[tuple[Placement, ...], Placement] = {}
 
     def rank_stream(self) -> AbstractContextManager[None]:
         """Inside, each rank draws its own random numbers."""

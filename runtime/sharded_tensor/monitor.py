@@ -45,6 +45,7 @@ class Monitor:
         self.origin = "the model"
         self.op, self.finished, self.watches_integers = "", False, False
         self.mean_losses: list[tuple[Tensor, Tensor]] = []
+        self._lent: list[tuple[str, Tensor, Tensor]] = []
         self.traffic: Counter[Event] = Counter()
         self.on_mixing: Callable[[Event, bool], None] | None = None
         self.on_row_position: Callable[[Event], None] | None = None
@@ -80,6 +81,17 @@ class Monitor:
             ranks = {text: rank for rank, text in reversed([*zip(self.group.members, places, strict=True)])}
             listed = "; ".join(f"rank {rank} is at {text}" for text, rank in ranks.items())
             raise ValueError(f"The ranks of a CP group run different code: {listed}. {self._mend()}")
+
+    def lend(self, copy: Tensor) -> None:
+        """For a gathered copy that numpy gets. `torch.from_numpy` would write to it even if it is read-only."""
+        if not self.finished:
+            self._lent.append((self.where(), copy, copy.clone()))
+
+    def check_lent(self) -> None:
+        lent, self._lent = self._lent, []
+        for where, copy, before in lent:
+            if not ((copy == before) | before.isnan()).all():
+                raise ValueError(f"{where} writes to a shard through numpy, which has only a copy. Use torch's ops.")
 
     def local_advice(self) -> str:
         return f"If the module treats each token alone, name it in sequences.{self.sequence}.local."

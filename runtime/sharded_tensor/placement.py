@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from math import gcd, lcm, prod
 from typing import Any, TypeVar, cast
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 import torch
@@ -135,8 +135,11 @@ def redistribute(local: Tensor, dim: int, source: Placement, target: Placement |
         pairs = ((np.flatnonzero(rows), np.flatnonzero(senders == rank)) for rank, rows in enumerate(wanted))
         return [(upload(rows, device), upload(slots, device)) for rows, slots in pairs]
 
-    # A target may be a short-lived one that follows the data, so it holds the entry and the source does not.
-    table = source.cached(("gather", device), routes) if target is None else target.cached((source, device), routes)
+    # Either end may be a short-lived placement that follows the data, and the entry must go with it.
+    by_source = (target or source).cached((target is None, device), WeakKeyDictionary[Placement, Any])
+    if source not in by_source:
+        by_source[source] = routes()
+    table = by_source[source]
     local = local.resolve_conj().contiguous()
     parts = [local if len(rows) == source.count else local.index_select(dim, rows) for rows, _ in table]
     step = "gather" if target is None else "move"

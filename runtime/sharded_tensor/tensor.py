@@ -10,9 +10,11 @@ from torch import Tensor
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import (
     accumulating_leaf,
+    called_function,
     in_backward,
     is_flex_attention,
     subclasses_off,
+    wait_for_op,
     wrapper_tensor,
     write_count,
 )
@@ -23,6 +25,7 @@ from runtime.sharded_tensor.registry import Entry, by_name, lookup
 from runtime.sharded_tensor.strides import Order, dense_strides, in_order, order_of
 
 _ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+_READ_AN_OPERAND = (torch.tensor_split, Tensor.tensor_split)
 _STORING = frozenset({"detach", "clone", "copy_", "add", "add_", "new_empty_strided"})
 
 
@@ -86,11 +89,18 @@ class ShardedTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and any(map(_rewrites_calls, types)):
+            return NotImplemented
+        func = called_function(func)
         with subclasses_off():
             if func in _ATTENTION or is_flex_attention(func):
                 shard = next(x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor))
                 if (out := shard.context.attention_function(func, args, kwargs or {})) is not NotImplemented:
                     return out
+            if kwargs and kwargs.get("out") is not None and not _needs_gradient((args, kwargs)):
+                return _with_out(func, args, kwargs)
+            if func in _READ_AN_OPERAND:
+                args = (args[0], *map(whole, args[1:]))
             return func(*args, **kwargs or {})
 
     @classmethod
@@ -116,7 +126,9 @@ class ShardedTensor(Tensor):
         return whole(self, "tolist").tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = whole(self, "numpy").numpy(force=force)
+        copy = whole(self, "numpy")
+        self.context.monitor.lend(copy)
+        array = copy.numpy(force=force)
         array.flags.writeable = False  # A write would reach only the gathered copy.
         return array
 
@@ -145,6 +157,12 @@ class ShardedTensor(Tensor):
         if value.shape != self.shape or value.dtype != self.dtype:
             self._refuse("`.data =` with another shape or dtype")
         self.detach().copy_(value.detach())
+
+
+def _rewrites_calls(cls: Any) -> bool:
+    """A quantised weight, or torch's `CausalBias`, turns a call into other calls. Those then reach the shard."""
+    own = getattr(cls.__torch_function__, "__func__", None)
+    return cls.__module__.partition(".")[0] != "runtime" and own not in (None, Tensor.__torch_function__.__func__)  # type: ignore[attr-defined]
 
 
 def is_sharded(x: object) -> TypeGuard[ShardedTensor]:
@@ -275,10 +293,13 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if entry.rule is not None and (not schema.written or split_dim(args[0]) is not None):
         out = entry.rule(op, *args, **kwargs)
         if out is not NotImplemented:
-            if schema.written:
-                args[0].shared.writes += 1
-                return args[0]
-            return out
+            if not schema.written:
+                return out
+            target = args[0]
+            if isinstance(out, ShardedTensor) and not out.local.is_set_to(target.local):  # The rule wrote to a copy.
+                target.local.copy_(local_part(out, target.axis, target.placement))
+            target.shared.writes += 1
+            return target
     return _run_whole(op, entry, args, kwargs)
 
 
@@ -305,6 +326,9 @@ def _run_whole(op: Any, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, A
     shards = _shards(args, kwargs)
     given = by_name(op, args, kwargs)
     written = list(tensors_in([given.get(name) for name in entry.schema.written]))
+    is_collective = entry.schema.namespace == "c10d"
+    if is_collective:  # Their schemas do not say what they write.
+        written = [*shards]
     if torch.Tag.inplace_view in op.tags and any(map(is_sharded, written)):
         raise ValueError(
             f"{shards[0].context.monitor.where()} calls {entry.schema.name}, which changes the shape of a shard in "
@@ -313,6 +337,8 @@ def _run_whole(op: Any, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, A
     copies = {key: whole(x) for key, x in {id(x): x for x in shards}.items()}
     plain_args, plain_kwargs = map_tensors(lambda x: copies.get(id(x), x), (args, kwargs))
     out = op(*plain_args, **plain_kwargs)
+    if is_collective:
+        wait_for_op(out)
     if (monitor := shards[0].context.monitor).watches_integers and any(y.ndim for y in tensors_in(out)):
         monitor.mixes()
     if written:
@@ -331,6 +357,23 @@ def _run_whole(op: Any, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, A
         return split(lead.context, lead.placement.take(y, dim), dim, lead.placement, order_of(y))
 
     return map_tensors(split_again, out)
+
+
+def _needs_gradient(values: object) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(values))
+
+
+def _with_out(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Several of torch's composite ops resize `out=`, or skip it, where an operand is a subclass."""
+    shards = {id(x): x for x in _shards(args, kwargs)}
+    copies = {key: whole(x, getattr(function, "__name__", None)) for key, x in shards.items()}
+    plain_args, plain_kwargs = map_tensors(lambda x: copies.get(id(x), x), (args, kwargs))
+    result = function(*plain_args, **plain_kwargs)
+    for x in filter(is_sharded, tensors_in(kwargs["out"])):
+        _write_back(x, copies[id(x)])
+        torch.autograd.graph.increment_version(x)
+    originals = {id(copy): shards[key] for key, copy in copies.items()}
+    return map_tensors(lambda y: originals.get(id(y), y), result)
 
 
 def _write_back(x: ShardedTensor, copy: Tensor) -> None:

@@ -63,6 +63,8 @@ class TextInputs:
     position_ids: Tensor
     general_mask: Tensor | None
     blocks: tuple[Runs, ...] = ()
+    computed: Flags | None = None
+    """The padding whose results are read. No token sees it, but its own queries are computed."""
 
     @classmethod
     def read(cls, arguments: dict[str, Any], tokens: Tensor) -> "TextInputs":
@@ -80,18 +82,25 @@ class TextInputs:
         else:
             check_shape("position_ids", position_ids, size, shared_rows=True)
             if general is None:
-                starts |= _restarts(np.broadcast_to(position_ids.cpu().numpy(), size), real)
+                positions = np.broadcast_to(position_ids.cpu().numpy(), size)
+                restarts = _restarts(positions, real)
+                # Under a mask transformers takes positions as they are. So must we, unless they are those of a pack.
+                if mask is None or not restarts.any() or (positions[restarts] == positions[real].min()).all():
+                    starts |= restarts
         return cls(real, starts, position_ids, general)
 
     def shape(self) -> Shape:
-        rows = []
-        for real, starts, blocks in zip(self.real, self.starts, self.blocks or [()] * len(self.real), strict=True):
-            edges = [0, *np.flatnonzero(starts).tolist(), len(real)]
-            rows.append(Row(tuple(stop - start for start, stop in pairwise(edges)), runs_of(~real), blocks=blocks))
+        rows, computed = [], np.zeros_like(self.real) if self.computed is None else self.computed
+        for index, (real, starts) in enumerate(zip(self.real, self.starts, strict=True)):
+            documents = tuple(
+                stop - start for start, stop in pairwise([0, *np.flatnonzero(starts).tolist(), len(real)])
+            )
+            padding, unseen = runs_of(~real & ~computed[index]), runs_of(computed[index])
+            rows.append(Row(documents, padding, unseen=unseen, blocks=self.blocks[index] if self.blocks else ()))
         return Shape.of_rows(rows)
 
     def targets(self, arguments: dict[str, Any], *, shift: bool, ignore_index: int, classes: int) -> Tensor | None:
-        """What each position predicts. A padded one predicts nothing, nor with `shift` does a document's last."""
+        """What each position predicts. With `shift`, a document's last predicts nothing."""
         name = "shift_labels" if "shift_labels" in arguments else "labels"
         if name not in arguments:
             return None
@@ -100,7 +109,7 @@ class TextInputs:
         if labels.is_floating_point():
             raise ValueError(f"{name} is {labels.dtype}. Pass token ids.")
         targets: Tensor = labels.long()
-        silent = ~self.real
+        silent = np.zeros_like(self.real)
         if shift:
             targets = targets if name == "shift_labels" else F.pad(targets[:, 1:], (0, 1), value=ignore_index)
             silent[:, :-1] |= self.starts[:, 1:]

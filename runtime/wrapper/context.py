@@ -16,10 +16,10 @@ from planner.backend import Compiled
 from runtime.attn.api import attention
 from runtime.attn.latent import latent_attention
 from runtime.base.patching import Forward
-from runtime.base.torch_internals import after_backward, backward_id
+from runtime.base.torch_internals import after_backward, backward_id, without_function_mode
 from runtime.comm.sharding import RunningForward
 from runtime.parallel.fsdp_internals import sharded_parameters
-from runtime.sharded_tensor.boundary import distribute, to_local, to_whole
+from runtime.sharded_tensor.boundary import GuardData, distribute, to_local, to_whole
 from runtime.sharded_tensor.context import ShardContext
 from runtime.sharded_tensor.monitor import Event, Monitor
 from runtime.sharded_tensor.placement import Placement, Placements
@@ -130,7 +130,8 @@ class ForwardState:
     def on_plain_tensors(self) -> Iterator[None]:
         self.local_depth += 1
         try:
-            yield
+            with without_function_mode(GuardData):
+                yield
         finally:
             self.local_depth -= 1
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
@@ -36,7 +36,8 @@ from runtime.wrapper.batch_metadata import batch_device
 from runtime.wrapper.context import CPContext, ForwardState, Parameters, current_context
 from runtime.wrapper.module_modes import ModuleModes, Policy
 from runtime.wrapper.offload import saving_local_parts
-from runtime.wrapper.parameter_hooks import remove_parameter_hooks, serve_parameter_hooks
+from runtime.wrapper.parameter_hooks import refuse_parameter_hooks, remove_parameter_hooks, serve_parameter_hooks
+from runtime.wrapper.proof import Proof
 from runtime.wrapper.replicated import compare_ranks
 from runtime.wrapper.report import logger, report
 from runtime.wrapper.rng_streams import Streams
@@ -52,6 +53,7 @@ class _State:
         self.nodes = WeakKeyDictionary[CPContext, range]()
         """For each context that a graph keeps alive, the numbers of the autograd nodes that were made in it."""
         self.plumbing_hooks: set[int] = set()
+        self.is_fresh = False
         self.reported = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -66,6 +68,7 @@ class ModelCall(ABC, Generic[Context]):
 
     outer: CPContext | None = None
     """The context of the model's unfinished forward, if this call is part of one."""
+    compares_weights = True
     arguments: Mapping[str, object]
     """By name, once they are read. The ranks compare the floats among them."""
 
@@ -109,8 +112,11 @@ class Wrapper:
         """Collective."""
         parallel_dims, outer = parallel_dims_of(self.compiled), call.outer
         with agreement(parallel_dims, with_replicas=call.with_replicas and outer is None) as agreed:
-            if outer is None:
+            if outer is None and not self.state.is_fresh:
                 self.refresh()
+            self.state.is_fresh = False
+            if call.training and self.compiled.spec.topology.weights == "sharded":
+                refuse_parameter_hooks(self.model)
             agreed.facts |= {"the plan": self.fingerprint, **call.read_inputs()}
         with self._forward_state(call, agreed.seed) if outer is None else nullcontext(outer.forward) as forward:
             ctx = call.make_context(forward)
@@ -140,14 +146,21 @@ class Wrapper:
     def within(model: nn.Module) -> "list[Wrapper]":
         return [vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)]
 
-    def policy(self) -> Policy:
+    def policy(self, proof: Proof) -> Policy:
         """Find the model's parts as they are now. It raises on all ranks alike if the spec does not fit them."""
         raise NotImplementedError
 
     def refresh(self) -> None:
         """Take account of modules, patches and hooks that have changed since the last forward."""
         if not self.state.modes.is_current():
-            self.state.modes = ModuleModes.take(self, self.compiled, self.root, self.policy())
+            self.state.modes = ModuleModes.take(self, self.compiled, self.root, self.policy)
+
+    def refresh_quietly(self) -> None:
+        """For code that reads the modes before the ranks meet. `forward` raises the error again, on all of them."""
+        self.state.is_fresh = False
+        with suppress(ValueError):
+            self.refresh()
+            self.state.is_fresh = True
 
     def running(self) -> CPContext | None:
         """The context of this model's unfinished forward, if the caller is inside one."""
@@ -169,8 +182,8 @@ class Wrapper:
         compared = compare_ranks(
             parallel_dims, arguments, has_user_code=found.has_user_code, with_replicas=with_replicas
         )
-        if training:
-            self.weights.share()
+        if call.compares_weights:
+            self.weights.keep_equal(with_replicas=with_replicas)
         if torch.is_grad_enabled() and self.compiled.spec.topology.weights != "sharded":
             serve_parameter_hooks(self.model, parallel_dims.dp_cp, self.state.plumbing_hooks)
         monitor = Monitor(
@@ -189,6 +202,7 @@ class Wrapper:
                 forward.stance, forward.compiler = stack.enter_context(compiler_stance()), suspended_compiler()
                 yield forward
                 monitor.check_in("the end of forward")
+                monitor.check_lent()
         finally:
             monitor.finished, monitor.on_mixing, monitor.on_row_position = True, None, None
             monitor.mean_losses.clear()

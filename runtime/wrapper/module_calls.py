@@ -21,9 +21,10 @@ from runtime.base.torch_internals import (
     is_compiled_wrapper,
     not_traced,
     with_forward_hooks,
+    without_function_mode,
 )
 from runtime.base.trees import map_tensors, tensors_in
-from runtime.sharded_tensor.boundary import distribute
+from runtime.sharded_tensor.boundary import GuardData, distribute
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, current_context
@@ -52,6 +53,8 @@ class ModuleRule:
     """`run` gets the module's forward alone, so that its hooks see shards. Otherwise it gets the hooks too."""
     post_process: Callable[[CPContext, object], object] | None = None
     """Changes the result, once the hooks have seen it."""
+    has_user_code: bool = False
+    """In the module's own forward, or in a hook on it."""
 
 
 class ModuleCall:
@@ -129,6 +132,8 @@ class ModuleCall:
             args, kwargs = map_tensors(lambda x: shards.get(id(x), x), (args, kwargs))
         if any(isinstance(x, ShardedTensor) for x in tensors_in((args, kwargs))):
             ctx.forward.saw_shards.add(self.module)
+        if rule.has_user_code:
+            call = partial(_guarded, call)
         if rule.run is None:
             output = call(*args, **kwargs)
         elif rule.inside_hooks:
@@ -169,3 +174,8 @@ class ModuleCall:
                 return call(*args, **kwargs)
         finally:
             restore()
+
+
+def _guarded(call: Forward, /, *args: object, **kwargs: object) -> object:
+    with without_function_mode(GuardData), GuardData():
+        return call(*args, **kwargs)

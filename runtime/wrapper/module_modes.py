@@ -1,6 +1,6 @@
 """Decide how each module of a model runs. This is done again whenever a module, a forward or a hook has changed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -8,7 +8,6 @@ from torch import nn
 from planner.backend import Compiled
 from runtime.base.torch_internals import (
     Snapshot,
-    backward_hooks,
     children_of,
     forward_hooks,
     is_compiled_wrapper,
@@ -16,10 +15,13 @@ from runtime.base.torch_internals import (
 from runtime.comm.dtensor import holds_dtensors
 from runtime.wrapper.hooks import LocalHook, unwrap_hooks
 from runtime.wrapper.module_calls import ModuleCall, ModuleRule, Owner
+from runtime.wrapper.proof import Proof
+from runtime.wrapper.quantized import ExtremesRegion, takes_extremes
 from runtime.wrapper.regions import EmbeddingRegion, ExpertsRegion, Region, TensorParallelRegion
 from runtime.wrapper.stock import (
-    has_stock_forward,
+    has_caller_hooks,
     hook_origin,
+    hooks_on,
     is_stock_experts,
     is_tensor_parallel_hook,
     is_tokenwise,
@@ -67,17 +69,23 @@ class ModuleModes:
     on_shards: list[nn.Module] = field(default_factory=list)
     has_user_code: bool = False
     """Some code that sees shards is the caller's own."""
+    reads_padding: bool = False
+    """Some result may depend on the padded tokens."""
+    proof: Proof = field(default_factory=Proof)
     _snapshot: Snapshot | None = None
 
     def is_current(self) -> bool:
-        return self._snapshot is not None and self._snapshot.is_current()
+        return self._snapshot is not None and self._snapshot.is_current() and self.proof.still_holds()
 
     @classmethod
-    def take(cls, owner: Owner, compiled: Compiled, model: nn.Module, policy: Policy) -> "ModuleModes":
+    def take(
+        cls, owner: Owner, compiled: Compiled, model: nn.Module, policy: Callable[[Proof], Policy]
+    ) -> "ModuleModes":
         """Install an interceptor on each module that sees shards."""
         undo(model)
         modes = cls({module: f"{name} ({type(module).__name__})".strip() for name, module in model.named_modules()})
-        _ModeFinder(modes, owner, compiled, policy).visit(model, set())
+        _ModeFinder(modes, owner, compiled, policy(modes.proof)).visit(model, set())
+        modes.reads_padding |= modes.has_user_code
         modes._snapshot = Snapshot(model)
         return modes
 
@@ -90,10 +98,6 @@ def undo(model: nn.Module) -> None:
 
 def _children(module: nn.Module) -> list[nn.Module]:
     return [child for child in children_of(module).values() if child is not None]
-
-
-def _hooks(module: nn.Module) -> Iterator[object]:
-    return (hook for table in (*forward_hooks(module), *backward_hooks(module)) for hook in table.values())
 
 
 class _ModeFinder:
@@ -109,24 +113,26 @@ class _ModeFinder:
         region = self._region(module) if rule.run is None else None
         if region is not None:
             inside = list(module.modules())
-            hooked = [each for each in inside if "caller" in map(hook_origin, _hooks(each))]
             rule.run = region
             region.draws |= any(isinstance(each, nn.Dropout) for each in inside)
-            region.hooked = bool(hooked)
+            region.hooked = any(map(has_caller_hooks, inside))
             rule.inside_hooks = self._needs_shards(module)
             modes.regions.append(module)
+            modes.reads_padding |= isinstance(region, ExtremesRegion)
             modes.outside_hooks.update(() if rule.inside_hooks else [module])
         elif rule.run is None:
-            if any(hook.__module__.startswith("torch.") for hook in _hooks(module) if is_tensor_parallel_hook(hook)):
+            if any(hook.__module__.startswith("torch.") for hook in hooks_on(module) if is_tensor_parallel_hook(hook)):
                 sequence = next(iter(self.compiled.spec.sequences))
                 raise ValueError(
                     f"{modes.labels[module]} is tensor-parallel, and so takes no shard, but its code is not stock. "
                     f"If it treats each token alone, name it in sequences.{sequence}.local."
                 )
             modes.on_shards.append(module)
-            modes.has_user_code |= not has_stock_forward(module)
+            rule.has_user_code = not modes.proof.of_code(module)
         if rule.run is None or rule.inside_hooks:
+            rule.has_user_code |= has_caller_hooks(module)
             self._show_hooks(module)
+        modes.has_user_code |= rule.has_user_code
         ModuleCall(self.owner, module, modes.labels[module], rule)
         for child in _children(module) if rule.run is None else ():
             self.visit(child, seen)
@@ -139,11 +145,13 @@ class _ModeFinder:
             return region
         if type(module).forward is nn.Module.forward:
             return None
+        if takes_extremes(module) and self.modes.proof.of_code(module):
+            return ExtremesRegion(module)
         if (region := self.policy.region(module)) is not None and self._holds_only(module, self.policy.is_local):
             return region
         if is_stock_experts(module) and self._holds_only(module, lambda each: each is module):
             return ExpertsRegion()
-        if holds_dtensors(module) and isinstance(module, nn.Embedding) and has_stock_forward(module):
+        if holds_dtensors(module) and isinstance(module, nn.Embedding) and self.modes.proof(module):
             return EmbeddingRegion(rows=module.num_embeddings)
         if holds_dtensors(module) and self._holds_only(module, lambda each: False):
             return TensorParallelRegion()
@@ -161,7 +169,9 @@ class _ModeFinder:
                 and is_local == self.policy.is_local
             ):
                 return True
-            known = is_compiled_wrapper(module) or is_tokenwise(module) or is_local(module)
+            known = is_compiled_wrapper(module) or (
+                (is_tokenwise(module) or is_local(module)) and self.modes.proof(module)
+            )
             return known and all(map(fits, _children(module)))
 
         return fits(root)
@@ -172,14 +182,11 @@ class _ModeFinder:
 
     def _needs_shards(self, module: nn.Module) -> bool:
         """Whether one of the module's hooks must not be given plain local tensors."""
-        origins = {hook_origin(hook) for hook in _hooks(module) if not self.policy.ignores(hook)}
+        origins = {hook_origin(hook) for hook in hooks_on(module) if not self.policy.ignores(hook)}
         plain_is_fine = self.mode == "local" and not self.policy.sees_whole(module)
         return "library" in origins or ("caller" in origins and not plain_is_fine)
 
     def _show_hooks(self, module: nn.Module) -> None:
-        if "caller" not in map(hook_origin, _hooks(module)):
-            return
-        self.modes.has_user_code = True
         if self.mode == "local" and not self.policy.sees_whole(module):
             for table in forward_hooks(module):
                 table.update({key: LocalHook(hook) for key, hook in table.items() if hook_origin(hook) == "caller"})

@@ -10,6 +10,7 @@ from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import gradient_hooks, parameters_in, subclasses_off
 from runtime.comm.dtensor import is_dtensor
 from runtime.comm.transport import Group
+from runtime.parallel.fsdp_internals import sharded_parameters
 from runtime.sharded_tensor.tensor import is_unreduced, whole
 from runtime.wrapper.stock import hook_origin
 
@@ -70,6 +71,18 @@ def serve_parameter_hooks(model: nn.Module, group: Group, plumbing: set[int]) ->
             table = gradient_hooks(parameter)[0]
             # Autograd reads the table as a plain dict, which `move_to_end` does not reorder.
             table.update({other: table.pop(other) for other in list(table) if other != key})
+
+
+def refuse_parameter_hooks(model: nn.Module, *, before_sharding: bool = False) -> None:
+    """FSDP2 replaces each parameter, and of the new one's hooks runs only those that follow the accumulation."""
+    shards = [] if before_sharding else [each.shard for each in sharded_parameters(model)]
+    for parameter in (*parameters_in(model), *shards):
+        hooks = [hook for table in gradient_hooks(parameter)[: 2 if before_sharding else 1] for hook in table.values()]
+        if "caller" in map(hook_origin, hooks):
+            raise ValueError(
+                f"A parameter of shape {list(parameter.shape)} has a hook, which would never run on a sharded weight. "
+                "Change `.grad` after backward, or set topology.weights to replicated."
+            )
 
 
 def remove_parameter_hooks(model: nn.Module) -> None:

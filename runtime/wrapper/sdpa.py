@@ -19,8 +19,8 @@ from runtime.wrapper.flex import flex_attention
 from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, plan_call
 from runtime.wrapper.multihead import multi_head_attention
 
-# A score this low leaves a weight of exactly 0.
-_HIDDEN = -9984
+# Beside a 0, a score this low leaves a weight of exactly 0. One below `_NEVER` does so beside any bias.
+_HIDDEN, _NEVER = -9984, -1e30
 _TOKENS = 2
 
 
@@ -40,6 +40,8 @@ class AttnMask:
             mask = mask.narrow(dim, 0, 1) if mask.stride(dim) == 0 and mask.shape[dim] else mask
         visible = mask if mask.dtype == torch.bool else ~(mask <= _HIDDEN)
         only_hides = mask.dtype == torch.bool or not (mask.requires_grad or (visible & (mask != 0)).any())
+        if not only_hides:
+            visible = ~(mask <= max(_NEVER, torch.finfo(mask.dtype).min))
         # nn.MultiheadAttention repeats a padding mask for each head.
         visible = visible[:, :1] if (visible == visible[:, :1]).all() else visible
         return cls(visible, None if only_hides else mask)

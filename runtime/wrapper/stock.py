@@ -1,4 +1,4 @@
-"""Tell a library's own code from a patch, and which of it treats each token alone."""
+"""Who wrote a function or a hook, and which classes treat each token alone once `proof` has found them unchanged."""
 
 import inspect
 from functools import partial
@@ -7,14 +7,14 @@ from typing import Any, Literal
 from torch import nn
 
 from runtime.base.patching import Override
-from runtime.base.torch_internals import children_of, forward_hooks
+from runtime.base.torch_internals import backward_hooks, children_of, forward_hooks, global_hooks
 
 # Libraries whose hooks are written for whole tensors, and those whose hooks only move weights and gradients about.
 _MODEL_LIBRARIES = ("transformers", "peft", "trl", "diffusers", "sentence_transformers")
 _PLUMBING = ("torch", "accelerate", "deepspeed", "lightning", "pytorch_lightning", "lightning_fabric", "runtime")
-# They swap a norm, a linear layer, an MLP or a rotary embedding for a fused kernel of the same meaning.
-_KERNEL_LIBRARIES = ("liger_kernel", "bitsandbytes", "torchao", "apex", "flash_attn", "kernels")
-_STOCK = frozenset((*_MODEL_LIBRARIES, *_PLUMBING, *_KERNEL_LIBRARIES))
+# They swap a norm, an MLP, a rotary embedding or a scan for a fused kernel of the same meaning.
+KERNEL_LIBRARIES = frozenset({"liger_kernel", "apex", "flash_attn", "kernels", "fla", "causal_conv1d", "mamba_ssm"})
+LIBRARIES = frozenset((*_MODEL_LIBRARIES, *_PLUMBING, *KERNEL_LIBRARIES, "bitsandbytes", "torchao"))
 
 _ACTIVATIONS = (nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Mish, nn.LeakyReLU, nn.ELU, nn.Softplus)
 _TOKENWISE = frozenset(cls.forward for cls in (nn.Linear, nn.Identity, nn.Dropout, nn.Sequential, *_ACTIVATIONS))
@@ -35,6 +35,19 @@ _TOKENWISE_NAMES = frozenset(
 )
 
 
+def package_of(value: object) -> str:
+    """The top-level package of a Python module, a function, a class, or an object's class."""
+    if inspect.isfunction(value):
+        name = value.__globals__.get("__name__")
+    elif inspect.ismodule(value):
+        name = value.__name__
+    elif inspect.isclass(value) or inspect.isbuiltin(value) or type(value).__name__ == "cython_function_or_method":
+        name = value.__module__ or "builtins"
+    else:
+        name = type(value).__module__
+    return str(name).partition(".")[0]
+
+
 def packages_of(function: Any) -> set[str]:
     """The top-level packages of a callable and of all that it wraps. `functools.wraps` cannot disguise one."""
     packages = set()
@@ -44,49 +57,39 @@ def packages_of(function: Any) -> set[str]:
             continue
         function = getattr(function, "__func__", function)
         if not isinstance(function, Override):
-            module = function.__globals__.get("__name__") if inspect.isfunction(function) else type(function).__module__
-            packages.add(str(module).partition(".")[0])
+            packages.add(package_of(function))
         function = getattr(function, "__wrapped__", getattr(function, "hook", None))
     return packages - {"builtins", "functools", "contextlib"}
 
 
-def is_stock(function: Any) -> bool:
-    return packages_of(function) <= _STOCK
-
-
-def has_stock_forward(module: nn.Module) -> bool:
-    """Whether the module's forward, and each function that has been set on it, is a library's."""
-    functions = [x for x in vars(module).values() if inspect.isroutine(x) or isinstance(x, (partial, Override))]
-    replaced = vars(module).get("forward")
-    return all(map(is_stock, (type(module).forward, replaced, *functions)))
-
-
-def has_stock_methods(module: nn.Module) -> bool:
-    """Whether no method of the module's class has been replaced or added."""
-    classes = [cls for cls in type(module).__mro__ if cls.__module__.partition(".")[0] not in (*_PLUMBING, "builtins")]
-    methods = (x for cls in classes for name, x in vars(cls).items() if inspect.isfunction(x) and name != "__init__")
-    return all(map(is_stock, methods))
-
-
 def has_transformers_forward(module: nn.Module) -> bool:
-    """As `has_stock_forward`, where the patch of a trainer or an adapter does not count as stock."""
-    allowed = {"transformers", *_PLUMBING, *_KERNEL_LIBRARIES}
+    """Whether no other library, such as a trainer's, has put its own `forward` on a transformers module."""
+    allowed = {"transformers", *_PLUMBING, *KERNEL_LIBRARIES}
     return all(packages_of(each) <= allowed for each in (type(module).forward, vars(module).get("forward")))
 
 
+def hooks_on(module: nn.Module) -> list[object]:
+    """All that run with the module's forward or backward, global ones too."""
+    return [
+        hook for table in (*forward_hooks(module), *backward_hooks(module), *global_hooks()) for hook in table.values()
+    ]
+
+
 def has_caller_hooks(module: nn.Module) -> bool:
-    return any(hook_origin(hook) == "caller" for table in forward_hooks(module) for hook in table.values())
+    return "caller" in map(hook_origin, hooks_on(module))
 
 
-def is_tensor_parallel_hook(hook: Any) -> bool:
+def is_tensor_parallel_hook(hook: object) -> bool:
     """Whether it takes part in turning a module's plain tensors into DTensors and back."""
     source = str(getattr(hook, "__module__", ""))
     return source.startswith(("torch.distributed.tensor", "runtime.parallel.tensor_parallel"))
 
 
-def hook_origin(hook: Any) -> Literal["plumbing", "library", "caller"]:
-    packages = packages_of(hook)
-    return "plumbing" if packages <= {*_PLUMBING} else "library" if packages <= _STOCK else "caller"
+def hook_origin(hook: object) -> Literal["plumbing", "library", "caller"]:
+    packages, function = packages_of(hook), getattr(hook, "func", hook)
+    if inspect.isbuiltin(function) or getattr(function, "__module__", None) == "torch.nn.functional":
+        return "caller"  # torch wrote the op, but the caller made it a hook.
+    return "plumbing" if packages <= {*_PLUMBING} else "library" if packages <= LIBRARIES else "caller"
 
 
 def class_name(module: nn.Module) -> str:
@@ -98,7 +101,7 @@ def class_name(module: nn.Module) -> str:
 def is_tokenwise(module: Any) -> bool:
     """Whether the module's own code, apart from its children, maps each vector of the last dim alone."""
     forward, name = type(module).forward, class_name(module)
-    if getattr(module, "inplace", False) or not has_stock_forward(module):
+    if getattr(module, "inplace", False):
         return False
     if forward in (nn.LayerNorm.forward, nn.RMSNorm.forward):
         return len(module.normalized_shape) == 1
@@ -112,6 +115,6 @@ def is_tokenwise(module: Any) -> bool:
 def is_stock_experts(module: nn.Module) -> bool:
     """transformers' experts, which take [tokens, width], and each token's experts and their weights."""
     name = class_name(module)
-    if not (name.startswith("transformers.") and name.endswith("Experts") and has_stock_forward(module)):
+    if not (name.startswith("transformers.") and name.endswith("Experts")):
         return False
     return list(inspect.signature(type(module).forward).parameters)[2:] == ["top_k_index", "top_k_weights"]

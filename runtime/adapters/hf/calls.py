@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import HFBatch, HFContext
-from runtime.adapters.hf.heads import Head, RowHead, Task, TokenHead
+from runtime.adapters.hf.heads import Head, RowHead, Task, TokenHead, can_chunk
 from runtime.adapters.hf.inputs import (
     Arguments,
     argument_names,
@@ -25,9 +25,10 @@ from runtime.adapters.hf.inputs import (
     with_decoder_ids,
     with_documents,
 )
-from runtime.adapters.hf.internals import OWN_LOSS, implementation_of
+from runtime.adapters.hf.internals import implementation_of
 from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
 from runtime.adapters.hf.own_loss import OwnLoss
+from runtime.adapters.hf.registries import has_its_own_loss
 from runtime.adapters.hf.shared_prefixes import SharedPrefixes
 from runtime.adapters.hf.wrapper import HFWrapper
 from runtime.base.patching import OWN_ATTENTION, Forward, by_keyword
@@ -65,6 +66,7 @@ class Mode:
         head: Head | None = None,
         context: Callable[..., HFContext] = HFContext,
         shares_prefixes: bool = True,
+        continues: bool = False,
         patched_forward: Forward | None = None,
     ) -> None:
         self.head = head
@@ -73,6 +75,8 @@ class Mode:
         """Another kind of context, as for a prompt or a step of generation."""
         self.shares_prefixes = shares_prefixes
         """Where the spec asks for that."""
+        self.continues = continues
+        """It goes on from a cache, whose prompt has compared the ranks' weights."""
         self.patched_forward = patched_forward
         """A library's forward, to run on shards in place of the model's."""
 
@@ -95,8 +99,9 @@ class Entry:
     @property
     def is_stock(self) -> bool:
         """Whether the code from here to the stacks, and the loss, are still those that the family describes."""
-        parts = (self.module, self.module.base_model)
-        return self.known and OWN_LOSS not in vars(self.module) and all(map(has_transformers_forward, parts))
+        proof, parts = self.wrapped.state.modes.proof, (self.module, self.module.base_model)
+        is_unchanged = self.known and all(has_transformers_forward(part) and proof.of_code(part) for part in parts)
+        return is_unchanged and (self.head is None or has_its_own_loss(self.module, proof))
 
     def run_inside(self, ctx: HFContext, original: Forward, arguments: Arguments) -> object:
         """Run the module on a batch that has been read."""
@@ -138,6 +143,7 @@ class KnownCall(ModelCall[HFContext]):
         self._mode = mode
         self._head = mode.head or entry.head
         self._labels = () if self._head is None else self._head.labels
+        self.compares_weights = not mode.continues
         self.with_replicas |= any(name in given for name in self._labels)
         self.outer = outer if isinstance(outer := entry.wrapped.running(), HFContext) else None
         if self.outer is not None:
@@ -161,10 +167,11 @@ class KnownCall(ModelCall[HFContext]):
         if starts is not None and not (fused and fused.text.starts.any()):
             inputs = {name: with_documents(each, starts, self._host) for name, each in inputs.items()}
         self._inputs = inputs
-        self._skips_padding = not (self._task.reads_padding or wrapped.state.modes.has_user_code)
+        self._skips_padding = not (self._task.reads_padding or wrapped.state.modes.reads_padding)
         towers = fused.shapes if fused else {}
         self._compiled = wrapped.bind(inputs, skips_padding=self._skips_padding, towers=towers)
-        may_share = self._mode.shares_prefixes and not (self._head is not None and self._task.reads_padding)
+        reads_padding = self._task.reads_padding or self._task.predicting_padding is not None
+        may_share = self._mode.shares_prefixes and not (self._head is not None and reads_padding)
         self._shared = SharedPrefixes.of(wrapped, entry.stacks[-1], self._host, inputs) if may_share else None
         return facts | {"the images and clips": towers}
 
@@ -182,7 +189,12 @@ class KnownCall(ModelCall[HFContext]):
         inputs = {stacks[0].sequence: fused.text} if fused else read_sequences(config, stacks, flat)
         if head is None:
             return arguments, inputs, Task(reads_padding=self.outer is not None)
-        task = head.read(entry.module, arguments, inputs[stacks[-1].sequence], ignore_index)
+        text = inputs[stacks[-1].sequence]
+        task = head.read(entry.module, arguments, text, ignore_index)
+        if task.predicting_padding is not None:
+            inputs = inputs | {stacks[-1].sequence: replace(text, computed=task.predicting_padding)}
+        if task.chunked and not can_chunk(entry.module, entry.wrapped.state.modes.proof):
+            task = replace(task, chunked=False)
         if entry.wrapped.ranks_read_together or entry.wrapped.compiled.spec.topology.tp > 1:
             task = replace(task, reads_alone=False)
         return arguments, inputs, task
@@ -204,7 +216,7 @@ class KnownCall(ModelCall[HFContext]):
             },
             masks={name: self._mask(each) for name, each in self._inputs.items()},
             keywords=frozenset(given),
-            skips_padding=self._skips_padding,
+            skips_padding=self._skips_padding and self._task.predicting_padding is None,
             is_lenient=not entry.stacks[-1].known,
         )
         ctx = self._mode.context(forward, compiled, wrapped.layer_types, batch)
@@ -300,7 +312,7 @@ class OwnCodeCall(ModelCall[HFContext]):
 
     def call_model(self, ctx: HFContext) -> object:
         args, kwargs = map_tensors(as_input, self._given)
-        self._loss = OwnLoss(ctx, self._entry.module)
+        self._loss = OwnLoss(ctx, self._entry.module, self._entry.wrapped.state.modes.proof)
         with _numpy_stream(self._entry.module, is_outermost=True), self._loss.activate():
             return self._original(*args, **kwargs)
 

@@ -44,6 +44,8 @@ class ModelForward(Entry):
         if isinstance(outer, HFContext) and self.module in outer.stacks.pending:
             outer.stacks.pending.remove(self.module)
             return self.run_inside(outer, original, by_keyword(original, args, kwargs))
+        if outer is None:
+            self.wrapped.refresh_quietly()
         if self.cache is None:
             return self._dispatch(original, args, kwargs, mode or Mode())
         if (reason := self.cache.why_not(original, args, kwargs, mode)) is None:

@@ -27,8 +27,9 @@ from runtime.loss.cross_entropy import Count, global_loss
 from runtime.loss.linear_cross_entropy import Projection
 from runtime.parallel.fsdp_internals import is_fully_sharded, sharded_linear
 from runtime.sharded_tensor.boundary import to_local, to_whole
-from runtime.wrapper.batch_metadata import TextInputs, check_range, check_shape
-from runtime.wrapper.stock import has_caller_hooks, is_tokenwise
+from runtime.wrapper.batch_metadata import Flags, TextInputs, check_range, check_shape
+from runtime.wrapper.proof import Proof
+from runtime.wrapper.stock import has_caller_hooks, is_tokenwise, package_of
 
 Arguments = dict[str, Any]
 
@@ -37,13 +38,16 @@ Arguments = dict[str, Any]
 class Task:
     """What a batch asks of a head. reads_padding: the result depends on the outputs at padded positions.
 
-    chunked: the loss makes the logits a chunk at a time. defers_logits: the output's are built when read.
+    chunked: where the head is proved, the loss makes the logits a chunk at a time.
+    defers_logits: the output's are built when read.
     reads_alone: one rank may read those without the others.
     withheld: the arguments that the head serves in the model's place.
     """
 
     targets: tuple[Tensor, ...] = ()
     reads_padding: bool = False
+    predicting_padding: Flags | None = None
+    """The masked positions that have a target, and so must be computed."""
     chunked: bool = False
     defers_logits: bool = False
     reads_alone: bool = False
@@ -78,9 +82,10 @@ def _keeps_some(arguments: Arguments) -> bool:
     return isinstance(kept, Tensor) or bool(kept)
 
 
-def can_chunk(model: Any) -> bool:
+def can_chunk(model: Any, proof: Proof) -> bool:
     """Whether the projection to the vocabulary may be called on any number of tokens, any number of times."""
-    return all(is_tokenwise(m) and not has_caller_hooks(m) for m in model.get_output_embeddings().modules())
+    parts = model.get_output_embeddings().modules()
+    return all(is_tokenwise(part) and proof(part) and not has_caller_hooks(part) for part in parts)
 
 
 def _projection(model: Any) -> Projection | nn.Module:
@@ -88,7 +93,7 @@ def _projection(model: Any) -> Projection | nn.Module:
     if any(map(is_fully_sharded, head.modules())):
         return Projection(*sharded_linear(head))
     is_plain = type(head) is nn.Linear and not any(forward_hooks(head)) and "forward" not in vars(head)
-    return Projection(head.weight, head.bias) if is_plain else head
+    return Projection(head.weight, head.bias) if is_plain and package_of(head.weight) == "torch" else head
 
 
 @dataclass(frozen=True)
@@ -155,10 +160,11 @@ class TokenHead:
         targets = inputs.targets(arguments, shift=self.shifts, ignore_index=ignore_index, classes=self._classes(model))
         if targets is None:
             return Task()
+        predicting = ~inputs.real & (targets != ignore_index).cpu().numpy()
+        task = Task((targets,), predicting_padding=predicting if predicting.any() else None)
         if _keeps_some(arguments):
-            return Task((targets,), withheld={"logits_to_keep": arguments["logits_to_keep"]})
-        chunked = self.is_language and can_chunk(model)
-        return Task((targets,), chunked=chunked, defers_logits=self.is_language, reads_alone=not model.training)
+            return replace(task, withheld={"logits_to_keep": arguments["logits_to_keep"]})
+        return replace(task, chunked=self.is_language, defers_logits=self.is_language, reads_alone=not model.training)
 
     def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         logits, loss = output[self.field], None

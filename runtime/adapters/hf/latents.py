@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from runtime.adapters.hf.internals import implementation_of
 from runtime.base.patching import Forward
-from runtime.base.torch_internals import backward_hooks, forward_hooks
-from runtime.wrapper.stock import class_name, has_transformers_forward
+from runtime.wrapper.stock import class_name, has_transformers_forward, hooks_on
 
 # Their forward passes what `expand_kv` returns straight to attention.
 _CLASSES = ("transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention",)
@@ -42,4 +41,4 @@ def up_projection(module: Any) -> Tensor | None:
     """The weight that makes keys and values, or None where more than a product with it happens, as under LoRA or TP."""
     linear = module.kv_b_proj
     is_plain = type(linear) is nn.Linear and linear.bias is None and "forward" not in vars(linear)
-    return linear.weight if is_plain and not any((*forward_hooks(linear), *backward_hooks(linear))) else None
+    return linear.weight if is_plain and type(linear.weight) is nn.Parameter and not hooks_on(linear) else None

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from runtime.adapters.hf.context import HFContext
 from runtime.base.rng import peek_seed, stream
+from runtime.base.torch_internals import first_order_only
 from runtime.comm.dtensor import own_part
 from runtime.sharded_tensor.boundary import from_local, to_whole
 from runtime.sharded_tensor.placement import reduce_scatter_mean
@@ -79,7 +79,7 @@ class _LazyLogits(torch.autograd.Function):
         return Deferred.of(build, shape, like.dtype, hidden.device)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(node: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ctx, needed = node.recipe.ctx, node.needs_input_grad[3:]
         ctx.entering_backward(communicates=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from runtime.adapters.hf.calls import Mode
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.forward import MODE_KEYWORD, ModelForward
-from runtime.adapters.hf.heads import Arguments, Task, TokenHead, can_chunk
+from runtime.adapters.hf.heads import Arguments, Task, TokenHead
 from runtime.base.patching import overrides_in
 from runtime.loss.cross_entropy import Count
 from runtime.loss.log_probs import local_log_probs
@@ -28,7 +28,7 @@ class LogProbHead(TokenHead):
         task = super().read(model, arguments, inputs, ignore_index)
         if not task.targets:
             raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
-        return Task(task.targets, chunked=can_chunk(model))
+        return Task(task.targets, predicting_padding=task.predicting_padding, chunked=True)
 
     def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         x, head = self.local_input(model, ctx, output[self.field])

@@ -28,7 +28,7 @@ from runtime.mixers.mamba2 import mamba2_scan
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, current_context
 from runtime.wrapper.regions import Args, Kwargs, LocalCall
-from runtime.wrapper.stock import class_name, has_stock_methods, has_transformers_forward, is_tokenwise
+from runtime.wrapper.stock import class_name, has_transformers_forward, is_tokenwise
 
 _CONVOLUTION = "causal_conv1d_forward"
 _DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
@@ -101,7 +101,7 @@ def is_unchanged(module: nn.Module, files: tuple[str, ...]) -> bool:
 
     def is_stock(inner: nn.Module) -> bool:
         in_file = class_name(inner).startswith(f"{file}.") and has_transformers_forward(inner)
-        return (in_file and has_stock_methods(inner)) or type(inner) is nn.Conv1d or is_tokenwise(inner)
+        return in_file or type(inner) is nn.Conv1d or is_tokenwise(inner)
 
     named = file in [f"transformers.models.{name}.modeling_{name}" for name in files]
     is_as_written = getattr(stock_forward(module), "__module__", None) == file and "_hf_hook" not in vars(module)

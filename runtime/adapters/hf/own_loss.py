@@ -15,6 +15,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.loss.cross_entropy import check_count, global_loss
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.wrapper.batch_metadata import host_batch
+from runtime.wrapper.proof import Proof
 
 
 class OwnLoss:
@@ -23,7 +24,8 @@ class OwnLoss:
     Any other loss is that of one device on this replica's batch, and is refused where that is not what was asked for.
     """
 
-    def __init__(self, ctx: HFContext, model: Any) -> None:
+    def __init__(self, ctx: HFContext, model: Any, proof: Proof) -> None:
+        self._proof = proof
         self._ctx, self._model = ctx, model
         self._stock = loss_function_of(model)
         self._results: list[tuple[Tensor, int]] = []
@@ -31,7 +33,7 @@ class OwnLoss:
     @contextmanager
     def activate(self) -> Iterator[None]:
         attributes = vars(self._model)
-        if token_loss_shifts(self._stock) is None:
+        if token_loss_shifts(self._stock) is None or not self._proof.of_function(self._stock):
             yield
             return
         before, attributes[OWN_LOSS] = attributes.get(OWN_LOSS), self

@@ -21,8 +21,9 @@ from runtime.wrapper.context import CPContext
 from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleRule
 from runtime.wrapper.module_modes import Policy
+from runtime.wrapper.proof import Proof
 from runtime.wrapper.regions import Args, DeclaredRegion, EmbeddingRegion, Kwargs, Region
-from runtime.wrapper.stock import class_name, has_stock_forward, has_stock_methods, is_tokenwise
+from runtime.wrapper.stock import class_name, is_tokenwise
 
 _FEED_FORWARD = ("MLP", "Mlp", "MoE", "Moe", "MoeBlock")
 
@@ -43,6 +44,7 @@ class HFPolicy(Policy):
         projection: nn.Module | None,
         unsplit: set[nn.Module],
         hooks: str | None,
+        proof: Proof,
     ) -> None:
         self._layer_types, self._local, self._projection, self._unsplit = layer_types, local, projection, unsplit
         self._mixing = family.mixing if family else ()
@@ -50,7 +52,7 @@ class HFPolicy(Policy):
         self._mixers: dict[nn.Module, str] = {}
         for found in stacks:
             for module in (m for m in found.module.modules() if m not in self._gathered):
-                if can_split(module, hooks):
+                if can_split(module, hooks, proof):
                     self._mixers[module] = found.stack.sequence
                 elif found.known and is_mixer(module):
                     self._gathered[module] = found.stack.sequence
@@ -84,7 +86,7 @@ class HFPolicy(Policy):
     def region(self, module: nn.Module) -> Region | None:
         if module is self._projection and is_tokenwise(module):
             return ProjectionRegion()
-        if module in self._tables and _is_plain_table(module) and has_stock_forward(module):
+        if module in self._tables and _is_plain_table(module):
             return EmbeddingRegion(rows=None)
         if not self.is_local(module):
             return None
@@ -94,14 +96,14 @@ class HFPolicy(Policy):
 
     def is_local(self, module: nn.Module) -> bool:
         if isinstance(module, nn.Embedding):
-            return _is_plain_table(module) and has_stock_forward(module)
+            return _is_plain_table(module)
         if _file(module) not in self._files or class_name(module).endswith(self._mixing):
             return False
         # Layers that hand their keys to later ones must hand them shards.
         shares_keys = (
             getattr(getattr(module, "config", None), "num_kv_shared_layers", 0) and module in self._layer_types
         )
-        return not shares_keys and has_stock_forward(module) and has_stock_methods(module)
+        return not shares_keys
 
     def sees_whole(self, module: nn.Module) -> bool:
         return module in self._unsplit

@@ -9,8 +9,8 @@ from runtime.adapters.hf.latents import expand_later, has_latents
 from runtime.adapters.hf.mixers import SPLIT_FILES, is_mixer, is_unchanged, run_mixer
 from runtime.adapters.hf.sparse import can_split_sparse, is_sparse, run_sparse
 from runtime.base.patching import override_forward
-from runtime.base.torch_internals import backward_hooks, forward_hooks
-from runtime.wrapper.stock import hook_origin
+from runtime.wrapper.proof import Proof
+from runtime.wrapper.stock import hook_origin, hooks_on
 
 
 def install_token_mixing(model: nn.Module) -> None:
@@ -23,10 +23,11 @@ def install_token_mixing(model: nn.Module) -> None:
             override_forward(module, partial(expand_later, module, IMPLEMENTATION), "expand_kv")
 
 
-def can_split(module: nn.Module, hooks: str | None) -> bool:
+def can_split(module: nn.Module, hooks: str | None, proof: Proof) -> bool:
     """Whether this is a mixer or sparse attention that may run on the rank's plain tensors. hooks: as in the spec."""
     if not (is_unchanged(module, SPLIT_FILES) if is_mixer(module) else is_sparse(module) and can_split_sparse(module)):
         return False
-    tables = (table for inner in [*module.modules()][1:] for table in (*forward_hooks(inner), *backward_hooks(inner)))
-    origins = {hook_origin(hook) for table in tables for hook in table.values()}
+    if not all(map(proof, module.modules())):
+        return False
+    origins = {hook_origin(hook) for inner in [*module.modules()][1:] for hook in hooks_on(inner)}
     return "library" not in origins and not ("caller" in origins and hooks != "local")

@@ -14,6 +14,7 @@ from runtime.adapters.hf.forward import ModelForward, StackForward
 from runtime.adapters.hf.generation.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.internals import takes_any_attention
+from runtime.adapters.hf.multimodal.fusion import install_deepstack
 from runtime.adapters.hf.patches import install_patch
 from runtime.adapters.hf.shared_prefixes import check_sharing
 from runtime.adapters.hf.token_mixing import install_token_mixing
@@ -54,8 +55,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
             install_patch(found.patch, module)
     for module, entry in entries.items():
         override_forward(module, entry.forward)
-    if fusion is not None:
-        fusion.install()
+    install_deepstack(stacks[0].module)
     install_generation(entries[model])
 
 

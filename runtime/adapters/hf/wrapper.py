@@ -17,13 +17,15 @@ from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
 from runtime.adapters.hf.internals import OWN_LOSS
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.policy import HFPolicy
-from runtime.base.patching import matching
+from runtime.adapters.hf.registries import check_attention
+from runtime.base.patching import OWN_ATTENTION, matching
 from runtime.sharded_tensor.monitor import Event
 from runtime.wrapper.batch_metadata import TextInputs
 from runtime.wrapper.forward import Wrapper
 from runtime.wrapper.memory.checkpoints import undo_checkpoints
 from runtime.wrapper.module_modes import Policy
-from runtime.wrapper.stock import has_stock_methods, has_transformers_forward
+from runtime.wrapper.proof import Proof
+from runtime.wrapper.stock import has_transformers_forward
 
 
 class HFWrapper(Wrapper):
@@ -54,8 +56,9 @@ class HFWrapper(Wrapper):
         self.ranks_read_together = False
         self.layer_types: dict[nn.Module, str] = {}
         self.crossing: dict[SplitStack, Event] = {}
+        self._switched: list[nn.Module] = []
         self._general: dict[str, Compiled] = {}
-        self.policy()
+        self.policy(Proof())
 
     def install(self) -> None:
         super().install()
@@ -70,10 +73,17 @@ class HFWrapper(Wrapper):
         self.configs.follow_originals()
         before = self.state.modes
         super().refresh()
+        check_attention(self._switched if self.state.modes is before else self._find_switched(), self.state.modes.proof)
         if self.state.modes is before:
             return
         for found in self.stacks:
             found.next_layers = self._next_layers(found)
+
+    def _find_switched(self) -> list[nn.Module]:
+        """One module of each class and config whose attention function seqplan's stands in for."""
+        modules = (module for module in self.pretrained.modules() if OWN_ATTENTION in vars(module))
+        self._switched = list({(type(each), id(each.config)): each for each in modules}.values())
+        return self._switched
 
     def _next_layers(self, found: SplitStack) -> dict[nn.Module, nn.Module]:
         """Layers are chained in a decoder whose own code is stock, where no hook of theirs needs a shard."""
@@ -81,7 +91,7 @@ class HFWrapper(Wrapper):
         if self.stacks[1:] or not found.known:
             return {}
         loops = module, module.get_submodule(".".join(pattern.split(".")[:-2]))
-        if not all(has_transformers_forward(each) and has_stock_methods(each) for each in loops):
+        if not all(has_transformers_forward(each) and self.state.modes.proof(each) for each in loops):
             return {}
         layers = list(module.get_submodule(pattern.removesuffix(".*")))
         fitting = {layer for layer in layers if layer in self.state.modes.outside_hooks}
@@ -93,7 +103,7 @@ class HFWrapper(Wrapper):
             if {layer, after} <= fitting and type(layer) is type(after)
         }
 
-    def policy(self) -> Policy:
+    def policy(self, proof: Proof) -> Policy:
         spec, model, self.layer_types = self.compiled.spec, self.pretrained, {}
         for found in self.stacks:
             found.layer_types = find_layer_types(self.compiled, found.stack.sequence, found.module, found.name)
@@ -109,7 +119,9 @@ class HFWrapper(Wrapper):
         unsplit = entries if splits_head else set(model.modules()) - inside - {m for t in towers for m in t.modules()}
         projection = model.get_output_embeddings() if splits_head else None
         local = find_local(spec, model, self.stacks)
-        return HFPolicy(self.family, self.stacks, towers, self.layer_types, local, projection, unsplit, spec.hooks)
+        return HFPolicy(
+            self.family, self.stacks, towers, self.layer_types, local, projection, unsplit, spec.hooks, proof
+        )
 
     @property
     def is_transformers_class(self) -> bool:
@@ -132,9 +144,7 @@ class HFWrapper(Wrapper):
 
     def bind(self, inputs: Mapping[str, TextInputs], *, skips_padding: bool, towers: Mapping[str, Shape]) -> Compiled:
         """skips_padding: no result is read at the padding, so its queries need not be computed."""
-        shapes = {name: each.shape() for name, each in inputs.items()}
-        for name, shape in {} if skips_padding else shapes.items():
-            shapes[name] = replace(shape, rows=tuple(replace(r, padding=(), unseen=r.padding) for r in shape.rows))
+        shapes = {name: (x if skips_padding else replace(x, computed=~x.real)).shape() for name, x in inputs.items()}
         shapes |= towers
         for stack in (found.stack for found in self.stacks if found.stack.sequence in inputs):
             if stack.memory and stack.memory not in inputs and (own := shapes[stack.sequence]).packed:

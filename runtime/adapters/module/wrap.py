@@ -23,6 +23,7 @@ from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleRule
 from runtime.wrapper.module_modes import Policy
 from runtime.wrapper.multihead import NoWeights
+from runtime.wrapper.proof import Proof
 from runtime.wrapper.regions import Args, DeclaredRegion, Kwargs, Region
 
 
@@ -34,7 +35,7 @@ def wrap_plain(compiled: Compiled, model: nn.Module) -> None:
 
 
 class PlainModel(Wrapper):
-    def policy(self) -> Policy:
+    def policy(self, proof: Proof) -> Policy:
         self.structure = Structure.of(self.compiled, self.model)
         return _PlainPolicy(self.structure)
 

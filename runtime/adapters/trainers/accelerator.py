@@ -28,7 +28,7 @@ from runtime.adapters.trainers.models import (
 )
 from runtime.adapters.trainers.replicas import gather_objects, gather_tensors, seed_replicas
 from runtime.adapters.trainers.subclassing import mix_in
-from runtime.base.patching import Forward, Override, patched
+from runtime.base.patching import Forward, Override, override_forward, patched
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
@@ -74,6 +74,7 @@ def apply_to_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> No
 def fit_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> None:
     mix_in(accelerator, OnReplicas)
     accelerator._seqplan, accelerator._seqplan_wrap, accelerator._seqplan_replaced = compiled, wrap, Replaced()
+    accelerator._seqplan_watched = set()
     seed_replicas(parallel_dims_of(compiled), accelerator.device)
 
 
@@ -86,8 +87,12 @@ class OnReplicas:
     _seqplan: Compiled
     _seqplan_wrap: Wrap
     _seqplan_replaced: Replaced
+    _seqplan_watched: set[nn.Module]
     _seqplan_sizes: tuple[loaders.Sizes, ...] = ()
+    _seqplan_running: loaders.Sizes = None
     pads_batches = False
+    weighs_short_steps = True
+    """Off under a trainer that does so itself."""
     state: Any
     device: torch.device
     gradient_state: Any
@@ -175,8 +180,17 @@ class OnReplicas:
             if type(sampler) is BatchSamplerShard and not self.pads_batches:
                 sampler.__class__ = loaders.ReplicaBatches
         prepared.begin = Override(prepared.begin, partial(_begin_epoch, self._seqplan, self.device))
+        if self.weighs_short_steps:
+            mix_in(prepared, loaders.NotesSizes)
         self._dataloaders.append(prepared)
         return prepared
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """In a short step, weigh a replica's own mean so that each sample counts once."""
+        sizes, self._seqplan_running = self._seqplan_running, None
+        if sizes is not None:
+            loss = loss * (sizes[self.process_index] * len(sizes) / sum(sizes))
+        self._stock.backward(loss, **kwargs)
 
     def gather(self, tensor: Any) -> Any:
         return self._gather(tensor, None)
@@ -264,6 +278,9 @@ class OnReplicas:
         if applied_plan(self._seqplan, model) is None:
             self._seqplan_replaced.during(model, partial(self._seqplan_wrap, self._seqplan, model))
         expect_ddp_losses(self._seqplan, model)
+        if self.weighs_short_steps and model not in self._seqplan_watched:
+            self._seqplan_watched.add(model)
+            override_forward(model, _ShortSteps(self).forward)
         follow_mixed_precision(self._seqplan, model, self.state.mixed_precision)
 
     def _slow_down(self, scheduler: Any) -> Any:
@@ -271,6 +288,28 @@ class OnReplicas:
             mix_in(scheduler, _OncePerReplica)
             scheduler.replicas = self.num_processes
         return scheduler
+
+
+class _ShortSteps:
+    """Keeps a replica's filler out of a model's loss. A copy of the model has no accelerator, and does nothing."""
+
+    def __init__(self, accelerator: OnReplicas | None = None) -> None:
+        self._accelerator = accelerator
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def forward(self, original: Forward, /, *args: object, **kwargs: object) -> object:
+        if (accelerator := self._accelerator) is None:
+            return original(*args, **kwargs)
+        sizes = loaders.sizes_of(accelerator._dataloaders, accelerator.gradient_state.active_dataloader, (args, kwargs))
+        losses = accelerator.parallel_dims.losses
+        losses.was_joined = False
+        with patched(losses, "is_filler", sizes is not None and not sizes[accelerator.process_index]):
+            output = original(*args, **kwargs)
+        if torch.is_grad_enabled():
+            accelerator._seqplan_running = None if losses.was_joined else sizes
+        return output
 
 
 class _OncePerReplica:

@@ -20,6 +20,7 @@ from runtime.adapters.trainers.models import Wrap, applied_plan, fit_optimizer, 
 from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import holds_dtensors
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.state_dict import whole_state
 from runtime.wrapper.forward import Wrapper
 
@@ -44,6 +45,7 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
     for wrapper in Wrapper.within(trainer.model):
         vars(wrapper)["ranks_read_together"] = True
     fit_accelerator(compiled, trainer.accelerator, wrap)
+    trainer.accelerator.weighs_short_steps = False
     trainer.accelerator.split_model(trainer.model)
     own = type(trainer)
     # The caller's subclass comes first, so that its calls of super() arrive here.
@@ -206,6 +208,11 @@ class _OnReplicas(Trainer):
         optimizer: Any = super().create_optimizer(*args, **kwargs)
         fit_optimizer(getattr(optimizer, "optimizer", optimizer))
         return optimizer
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Each rank loads its own file. In a run of another topology, those of a replica's ranks were not alike."""
+        super()._load_rng_state(checkpoint)
+        broadcast_rng_state(self._seqplan_dims.cp_tp, self.args.device)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if holds_dtensors(self.model):

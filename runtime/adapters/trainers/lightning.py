@@ -23,7 +23,7 @@ from runtime.adapters.trainers.models import (
     no_sync_of_parts,
     whole_optimizer_state,
 )
-from runtime.adapters.trainers.replicas import seed_replicas
+from runtime.adapters.trainers.replicas import gather_tensors, seed_replicas
 from runtime.adapters.trainers.subclassing import mix_in
 from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import holds_dtensors
@@ -155,6 +155,10 @@ class _Strategy:
             precision = self._precision_name()
             follow_mixed_precision(compiled, part, precision.removesuffix("-mixed") * precision.endswith("-mixed"))
         average_the_rest(compiled, model)
+        metrics = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        for metric in (each for each in model.modules() if isinstance(each, metrics)):
+            if metric.dist_sync_fn is None and metric.process_group is None:
+                metric.dist_sync_fn = partial(_from_each_replica, compiled)
 
 
 class _TrainerStrategy(_Strategy):
@@ -257,6 +261,11 @@ def _cut_weights_in_place(model: nn.Module | None) -> Iterator[None]:
         for part in filter(holds_dtensors, parts):
             stack.enter_context(patched(part, "_apply", lambda *args, part=part, **kwargs: part))
         yield
+
+
+def _from_each_replica(compiled: Compiled, state: Tensor, group: object = None) -> list[Tensor]:
+    """torchmetrics would add up the state of every rank."""
+    return [each if state.ndim else each[0] for each in gather_tensors(parallel_dims_of(compiled), state)]
 
 
 def _shuffled_only_if_asked(original: Forward, dataloader: Any, shuffle: bool, **options: Any) -> Any:

@@ -8,17 +8,21 @@ replica for which none is left gets a filler, since every replica must take part
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
+
+from runtime.base.trees import tensors_in
 
 Sizes = tuple[int, ...] | None
 """How many samples of its own each replica has in a step. None where all have a full batch."""
 
+_SIZES = "_seqplan_sizes"
 _WORKER_OPTIONS = (
     "num_workers",
     "timeout",
@@ -129,3 +133,23 @@ def current_sizes(loader: Any) -> Sizes:
     if isinstance(source, ReplicaStream):
         return source.recent[-1 if loader.end_of_dataloader else -2]
     return source.last_sizes if source is not None and loader.end_of_dataloader else None
+
+
+class NotesSizes:
+    """Mixed into accelerate's loader. A loop may read ahead, so the batch that runs need not be the last one."""
+
+    def __iter__(self) -> Iterator[object]:
+        known = vars(self)[_SIZES] = WeakIdKeyDictionary()
+        for batch in super().__iter__():  # type: ignore[misc]
+            known.update(
+                (x, current_sizes(self)) for x in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch)
+            )
+            yield batch
+
+
+def sizes_of(loaders: Sequence[object], active: object, inputs: object) -> Sizes:
+    """Those of the batch that some inputs come from. Inputs that were made from one count as the last one's."""
+    tables = [vars(loader).get(_SIZES, {}) for loader in loaders]
+    return next(
+        (table[x] for x in tensors_in(inputs) for table in tables if table and x in table), current_sizes(active)
+    )

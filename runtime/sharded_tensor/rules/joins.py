@@ -30,9 +30,10 @@ def join(op: Any, tensors: list[Any], dim: int = 0) -> Any:
     if is_watched(lead) and sum(x.shape[axis] > 0 for x in tensors) > 1:
         context.monitor.mixes()
     placements = [x.placement if split_dim(x) == axis else lead.placement.table.even(x.shape[axis]) for x in tensors]
-    joined = lead.placement.cached(
-        ("cat", *placements), lambda: lead.placement.table.of(np.concatenate([each.owner for each in placements]))
-    )
+    joins, key = lead.context.joins, tuple(placements)
+    if key not in joins:
+        joins[key] = lead.placement.table.of(np.concatenate([each.owner for each in placements]))
+    joined = joins[key]
     local = op([local_part(x, axis, each) for x, each in zip(tensors, placements, strict=True)], dim)
     return split(context, local, axis, joined)
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import op_schema
 from runtime.sharded_tensor.registry import by_name, rule
-from runtime.sharded_tensor.tensor import first_split, local_part, split, summed, whole
+from runtime.sharded_tensor.tensor import ShardedTensor, first_split, local_part, split, summed, whole
 
 aten = torch.ops.aten
 _DEFAULT_DIMS = {"sort": [-1], "topk": [-1], "glu": [-1], "tril": [-2, -1], "triu": [-2, -1]}
@@ -30,6 +31,9 @@ def along_dims(op: Any, *args: Any, **kwargs: Any) -> Any:
         term = aten.sum.dim_IntList(lead.local, dims, given.get("keepdim", False), dtype=wide)
         total = summed(context, term / prod(lead.shape[each] for each in dims) if name == "mean" else term)
         return total.to(dtype)
+    is_extreme = name in ("amax", "amin") or op in (aten.max.default, aten.min.default)
+    if dim in dims and is_extreme and lead.is_floating_point() and lead.numel():
+        return _extreme(lead, dims, given.get("keepdim", False), sign=1 if "max" in name else -1)
     tensors = [x for x in args if isinstance(x, Tensor)]
     if dim in dims or any(x.ndim != lead.ndim or x.shape[dim] != placement.size for x in tensors):
         return NotImplemented
@@ -41,6 +45,15 @@ def along_dims(op: Any, *args: Any, **kwargs: Any) -> Any:
         return split(context, y, dim if y.ndim == lead.ndim else dim - sum(each < dim for each in dims), placement)
 
     return placed(out) if isinstance(out, Tensor) else tuple(map(placed, out))
+
+
+def _extreme(x: ShardedTensor, dims: list[int], keepdim: bool, *, sign: int) -> Tensor:
+    """A back end's maximum may drop a NaN, so those travel beside the values."""
+    none = x.local.new_full([1 if each == x.axis else size for each, size in enumerate(x.local.shape)], -torch.inf)
+    own = (x.local * sign if x.placement.count else none).amax(dims, keepdim).to(accum_dtype(x.dtype))
+    x.context.monitor.communicates(own.nbytes, mixes=own.numel() > 1)
+    value, has_nan = x.context.group.all_reduce(torch.stack([own, own.isnan().to(own.dtype)]), maximum=True)
+    return torch.where(has_nan > 0, torch.nan, value * sign).to(x.dtype)
 
 
 @rule("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")

@@ -7,7 +7,7 @@ much in backward, so the norms go in tiles too.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,13 @@ from torch.utils.checkpoint import checkpoint
 
 from planner.backend import Compiled
 from runtime.base.patching import Forward, matching, override_forward
-from runtime.base.torch_internals import backward_hooks, forward_hooks, not_traced
+from runtime.base.torch_internals import not_traced
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, warn_once
+from runtime.wrapper.proof import Proof
 from runtime.wrapper.regions import ExpertsRegion, Region
-from runtime.wrapper.stock import class_name, has_stock_forward, hook_origin, is_stock_experts, is_tokenwise
+from runtime.wrapper.stock import class_name, hook_origin, hooks_on, is_stock_experts, is_tokenwise
 
 _MLP_CLASSES = ("MLP", "Mlp", "DenseActDense", "DenseGatedActDense")
 _MLP_NAMES = ("mlp", "ffn", "ff", "feed_forward", "feedforward")
@@ -30,8 +31,8 @@ _MLP_NAMES = ("mlp", "ffn", "ff", "feed_forward", "feedforward")
 
 def prepare_tiles(compiled: Compiled, model: nn.Module) -> Callable[[], None]:
     patterns = [pattern for sequence in compiled.spec.sequences.values() for pattern in sequence.local or ()]
-    vouched = {module for name, module in matching(model, patterns) if _is_named_mlp(name, module)}
-    found = dict(_tiled_modules(model, vouched, ""))
+    declared = {module for name, module in matching(model, patterns) if _is_named_mlp(name, module)}
+    found = dict(_tiled_modules(model, declared, ""))
     if all(map(_is_norm, found.values())):
         raise ValueError(
             f"memory.mlp_tiles finds no MLP in {type(model).__name__} that is known to treat each token alone. Name "
@@ -40,17 +41,17 @@ def prepare_tiles(compiled: Compiled, model: nn.Module) -> Callable[[], None]:
 
     def install() -> None:
         for name, module in found.items():
-            override_forward(module, _InTiles(compiled, name, module, module in vouched).forward)
+            override_forward(module, _InTiles(compiled, name, module, module in declared).forward)
 
     return install
 
 
-def _tiled_modules(module: nn.Module, vouched: set[nn.Module], name: str) -> Iterator[tuple[str, nn.Module]]:
-    if module in vouched or _is_norm(module) or _is_mlp(module) or _is_experts(module):
+def _tiled_modules(module: nn.Module, declared: set[nn.Module], name: str) -> Iterator[tuple[str, nn.Module]]:
+    if module in declared or _is_norm(module) or _is_mlp(module) or _is_experts(module):
         yield name, module
         return
     for own, child in module.named_children():
-        yield from _tiled_modules(child, vouched, f"{name}.{own}".removeprefix("."))
+        yield from _tiled_modules(child, declared, f"{name}.{own}".removeprefix("."))
 
 
 def _is_named_mlp(name: str, module: nn.Module) -> bool:
@@ -65,7 +66,7 @@ def _is_norm(module: nn.Module) -> bool:
 def _is_mlp(module: nn.Module) -> bool:
     name, (_, *inner) = class_name(module), module.modules()
     is_transformers = name.startswith("transformers.models.") and name.endswith(_MLP_CLASSES)
-    is_known = is_transformers and has_stock_forward(module) and len(inspect.signature(module.forward).parameters) == 1
+    is_known = is_transformers and len(inspect.signature(module.forward).parameters) == 1
     is_chain = name.endswith((".Sequential", ".FeedForward")) and is_tokenwise(module)
     return (
         (is_known or is_chain) and sum(p.ndim == 2 for p in module.parameters()) > 1 and all(map(is_tokenwise, inner))
@@ -73,7 +74,7 @@ def _is_mlp(module: nn.Module) -> bool:
 
 
 def _is_experts(module: nn.Module) -> bool:
-    return is_stock_experts(module) or (class_name(module).endswith(".GptOssExperts") and has_stock_forward(module))
+    return is_stock_experts(module) or class_name(module).endswith(".GptOssExperts")
 
 
 @dataclass
@@ -81,7 +82,8 @@ class _InTiles:
     compiled: Compiled
     name: str
     module: nn.Module
-    is_vouched: bool
+    is_declared: bool
+    _proof: Proof = field(default_factory=Proof)
 
     @not_traced
     def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,14 +102,20 @@ class _InTiles:
         """Modules, patches and hooks may have been added since `apply`."""
         module, (_, *inner) = self.module, self.module.modules()
         is_experts = _is_experts(module)
-        if not (self.is_vouched or is_experts or _is_norm(module) or _is_mlp(module)):
+        is_known = is_experts or _is_norm(module) or _is_mlp(module)
+        if not (self.is_declared or (is_known and self._is_proved())):
             return "its code has changed, and may mix tokens"
         if call.kwargs or len(call.args) != (3 if is_experts else 1) or not isinstance(call.args[0], Tensor):
             return "it is given more than its hidden states"
-        hooks = (h for each in inner for table in (*forward_hooks(each), *backward_hooks(each)) for h in table.values())
+        hooks = (hook for each in inner for hook in hooks_on(each))
         if any(hook_origin(hook) != "plumbing" for hook in hooks) or any(map(is_fully_sharded, inner)):
             return "a hook inside it would run for each tile"
         return None
+
+    def _is_proved(self) -> bool:
+        if not self._proof.still_holds():
+            self._proof = Proof()
+        return all(map(self._proof, self.module.modules()))
 
     def _in_turn(self, original: Forward, context: Callable[[], AbstractContextManager[Any]], *tensors: Tensor) -> Any:
         """The longest dim before the last is cut, which is that of the tokens in all but a tiny batch."""
@@ -129,7 +137,7 @@ class _InTiles:
             # A copy of the generator for each tile of each layer would add up, so it is kept only where one draws.
             before = _generator_state(x.device) if draws and not results else None
             results.append(checkpoint(run, *tile, use_reentrant=False, preserve_rng_state=draws))
-            if before is not None and not self.is_vouched:
+            if before is not None and not self.is_declared:
                 draws = not torch.equal(before, _generator_state(x.device))
         if not isinstance(results[0], Tensor):
             raise ValueError(f"{self.name} returns a {type(results[0]).__name__}. memory.mlp_tiles needs one tensor.")

@@ -55,7 +55,7 @@ def test_another_reduction_is_checked_as_the_mean(ranks):
 def with_a_hidden_mixer():
     model = tiny()
     model.model.layers[1].mlp.down_proj.register_forward_hook(lambda _, args, out: out - out.mean(1, keepdim=True))
-    report = runtime.check(planner.compile({"topology": {"cp": 2}}), model, BATCHES["plain"])
+    report = runtime.check(planner.compile({"topology": {"cp": 2}, "hooks": "local"}), model, BATCHES["plain"])
     return bool(report), str(report)
 
 

@@ -40,7 +40,8 @@ class CachedForward:
     def refusal(self) -> str | None:
         """Why this model can keep no cache, whatever the prompt."""
         stack, hooks = self.entry.stacks[-1], self.entry.wrapped.compiled.spec.hooks
-        whole = {m: name for name, m in stack.module.named_modules() if is_mixer(m) and not can_split(m, hooks)}
+        proof = self.entry.wrapped.state.modes.proof
+        whole = {m: name for name, m in stack.module.named_modules() if is_mixer(m) and not can_split(m, hooks, proof)}
         for module, name in (whole | stack.gathered).items():
             return (
                 f"{name} ({type(module).__name__}) is recurrent, or mixes tokens outside attention, and a sharded KV "
@@ -136,4 +137,4 @@ class CachedForward:
             arguments["attention_mask"], seen = seen[:, past:], seen.to(tokens.device, torch.bool)
         arguments.setdefault("position_ids", torch.arange(past, total, device=tokens.device)[None])
         decode = partial(Decode, shards=shards, states=states, seen=seen)
-        return self.entry.run(original, arguments, Mode(context=decode, shares_prefixes=False))
+        return self.entry.run(original, arguments, Mode(context=decode, shares_prefixes=False, continues=True))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.hf.backbone import SplitStack
@@ -20,7 +20,8 @@ from runtime.base.patching import Forward, override_forward
 from runtime.comm.collectives import shared_input
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
-from runtime.sharded_tensor.boundary import from_local
+from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
+from runtime.sharded_tensor.tensor import split_dim
 from runtime.wrapper.batch_metadata import TextInputs, check_shape, runs_of
 from runtime.wrapper.context import current_context
 
@@ -57,10 +58,6 @@ class Fusion:
     base: Any
     decoder: SplitStack
     towers: list[SplitTower]
-
-    def install(self) -> None:
-        if hasattr(self.decoder.module, ADD_DEEPSTACK):
-            override_forward(self.decoder.module, _add_local_features, ADD_DEEPSTACK)
 
     def read(self, arguments: Arguments) -> Fused:
         """Nothing is sent here, so one rank may raise alone."""
@@ -167,11 +164,20 @@ def _refuse_general_mask(arguments: Arguments) -> None:
         raise ValueError("Multimodal rotary positions cannot be read from a 4-D attention_mask. Pass position_ids too.")
 
 
-def _add_local_features(original: Forward, hidden: Tensor, where: Tensor, features: Tensor) -> Tensor:
-    """DeepStack's features, and the mask of their placeholders, are this rank's own."""
-    ctx = current_context()
-    if not isinstance(ctx, HFContext) or where is not ctx.stacks.extras.get("visual_pos_masks"):
-        return original(hidden, where, features)  # type: ignore[no-any-return]
+def install_deepstack(decoder: nn.Module) -> None:
+    if hasattr(decoder, ADD_DEEPSTACK):
+        override_forward(decoder, _add_local_features, ADD_DEEPSTACK)
+
+
+def _add_local_features(original: Forward, hidden: Tensor, where: Tensor, features: Tensor) -> object:
+    """DeepStack adds a feature to each placeholder, and so mixes no tokens. A split tower gives this rank's own."""
+    ctx = current_context([hidden])
+    if not isinstance(ctx, HFContext) or split_dim(hidden) != 1:
+        return original(hidden, where, features)
+    if where is not ctx.stacks.extras.get("visual_pos_masks"):
+        flags = to_whole(where).reshape(*hidden.shape[:2], -1)[..., 0]
+        rows = ctx.local_tokens(flags.flatten().cumsum(0).view_as(flags) - 1)[ctx.local_tokens(flags)]
+        where, features = ctx.local_tokens(to_whole(where)), to_local(ctx, [features], [None])[0][rows]
     return from_local(ctx, original(ctx.local(hidden, 1, ctx.last), where, features), 1, ctx.placement(ctx.last))
 
 
