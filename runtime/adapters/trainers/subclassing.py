@@ -5,7 +5,8 @@ from typing import Any
 
 def mix_in(instance: Any, mixin: type) -> None:
     """Put the mixin's methods and properties in front of those of the object's class. It still pickles."""
-    instance.__class__ = _mixed(type(instance), mixin)
+    # accelerate's loaders have a `__class__` property of their own.
+    vars(object)["__class__"].__set__(instance, _mixed(type(instance), mixin))
 
 
 def _mixed(base: type, mixin: type) -> type:

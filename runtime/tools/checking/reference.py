@@ -42,7 +42,6 @@ class BatchDocuments:
             return cls(None, [])
         inputs = TextInputs.read(dict(batch), tokens)
         real = None if inputs.real.all() else torch.from_numpy(inputs.real)
-        # One device lets the last padded position predict the first real token, and seqplan does not.
         only_text = not any(isinstance(x, Tensor) and x.ndim > 3 for x in batch.values())
         if not (inputs.starts.any() or (real is not None and shifts and only_text)):
             return cls(real, [])
@@ -52,6 +51,14 @@ class BatchDocuments:
             for start, stop in pairwise([0, *np.flatnonzero(starts), len(starts)])
         ]
         return cls(real, [(row, tokens) for row, tokens in documents if len(tokens)])
+
+
+def without_targets_at_padding(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model that shifts. One device's attention kernels differ in what a query gives that sees only padding."""
+    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    if not (isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.shape == labels.shape):
+        return dict(batch)
+    return {**batch, "labels": labels.masked_fill(((mask == 0) | (mask.roll(1, 1) == 0)).to(labels.device), IGNORED)}
 
 
 def one_device(model: nn.Module, batch: Mapping[str, Any], pieces: BatchDocuments, *, shifts: bool) -> StepResult:

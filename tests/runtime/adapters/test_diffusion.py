@@ -100,3 +100,37 @@ def test_a_model_without_transformer_blocks_and_a_key_without_effect_are_refused
         runtime.apply(plan_of(1), unet)
     with pytest.raises(ValueError, match="`loss` has no effect"):
         runtime.apply(plan_of(1, loss={"reduction": "sum"}), tiny_diffusion("wan"))
+
+
+def offloaded_and_called_again():
+    """A pipeline takes accelerate's hooks off and puts them on again after each call."""
+    from accelerate import hooks
+
+    model, batch, counts = tiny_diffusion("wan").eval(), diffusion_batch("wan", 4, 6), []
+    hooks.add_hook_to_module(model, hooks.CpuOffload("cpu"))
+    runtime.apply(plan_of(), model)
+    for _ in range(2):
+        with torch.no_grad(), computed_pairs() as pairs:
+            model(**batch)
+        counts.append(sum(pairs))
+        hooks.remove_hook_from_module(model)
+        hooks.add_hook_to_module(model, hooks.CpuOffload("cpu"))
+    return counts
+
+
+def test_an_offloaded_model_stays_split(ranks):
+    assert all(first == second > 0 for first, second in ranks(2).run(offloaded_and_called_again))
+
+
+def with_every_block_skipped():
+    model = runtime.apply(plan_of(), tiny_diffusion("wan").eval())
+    for block in model.blocks:
+        block.forward = lambda hidden_states, *args: hidden_states
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model(**diffusion_batch("wan", 4, 6))
+    return [str(each.message) for each in caught]
+
+
+def test_a_step_that_a_cache_skips_brings_no_warning(ranks):
+    assert ranks(2).run(with_every_block_skipped) == [[], []]

@@ -15,7 +15,6 @@ from tests.support.models import restarting_positions, tiny, token_ids, whole
 
 pytestmark = pytest.mark.imports("bitsandbytes", "torchao.quantization", "peft")
 
-# Rounding activations to 8 bits is a step function. No activation of this batch lies within float32's error of a step.
 IDS = token_ids(2, 40, seed=1)
 SIZES = {"hidden_size": 64, "intermediate_size": 64}
 

@@ -98,8 +98,8 @@ def padded_step(strategy, real, derived_positions):
         batch["position_ids"] = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)
     labels = ids.masked_fill(mask == 0, -100)
     loss = model(**batch, labels=labels).loss
-    # A padded position predicts no target.
-    expected = reference(**batch, labels=labels.masked_fill(mask.roll(1, 1) == 0, -100)).loss
+    reference.set_attn_implementation("sdpa")
+    expected = reference(**batch, labels=labels).loss
     assert_close(loss, expected)
     loss.backward()
     expected.backward()

@@ -24,6 +24,7 @@ from tests.support.models import (
     tiny,
     token_ids,
 )
+from tests.support.observer import Trusted
 from tests.support.spies import sent_bytes
 
 MIXERS = [{"qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}.get(name, name) for name in SPLIT_FILES]
@@ -121,7 +122,7 @@ def with_a_fused_kernel():
     (model, reference), ids = twins("nemotron_h"), token_ids(1, 24)
     file = sys.modules[type(reference).__module__]
     expected = reference(input_ids=ids, labels=ids).loss
-    with patch.object(file, "mamba2_split_conv1d_scan_combined", lambda x, *args, **kwargs: x[..., :32] * 0):
+    with patch.object(file, "mamba2_split_conv1d_scan_combined", Trusted(lambda x, *args, **kwargs: x[..., :32] * 0)):
         assert_close(model(input_ids=ids, labels=ids).loss, expected)
         return float(reference(input_ids=ids, labels=ids, use_cache=False).loss - expected)
 

@@ -101,3 +101,24 @@ def speak_of_replicas():
 
 def test_counts_gathers_and_seeds_speak_of_replicas(ranks):
     ranks(4).run(speak_of_replicas)
+
+
+def five_samples(replicas, own_loss, reads_ahead):
+    with launched():
+        accelerator, model = accelerator_of({"dp": replicas, "cp": 1}), tiny().double()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+        loader = DataLoader(samples(5, 0), 3 // accelerator.num_processes)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        for batch in list(loader) if reads_ahead else loader:
+            loss = model(batch["input_ids"]).logits.square().mean() if own_loss else model(**batch).loss
+            accelerator.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights_of(model)
+
+
+@pytest.mark.parametrize("reads_ahead", [False, True])
+@pytest.mark.parametrize("own_loss", [False, True])
+def test_each_of_five_samples_on_three_replicas_counts_once(ranks, own_loss, reads_ahead):
+    for weights in ranks(3).run(five_samples, 3, own_loss, reads_ahead):
+        torch.testing.assert_close(weights, five_samples(1, own_loss, reads_ahead), rtol=1e-5, atol=1e-7)

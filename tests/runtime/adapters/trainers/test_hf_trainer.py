@@ -254,3 +254,35 @@ def refusals(folder):
 
 def test_options_that_would_change_the_numbers_are_refused(ranks, tmp_path):
     ranks(4).run(refusals, tmp_path)
+
+
+def with_random_masks(rows):
+    ids = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.rand(ids.shape) < 0.5, -100)}
+
+
+def saved_at_dp_2_and_resumed_at_cp_2(folder):
+    for topology, resume in (({"dp": 2, "cp": 1}, None), ({"cp": 2}, str(folder / "checkpoint-1"))):
+        with launched():
+            trainer = trainer_of(folder, topology.get("dp", 1), save_strategy="steps", save_steps=1, eval_strategy="no")
+            # As dropout does, this leaves each replica's generator elsewhere.
+            draws = 1 + dist.get_rank() * (resume is None)
+            trainer.data_collator = lambda rows, draws=draws: (torch.rand(draws), with_random_masks(rows))[1]
+            runtime.apply(plan_of(**topology), trainer).train(resume_from_checkpoint=resume)
+    return trainer.state.global_step
+
+
+@pytest.mark.sweep
+def test_a_masking_collator_resumes_at_another_topology(ranks, tmp_path):
+    assert ranks(2).run(saved_at_dp_2_and_resumed_at_cp_2, tmp_path) == [4, 4]
+
+
+def evaluated_for_the_loss(folder):
+    with launched(), patch("runtime.adapters.hf.lazy_logits._log_cost", side_effect=AssertionError("it built logits")):
+        trainer = trainer_of(folder)
+        trainer.compute_metrics = None
+        return (runtime.apply(plan_of(cp=2), trainer) if dist.is_initialized() else trainer).evaluate()["eval_loss"]
+
+
+def test_an_evaluation_of_the_loss_alone_builds_no_logits(ranks, tmp_path):
+    assert ranks(2).run(evaluated_for_the_loss, tmp_path) == [pytest.approx(evaluated_for_the_loss(tmp_path))] * 2

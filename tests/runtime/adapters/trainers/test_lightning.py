@@ -22,6 +22,7 @@ TOPOLOGIES = [CP, DP_CP, DP_CP | {"weights": "sharded"}]
 
 def module_of(logs):
     import lightning
+    import torchmetrics
 
     class Tuned(lightning.LightningModule):
         """A pretrained model beside a head of its own."""
@@ -30,6 +31,7 @@ def module_of(logs):
             super().__init__()
             self.language = tiny()
             self.head = nn.Linear(32, 1)
+            self.seen = torchmetrics.SumMetric()
 
         def loss(self, batch):
             output = self.language(**batch, output_hidden_states=True)
@@ -41,6 +43,8 @@ def module_of(logs):
             return loss
 
         def validation_step(self, batch):
+            self.seen(len(batch["labels"]))
+            self.log("seen", self.seen)
             self.log("rows", float(len(batch["labels"])), reduce_fx="sum", sync_dist=True)
             self.log("held_out", self.loss(batch), sync_dist=True, batch_size=len(batch["labels"]))
 

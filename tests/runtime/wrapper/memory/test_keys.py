@@ -18,6 +18,7 @@ from tests.support.families import assert_same_step, batch_of
 from tests.support.grids import STRATEGIES, degree
 from tests.support.models import assert_close, assert_same_gradients, tiny, token_ids
 from tests.support.multimodal import batch_of_rows, one_large, tiny_multimodal
+from tests.support.observer import Trusted
 from tests.support.spies import computed_pairs
 from tests.support.stack import plan_of, step, swept, with_lora
 
@@ -53,7 +54,7 @@ def one_step(keys, strategy, wrapper):
         return activation(x, **options)
 
     taking = patch.object(host_copies._HostCopy, "take", autospec=True, side_effect=take)
-    with patch.object(nn.functional, name, counting), computed_pairs() as pairs, taking as taken:
+    with patch.object(nn.functional, name, Trusted(counting)), computed_pairs() as pairs, taking as taken:
         (loss := loss_of(model)).backward()
     (expected := loss_of(reference)).backward()
     assert_close(loss, expected)
