@@ -8,7 +8,7 @@ KeyPath = tuple[str | int, ...]
 
 
 class SpecError(ValueError):
-    """A spec cannot be compiled or bound. Each line of the message gives a place, a key and a mend."""
+    """A spec cannot be compiled or bound. Each line of the message gives a place, a key and a fix."""
 
 
 class VerificationError(RuntimeError):

@@ -97,7 +97,7 @@ def compile(spec: Source) -> Plan:
         The plan. Lengths and heads that the spec leaves out come from `bind` or `runtime.apply`.
 
     Raises:
-        SpecError: The spec is faulty. The message has each fault's place and its mend.
+        SpecError: The spec is faulty. The message has each fault's place and its fix.
 
     Example:
         >>> plan = planner.compile({"topology": {"cp": 2}})

@@ -1,4 +1,4 @@
-"""A quick and hopeful price of each strategy on one layout, from totals alone. It tells what is worth simulating."""
+"""An optimistic cost estimate of each strategy on one layout, from totals alone. It tells what is worth simulating."""
 
 from typing import NamedTuple
 

@@ -158,7 +158,7 @@ class Sequence(Lengths):
     gather: Patterns | None = None
     """Modules that mix tokens outside attention. The sequence is gathered around each, a document at a time."""
     local: Patterns | None = None
-    """Modules that treat each token alone, on the caller's word. They get plain tensors of the rank's tokens."""
+    """Modules that are token-wise (not checked). They get plain tensors of the rank's tokens."""
 
 
 class Attention(Section):

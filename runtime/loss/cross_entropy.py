@@ -127,7 +127,7 @@ def global_loss(
     if all_out_of_range and head is None and (tp := parallel_dims_of(compiled).tp.size) > 1:
         raise ValueError(
             f"{all_out_of_range} targets are not among the {classes} classes of x. If the vocabulary is cut over the "
-            f"{tp} tensor-parallel ranks, pass vocab_parallel=True. Otherwise mend the labels."
+            f"{tp} tensor-parallel ranks, pass vocab_parallel=True. Otherwise fix the labels."
         )
     refuse_out_of_range(all_out_of_range, classes, options.ignore_index)
     if same is not None:

@@ -68,7 +68,9 @@ def check_model(compiled: Compiled, model: nn.Module, batch: Mapping[str, Any]) 
     pieces = BatchDocuments.of(batch, shifts=shifts)
     if isinstance(labels := batch.get("labels"), Tensor) and not labels.is_floating_point():
         ignored = labels == compiled.spec.loss.ignore_index
-        ignored |= ~pieces.real.to(labels.device) if shifts and pieces.real is not None else False
+        if shifts and pieces.real is not None:
+            # One device's attention kernels differ in what a padded query gives, so none is to predict anything.
+            ignored |= ~(pieces.real & pieces.real.roll(1, 1)).to(labels.device)
         batch["labels"] = labels.masked_fill(ignored, IGNORED)
     with torch.enable_grad():
         with recording(wrapped) as our_activations:

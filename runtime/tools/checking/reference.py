@@ -53,14 +53,6 @@ class BatchDocuments:
         return cls(real, [(row, tokens) for row, tokens in documents if len(tokens)])
 
 
-def without_targets_at_padding(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """For a model that shifts. One device's attention kernels differ in what a query gives that sees only padding."""
-    mask, labels = batch.get("attention_mask"), batch.get("labels")
-    if not (isinstance(mask, Tensor) and isinstance(labels, Tensor) and mask.shape == labels.shape):
-        return dict(batch)
-    return {**batch, "labels": labels.masked_fill(((mask == 0) | (mask.roll(1, 1) == 0)).to(labels.device), IGNORED)}
-
-
 def one_device(model: nn.Module, batch: Mapping[str, Any], pieces: BatchDocuments, *, shifts: bool) -> StepResult:
     """The documents' losses are weighed by their targets."""
     if (tokens := _tokens(batch)) is None or not pieces.documents:

@@ -1,5 +1,6 @@
 """Quantised models, on the real packages, beside the same model in one process."""
 
+from statistics import median
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +16,6 @@ from tests.support.models import restarting_positions, tiny, token_ids, whole
 
 pytestmark = pytest.mark.imports("bitsandbytes", "torchao.quantization", "peft")
 
-IDS = token_ids(2, 40, seed=1)
 SIZES = {"hidden_size": 64, "intermediate_size": 64}
 
 
@@ -72,21 +72,22 @@ def made(kind, seed):
 
 
 def difference(kind, packed, weights):
-    model = runtime.apply(plan_of(topology={"weights": weights}), made(kind, dist.get_rank()))
-    reference, batch = made(kind, 0), {"input_ids": IDS, "labels": IDS, "use_cache": False}
+    """The median of a few batches. Rounding is a step function, so in some one process differs even from itself."""
+    model, reference = runtime.apply(plan_of(topology={"weights": weights}), made(kind, dist.get_rank())), made(kind, 0)
+    error = median(difference_on(token_ids(2, 8, seed), model, reference, packed) for seed in range(7))
+    return error, model.get_decoder().layers[0] in Wrapper.within(model)[0].state.modes.regions
+
+
+def difference_on(ids, model, reference, packed):
+    batch, gradients = {"input_ids": ids, "labels": ids, "use_cache": False}, []
     if packed:
-        positions = restarting_positions([(9, 31), (25, 15)])
-        batch |= {"position_ids": positions, "labels": IDS.masked_fill(positions == 0, -100)}
-    losses = [each(**batch).loss for each in (model, reference)]
-    for loss in losses:
-        loss.backward()
-    got, want = (
-        [whole(p.grad).flatten() for p in each.parameters() if p.grad is not None] for each in (model, reference)
-    )
-    assert len(got) == len(want) > 0
-    got, want = torch.cat(got), torch.cat(want)
-    modes = Wrapper.within(model)[0].state.modes
-    return float((got - want).norm() / want.norm()), model.get_decoder().layers[0] in modes.regions
+        positions = restarting_positions([(3, 5), (6, 2)])
+        batch |= {"position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
+    for each in (model, reference):
+        each.zero_grad()
+        each(**batch).loss.backward()
+        gradients.append(torch.cat([whole(p.grad).flatten() for p in each.parameters() if p.grad is not None]))
+    return float((gradients[0] - gradients[1]).norm() / gradients[1].norm())
 
 
 @pytest.mark.parametrize("weights", ["replicated", "sharded"])
