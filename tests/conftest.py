@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from tests.support.mindspeed_patches import patch_if_asked
 from tests.support.pool import Pool
 from tests.support.rates import use_nominal_rates
 from tests.support.sweeps import mark_sweeps
@@ -28,6 +29,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_sessionstart():
+    patch_if_asked()
     use_nominal_rates()
 
 

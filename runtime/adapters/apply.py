@@ -10,9 +10,10 @@ from torch import nn
 from planner import Plan
 from planner.backend import Compiled, compiled_of
 from runtime.adapters.diffusion import find_diffusion_model, wrap_diffusion
+from runtime.adapters.megatron.wrap import attention_slots, wrap_megatron
 from runtime.adapters.module.wrap import wrap_plain
 from runtime.base.patching import is_wrapped
-from runtime.base.versions import is_at_least, require_for_wrapping
+from runtime.base.versions import require
 from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import is_fully_sharded
@@ -44,6 +45,7 @@ def apply(plan: Plan, model: Any = None) -> Any:
         plan: From `planner.compile`. It need not be bound: each batch binds it.
         model: An `nn.Module`. Or a `Trainer` of transformers, TRL, sentence-transformers or Lightning, an `Accelerator`
             or a `Fabric`, which then wraps the models that it is given, and counts a replica's ranks as one process.
+            Or a Megatron or MindSpeed model, or its list of chunks, of which only the attention is replaced.
 
     Returns:
         `model` itself. Without one, the function that applies the plan.
@@ -57,8 +59,9 @@ def apply(plan: Plan, model: Any = None) -> Any:
     compiled = compiled_of(plan)
     if model is None:
         return partial(apply, plan)
-    require_for_wrapping(model)
-    if isinstance(model, nn.Module):
+    if slots := attention_slots(model):
+        wrap_megatron(compiled, slots)
+    elif isinstance(model, nn.Module):
         _wrap(compiled, model)
     elif _is_a(model, "trl.trainer.base_trainer", "_BaseTrainer"):
         from runtime.adapters.trainers.trl import apply_to_trl
@@ -103,8 +106,8 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
     topology, pretrained, cut = compiled.spec.topology, None, None
     if topology.weights == "replicated" and any(map(is_fully_sharded, model.modules())):
         raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
-    # transformers is optional, and a model of its making has imported it already.
-    if "transformers" in sys.modules and is_at_least("transformers", "5.27"):
+    if any(cls.__module__.startswith("transformers.") for module in model.modules() for cls in type(module).__mro__):
+        require("runtime.apply on a transformers model", "transformers", "4.57")
         from runtime.adapters.hf.wrap import find_pretrained, wrap_pretrained
 
         pretrained = next(iter(find_pretrained(model)), None)

@@ -1,10 +1,7 @@
 """Which release of torch or transformers a feature needs. docs/devices.md has the same table for users."""
 
 import re
-import sys
 from importlib import import_module
-
-from torch import nn
 
 
 def is_at_least(package: str, release: str) -> bool:
@@ -17,15 +14,6 @@ def require(feature: str, package: str, release: str) -> None:
     if not is_at_least(package, release):
         installed = import_module(package).__version__
         raise ValueError(f"{feature} needs {package} {release} or later, but {installed} is installed.")
-
-
-def require_for_wrapping(target: object) -> None:
-    """What `runtime.apply` needs beyond the core. target: a model, or a trainer."""
-    require("runtime.apply", "torch", "2.11")
-    parts = target.modules() if isinstance(target, nn.Module) else [target]
-    packages = (cls.__module__.partition(".")[0] for part in parts for cls in type(part).__mro__)
-    if "transformers" in sys.modules and "transformers" in packages:
-        require("runtime.apply on a transformers model", "transformers", "5.27")
 
 
 def _numbers(version: str) -> tuple[int, ...]:

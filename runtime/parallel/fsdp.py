@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 
 from runtime.base.patching import Override, is_wrapped
 from runtime.base.torch_internals import in_backward
@@ -24,8 +24,6 @@ from runtime.parallel.fsdp_internals import is_fully_sharded, name_failures, red
 
 
 def check_shardable(model: nn.Module) -> None:
-    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-        raise ValueError(f"topology.weights: sharded needs a later torch than {torch.__version__}. Install 2.13.")
     if any(map(is_fully_sharded, model.modules())):
         raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
     for name, parameter in model.named_parameters():

@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runtime.base.patching import Forward
-from runtime.base.versions import require
 from runtime.comm.connection import FailureDomain
 from runtime.comm.transport import Group
 
@@ -32,15 +31,15 @@ class ShardedParameter(NamedTuple):
 
 def sharded_parameters(model: nn.Module) -> list[ShardedParameter]:
     units: list[Any] = list(filter(is_fully_sharded, model.modules()))
-    for unit in units[:1]:
-        _check_release(unit)
-    groups = dict.fromkeys(group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups)
+    groups = dict.fromkeys(group for unit in units for group in _groups_of(unit._get_fsdp_state()))
     return [parameter for group in groups for parameter in _parameters_of(group)]
 
 
-def _check_release(unit: Any) -> None:
-    if not hasattr(unit, "set_reduce_scatter_unused_params"):
-        require("fully_shard under topology.weights: external", "torch", "2.13")
+def _groups_of(state: Any) -> list[Any]:
+    """Older releases have one group for each unit, or None."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
 
 
 def _parameters_of(group: Any) -> list[ShardedParameter]:
@@ -81,7 +80,7 @@ def _wrappers(model: nn.Module) -> Iterator[tuple[str, list[int], list[Any]]]:
         if not is_fully_sharded(module):
             continue
         reduce_unused_parameters(module)
-        for group in module._get_fsdp_state()._fsdp_param_groups:
+        for group in _groups_of(module._get_fsdp_state()):
             forms = [form for each in _parameters_of(group) for form in (each.shard, each.whole)]
             yield f"fully_shard on {name or 'the model'}", group.mesh_info.mesh.mesh.flatten().tolist(), forms
     if (ddp := active_ddp()) is not None:
@@ -95,8 +94,22 @@ def active_ddp() -> Any:
 
 def reduce_unused_parameters(module: Any) -> None:
     """Otherwise a parameter that only some ranks use shifts the others in the buffer, and all come out wrong."""
-    _check_release(module)
-    module.set_reduce_scatter_unused_params(True, recurse=False)
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in _groups_of(module._get_fsdp_state()):
+        if "post_backward" not in vars(group):
+            group.post_backward = partial(_with_zeros_for_unused, group)
+
+
+def _with_zeros_for_unused(group: Any, *args: object) -> None:
+    """What `set_reduce_scatter_unused_params` does, for releases that lack it."""
+    for parameter in group.fsdp_params if group.reduce_grads else ():
+        whole = getattr(parameter, "_unsharded_param", None)
+        is_unused = whole is not None and whole.grad is None and parameter.unsharded_accumulated_grad is None
+        if is_unused and whole is not None and whole.requires_grad:
+            whole.grad = torch.zeros_like(whole)
+    type(group).post_backward(group, *args)
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
@@ -110,7 +123,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
     for index, state in enumerate(states if all(state._is_root is None for state in states) else ()):
         # The root's arguments may be labels and counts, which must not be rounded.
         state._mp_policy = policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=index > 0)
-        for group in state._fsdp_param_groups:
+        for group in _groups_of(state):
             for holder in (group, *group.fsdp_params):
                 holder.mp_policy = policy
 
@@ -127,7 +140,9 @@ class _NamedCollective:
 
 def name_failures(unit: Any, domain: FailureDomain) -> None:
     """Otherwise a rank whose peer has failed raises gloo's own error, which a loop that skips bad batches misses."""
-    for group in unit._get_fsdp_state()._fsdp_param_groups:
+    for group in _groups_of(unit._get_fsdp_state()):
+        if not hasattr(group, "_all_gather_comm"):
+            return
         group._all_gather_comm = _NamedCollective(domain, "gather weights", group._all_gather_comm)
         group._reduce_scatter_comm = _NamedCollective(domain, "average gradients", group._reduce_scatter_comm)
 
@@ -140,7 +155,7 @@ def reset_after_failure(model: nn.Module, reopen: Callable[[], None], *, drop_gr
     for unit in units:
         if unit._get_fsdp_state()._is_root:
             unit.reset_iter_state()
-    groups = [group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups]
+    groups = [group for unit in units for group in _groups_of(unit._get_fsdp_state())]
     for parameter in (parameter for group in groups for parameter in group.fsdp_params if drop_gradients):
         # These are out of the reach of `zero_grad`.
         parameter.unsharded_accumulated_grad = None

@@ -46,6 +46,7 @@ class Job:
     config: dict = field(default_factory=dict)
     run_config: dict = field(default_factory=dict)
     our_loss: bool = False
+    applied: bool = False
 
 
 _started = []
@@ -87,6 +88,13 @@ def gpt(config, core_attention=None):
     ends = {"pre_process": parallel_state.is_pipeline_first_stage()}
     ends["post_process"] = parallel_state.is_pipeline_last_stage()
     return GPTModel(config, spec, VOCABULARY, LENGTH, position_embedding_type="rope", **ends)
+
+
+class HostsAttention(torch.nn.Module):
+    """It stands for TransformerEngine's or MindSpeed's. Megatron's own cannot be built under CP."""
+
+    def __init__(self, **options):
+        super().__init__()
 
 
 def documents(number, batch):
@@ -161,7 +169,11 @@ def step(job, reference):
     options = {"calculate_per_token_loss": not job.our_loss, "finalize_model_grads_func": finalize_model_grads}
     config = config_of(job.cp, job.tp, job.pp, **options | job.config | job.run_config)
     plan = planner.compile({"topology": {"cp": job.cp, **job.topology}})
-    model = gpt(config, runtime.core_attention(plan))
+    model = (
+        runtime.apply(plan, [gpt(config, HostsAttention)])[0]
+        if job.applied
+        else gpt(config, runtime.core_attention(plan))
+    )
     model.model_type = ModelType.encoder_or_decoder
     wanted = _load(model, reference, state.get_tensor_model_parallel_rank())
     ddp = DistributedDataParallel(config, DistributedDataParallelConfig(), model)

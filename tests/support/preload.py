@@ -17,8 +17,10 @@ import torch.distributed.fsdp
 import torch.distributed.tensor.parallel
 import torch.utils.checkpoint
 
+from tests.support.mindspeed_patches import patch_if_asked
 from tests.support.rates import use_nominal_rates
 
+patch_if_asked()
 use_nominal_rates()
 
 with contextlib.suppress(ImportError):

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedConfig
 
 from runtime.adapters.hf import attention_interface
-from runtime.adapters.hf.internals import implementation_of, is_implementation_key, set_implementation
+from runtime.adapters.hf.internals import Config, implementation_of, is_implementation_key, set_implementation
 from runtime.base.patching import OWN_ATTENTION, overrides_off
 
 
@@ -18,7 +17,7 @@ class Configs:
 
     def __init__(self, model: nn.Module) -> None:
         self._model, memo = model, dict[int, Any]()
-        self._originals = {m: m.config for m in model.modules() if isinstance(vars(m).get("config"), PreTrainedConfig)}
+        self._originals = {m: m.config for m in model.modules() if isinstance(vars(m).get("config"), Config)}
         for module, config in self._originals.items():
             module.config = copy.deepcopy(config, memo)
         originals = {id(config): config for config in self._originals.values()}

@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
-from transformers.modeling_utils import slice_logits_to_keep
 
 from planner.backend import Logits
 from runtime.adapters.hf.context import HFContext
+from runtime.adapters.hf.internals import kept_logits
 from runtime.adapters.hf.lazy_logits import Project, lazy_logits
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
@@ -183,7 +183,7 @@ class TokenHead:
                     same=ctx.head.same_tokens,
                 )
         if task.withheld:
-            logits = slice_logits_to_keep(logits, task.withheld["logits_to_keep"])
+            logits = kept_logits(logits, task.withheld["logits_to_keep"])
         elif task.defers_logits and (ctx.head.hidden is not None or not task.reads_alone):
             logits = lazy_logits(ctx, x, *_as_function(head), logits, read_alone=task.reads_alone)
         fields = {"loss": loss, self.field: logits}

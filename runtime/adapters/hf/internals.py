@@ -1,14 +1,21 @@
 """The private names of transformers that seqplan uses. tests/runtime/adapters/hf/test_internals.py tries each."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache
 from types import CodeType
 from typing import Any
 
+import transformers
+from torch import Tensor
 from transformers import masking_utils
 from transformers.loss import loss_utils
-from transformers.utils import output_capturing
+
+_CAPTURING = "transformers.utils.output_capturing"
+
+Config: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
+"""The base class of all configs."""
 
 OWN_LOSS = "_loss_function"
 """Where a model keeps a `loss_function` that has been set on it."""
@@ -53,12 +60,13 @@ def takes_any_attention(model: Any) -> bool:
 
 def collected_outputs() -> list[list[Any]]:
     """The lists into which the running model's hooks put hidden states and router logits."""
-    collector = output_capturing._active_collector.get() or {}
+    capturing = sys.modules.get(_CAPTURING)
+    collector = (capturing and capturing._active_collector.get()) or {}
     return [each for key, each in collector.items() if isinstance(each, list) and not key.startswith("_")]
 
 
 def is_collecting_hook(hook: Any) -> bool:
-    return getattr(hook, "__module__", None) == output_capturing.__name__
+    return getattr(hook, "__module__", None) == _CAPTURING
 
 
 def loss_function_of(model: Any) -> Any:
@@ -76,6 +84,26 @@ def function_behind(name: Any) -> Any:
     """With `kernels` installed, a function that a hub kernel may replace is a module that closes over it."""
     is_function = inspect.isfunction(name)
     return inspect.unwrap(name if is_function else inspect.getclosurevars(type(name).forward).nonlocals["func"])
+
+
+def kept_logits(logits: Tensor, kept: int | Tensor) -> Tensor:
+    """What a model makes of `logits_to_keep`."""
+    if (function := getattr(transformers.modeling_utils, "slice_logits_to_keep", None)) is not None:
+        return function(logits, kept)  # type: ignore[no-any-return]
+    return logits[:, slice(-kept, None) if isinstance(kept, int) else kept]
+
+
+def query_span(arguments: dict[str, Any]) -> tuple[int, object]:
+    """The number and the offset of the queries, from a mask function's arguments. Older releases give positions."""
+    if "q_length" in arguments:
+        return arguments["q_length"], arguments.get("q_offset", 0)
+    queries = len(arguments["cache_position"])
+    return queries, arguments["kv_length"] - queries if arguments.get("kv_offset") else 0
+
+
+def cache_keyword(model: Any) -> str:
+    """The name of the KV cache in a model's arguments and outputs."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
 def relative_bucket(attention: Any) -> Callable[..., Any]:

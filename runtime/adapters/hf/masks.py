@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import masking_utils
 
 from planner.backend import Row, Shape
-from runtime.adapters.hf.internals import mask_function_parts
+from runtime.adapters.hf.internals import mask_function_parts, query_span
 from runtime.base.torch_internals import no_torch_function, wrapper_tensor
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.boundary import to_whole
@@ -72,7 +72,7 @@ class MaskNote:
         self.padding = arguments.get("attention_mask")
         self._terms = terms = _read(arguments.get("mask_function", masking_utils.causal_mask_function), _Terms())
         one_sided = terms.window is not None and not (terms.causal or terms.two_sided_window)
-        offsets = any(not isinstance(x, int) or x for x in (arguments.get(n, 0) for n in ("q_offset", "kv_offset")))
+        offsets = any(not isinstance(x, int) or x for x in (query_span(arguments)[1], arguments.get("kv_offset", 0)))
         self.rule = None if terms.others or one_sided or offsets else MaskRule(terms.causal, terms.window, terms.chunk)
         self._shapes: dict[tuple[Shape, bool], Shape | None] = {}
 
@@ -157,7 +157,7 @@ class LazyMask(Tensor):
 
 def lazy_mask(**arguments: Any) -> LazyMask:
     """The mask function that is registered with transformers."""
-    shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
+    shape = arguments["batch_size"], 1, query_span(arguments)[0], arguments["kv_length"]
     dtype = arguments.get("dtype", torch.float32)
     dtype = dtype if dtype.is_floating_point else torch.float32
     return LazyMask.of(MaskNote(arguments), shape, dtype, torch.device(arguments.get("device", "cpu")))

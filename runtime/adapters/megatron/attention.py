@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from planner import Plan
 from planner.backend import Compiled, Row, Shape, compiled_of, documents_between
 from runtime.adapters.megatron.groups import adopt_groups, presume_groups
-from runtime.adapters.megatron.layer_types import ModelSpec
-from runtime.adapters.megatron.masks import local_mask, whole_bias, whole_mask
+from runtime.adapters.megatron.layer_types import ModelSpec, mindspeeds_latent_sizes
+from runtime.adapters.megatron.masks import global_mask, local_mask, whole_bias, whole_mask
+from runtime.adapters.megatron.observed_cut import check_pack
 from runtime.adapters.megatron.packing import check_cut, is_packed, packed_shape
 from runtime.attn.api import attention
 from runtime.comm.consistency import agreement
@@ -65,6 +66,7 @@ class _SharedByLayers:
 
     specs: dict[str, Compiled] = field(default_factory=dict)
     latest: _Binding | None = None
+    has_checked_a_pack: bool = False
 
 
 class CoreAttention(nn.Module):
@@ -94,9 +96,11 @@ class CoreAttention(nn.Module):
             raise ValueError(f"runtime.core_attention is for self-attention, not {attention_type}-attention.")
         self.config, self.layer_number, self.attn_mask_type = config, max(layer_number, 1), attn_mask_type
         self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
+        if getattr(config, "multi_latent_attention", False) and k_channels is None:
+            k_channels, v_channels, softmax_scale = mindspeeds_latent_sizes(config)
         self.softmax_scale = softmax_scale
         self.parallel_dims = adopt_groups(self.compiled, pg_collection)
-        self.model_spec = ModelSpec.of(self.compiled.user_spec, config, (k_channels, v_channels))
+        self.model_spec = ModelSpec.of(self.compiled.user_spec, config, (k_channels, v_channels), self.parallel_dims.cp)
         self.host, self.heads = self.model_spec.host, config.num_attention_heads // self.parallel_dims.tp.size
         self._specs: dict[tuple[str, bool], tuple[Compiled, str]] = {}
         self._completed(self._mask_of(attn_mask_type, packed=False), balanced=self.layout == "balanced")
@@ -261,23 +265,30 @@ class CoreAttention(nn.Module):
             shape = packed_shape(params, self.host, cp=cp, tokens=tokens, rows=rows, causal=mask == "causal")
             check_cut(shape, self.host, cp)
             agreed.facts["packed_seq_params"] = shape
-        return _bound(unbound, shape)
+            bound, shared = _bound(unbound, shape), self.compiled.plan_state.get(_SharedByLayers)
+            if not shared.has_checked_a_pack:
+                check_pack(self.host, bound, self.parallel_dims.cp.index)
+        shared.has_checked_a_pack = True
+        return bound
 
     def _bind_rows(self, unbound: Compiled, mask: str, attention_mask: Any, mask_type: Any, tokens: int) -> Compiled:
         cp = self.parallel_dims.cp.size
-        shape = Shape((Row((tokens * cp,)),))
-        check_cut(shape, self.host, cp)
-        bound = _bound(unbound, shape)
+        if self.host.mask_type == "general" and attention_mask is None:
+            attention_mask = global_mask()
         if self.host.is_mindspeed:
-            # Its causal mask is a fixed table for the kernel, and says nothing about the batch.
-            has_mask = self.host.mask_type == "general"
+            # Its 2-D causal mask is a fixed table for the kernel, and says nothing about the batch.
+            has_mask = self.host.mask_type == "general" or getattr(attention_mask, "shape", ())[3:] == (tokens * cp,)
         else:
             has_mask = attention_mask is not None and mask_type.name != "no_mask"
-        if not has_mask:
-            return bound
         with agreement(self.parallel_dims, with_replicas=False, within_cp=True) as agreed:
-            hidden = local_mask(bound, attention_mask)
-            agreed.facts["the shape of attention_mask"] = hidden.shape
+            agreed.facts["their number of tokens, which cp must divide"] = tokens
+            shape = Shape((Row((tokens * cp,)),))
+            check_cut(shape, self.host, cp)
+            bound = _bound(unbound, shape)
+            hidden = local_mask(bound, attention_mask) if has_mask else None
+            agreed.facts["the shape of attention_mask"] = None if hidden is None else hidden.shape
+        if hidden is None:
+            return bound
         visible = whole_mask(bound, hidden, causal=mask == "causal")
         if visible is None:
             return bound

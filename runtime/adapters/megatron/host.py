@@ -18,6 +18,10 @@ _UNSUPPORTED = {
     "fp8_multi_head_attention": "attention runs in 16 bits or more",
     "hybrid_context_parallel": "the CP group of a plan is the same for every batch",
     "tp_2d": "it cuts the tokens over the tensor-parallel ranks too",
+    "mla_fa_divide_qk": "it passes the rotary part of q and k apart",
+    "enable_dsa_indexer": "its sparse attention lies in the module that is replaced",
+    "use_remove_padding": "it keeps the documents' boundaries in a global",
+    "dataloader_inter_document_masking": "it cuts a whole row as one document",
     "query_pre_attn_scalar": "pass it as config.softmax_scale",
 }
 
@@ -41,8 +45,13 @@ class Host:
     def is_mindspeed(self) -> bool:
         return self.mask_type is not None
 
+    @property
+    def has_patched_megatron(self) -> bool:
+        return _MINDSPEED in sys.modules
+
     @classmethod
     def of(cls, config: Any) -> "Host":
+        """As its flags have it. `observed_cut` then checks that."""
         _refuse_options(config)
         algorithm, cp = getattr(config, "context_parallel_algo", None), config.context_parallel_size
         if algorithm is None and cp > 1 and _MINDSPEED in sys.modules:
@@ -50,6 +59,8 @@ class Host:
                 "MindSpeed has patched Megatron, but the config has no context_parallel_algo, so it does not say how "
                 "the tokens are cut. Copy that, attention_mask_type and ulysses_degree_in_cp from the arguments to it."
             )
+        if algorithm == "hybrid_cp_algo" and "mindspeed_mm" in sys.modules:
+            raise ValueError("MindSpeed-MM cuts a hybrid by Ulysses first, as no layout does. Use another algorithm.")
         if algorithm is None:
             return cls("Megatron", "megatron")
         mask_type = getattr(config, "attention_mask_type", None) or getattr(config, "cp_attention_mask_type", "causal")
@@ -98,8 +109,9 @@ class Host:
 
 
 def _refuse_options(config: Any) -> None:
+    arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     for option, reason in _UNSUPPORTED.items():
-        if getattr(config, option, None):
+        if getattr(config, option, None) or getattr(arguments, option, None):
             raise ValueError(f"runtime.core_attention cannot run with {option}: {reason}. Turn it off.")
     # MindSpeed's alibi_fusion_attn_type 1 means no ALiBi.
     fused_alibi = getattr(config, "alibi_fusion_attn_type", None) not in (None, 1)

@@ -1,11 +1,14 @@
 """The user's spec, completed from Megatron's config: heads, masks and windows, and the host's layout."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from planner.backend import DEFAULT_SEQUENCE, ITEM_BYTES, Attention, Sequence, Spec
 from runtime.adapters.megatron.host import Host
+from runtime.adapters.megatron.observed_cut import observed
+from runtime.comm.transport import Group
 
 # `planner import` names a layer type's strategy after each value of --cp-comm-type.
 _STRATEGIES = {"p2p": "ring", "a2a": "ulysses", "all_gather": "allgather", "a2a+p2p": "hybrid"}
@@ -21,9 +24,11 @@ class ModelSpec:
     sizes: dict[str, int]
 
     @classmethod
-    def of(cls, user_spec: Spec, config: Any, head_dims: tuple[int | None, int | None]) -> "ModelSpec":
+    def of(cls, user_spec: Spec, config: Any, head_dims: tuple[int | None, int | None], cp: Group) -> "ModelSpec":
         """head_dims: of keys and of values, which multi-latent attention passes. Its keys are not grouped."""
         topology, host = user_spec.topology, Host.of(config)
+        by_document = host.mask_type == "causal" and getattr(config, "reset_attention_mask", False)
+        host = observed(host, cp, packs_by_document=bool(by_document and host.layout != "contiguous"))
         if len(user_spec.sequences) > 1:
             raise ValueError(f"The spec has the sequences {', '.join(user_spec.sequences)}. Keep one.")
         if topology.weights == "sharded" or topology.keep_attention:
@@ -119,3 +124,13 @@ class ModelSpec:
 
     def _has_windows(self) -> bool:
         return any(layer.window for layer in self.spec.attention.values())
+
+
+def mindspeeds_latent_sizes(config: Any) -> tuple[int, int, float]:
+    """MindSpeed-LLM passes its latent attention no dims and no scale. The class that we replace works them out."""
+    if missing := [name for name in ("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim") if not hasattr(config, name)]:
+        raise ValueError(f"The config has multi_latent_attention, but no {missing[0]}. Copy it from the arguments.")
+    head_dim, yarn = config.qk_head_dim + config.qk_pos_emb_head_dim, 1.0
+    if getattr(config, "rope_scaling_type", None) and config.rope_scaling_mscale_all_dim:
+        yarn += 0.1 * config.rope_scaling_mscale_all_dim * math.log(max(config.rope_scaling_factor, 1))
+    return head_dim, config.v_head_dim, head_dim**-0.5 * yarn**2

@@ -1,5 +1,6 @@
 """Megatron's dense mask and bias, whose query rows come cut, as tensors over the whole sequence."""
 
+import sys
 from typing import Any
 
 import torch
@@ -11,10 +12,18 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import gather, local_positions
 
 
+def global_mask() -> object:
+    """What MindSpeed's own attention reads when it is given no mask."""
+    module = sys.modules.get("mindspeed.model.transformer")
+    return module and module.get_attention_mask()
+
+
 def local_mask(bound: Compiled, attention_mask: Any) -> Tensor:
     """The rows of this rank's queries, [batch, heads, tokens, keys], True where a pair is hidden."""
     sequence = bound.sequence_name(None)
     length, positions = bound.shape(sequence).length, local_positions(bound, sequence, torch.device("cpu"))
+    if isinstance(attention_mask, Tensor) and attention_mask.ndim in (3, 5):
+        attention_mask = list(attention_mask)  # MindSpeed-LLM stacks the blocks.
     if isinstance(attention_mask, list) and attention_mask:
         # MindSpeed passes the blocks of its ring rank's rows. They lie in order, and cover each Ulysses rank's.
         attention_mask = torch.cat(attention_mask, dim=-1)

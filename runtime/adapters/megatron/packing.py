@@ -17,6 +17,8 @@ def packed_shape(params: Any, host: Host, *, cp: int, tokens: int, rows: int, ca
     """tokens: this rank's, over all `rows`. MindSpeed's boundaries run on through the rows of a batch."""
     if getattr(params, "local_cp_size", None) not in (None, cp):
         raise ValueError(f"packed_seq_params.local_cp_size is {params.local_cp_size}, but the plan has cp {cp}.")
+    if (mode := getattr(params, "cp_partition_mode", None)) not in (None, "zigzag"):
+        raise ValueError(f"packed_seq_params.cp_partition_mode is {mode!r}. Only zigzag is supported.")
     real, padded = (_boundaries(params, suffix, host) for suffix in ("", "_padded"))
     ends = padded or real
     if host.is_mindspeed and ends[-1] * host.ring_degree == tokens * cp:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
-from transformers.integrations.liger import apply_liger_kernel
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from planner.backend import Compiled, Loss
@@ -64,7 +65,10 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
 
 def _use_liger_now(trainer: Any) -> None:
     """Trainer would put Liger's forward in the place of the wrapped one. Its loss is left to our chunked one."""
-    apply_liger_kernel(trainer.model, (trainer.args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False})
+    options = (trainer.args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
+    if find_spec("transformers.integrations.liger") is None:
+        raise ValueError("With this transformers, use_liger_kernel has replaced the loss. Turn it off, or upgrade.")
+    import_module("transformers.integrations.liger").apply_liger_kernel(trainer.model, options)
     trainer.args.use_liger_kernel = False
 
 

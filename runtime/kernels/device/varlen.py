@@ -123,6 +123,7 @@ class PackedRanges:
 
 
 def _flat_view(total: Accumulator) -> Tensor:
-    """`flatten` could copy, and what is added would then be lost."""
+    """`flatten` could copy, and so does `Tensor.view` under MindSpeed. What is added would then be lost."""
     whole = total[()]
-    return whole.view(-1, *whole.shape[2:])
+    flat: Tensor = torch.ops.aten.view(whole, [-1, *whole.shape[2:]])
+    return flat

@@ -83,3 +83,8 @@ def test_each_strategy_beside_each_other_axis(check, axes, strategy, batch):
 def test_tp_pp_and_cp_together_in_another_order(check, batch):
     results = check(Job({}, batch, tp=2, pp=2, order="cp-tp-ep-dp-pp", run_config=FULL, our_loss=True), world=8)
     assert results[0]["cp_ranks"] == [0, 1]
+
+
+@pytest.mark.parametrize("batch", ["rows", "packed"])
+def test_apply_takes_a_built_models_list_of_chunks(check, batch):
+    check(Job(batch=batch, applied=True))

@@ -237,3 +237,58 @@ def wrapped_in_mindspeeds_all_to_all():
 
 def test_mindspeeds_own_all_to_all_is_noticed_and_can_be_taken_off(ranks):
     ranks(CP).run(wrapped_in_mindspeeds_all_to_all)
+
+
+def cutting_by(cut):
+    def get_batch_on_this_cp_rank(batch):
+        return {name: cut(x[0], dist.get_rank())[None] for name, x in batch.items()}
+
+    utils = SimpleNamespace(get_batch_on_this_cp_rank=get_batch_on_this_cp_rank)
+    return patch.dict(sys.modules, {"megatron.training.utils": utils})
+
+
+def with_another_cut_than_its_flags_say():
+    with cutting_by(two_chunks):
+        compare(built(**mindspeed("ulysses")), each_row(two_chunks), causal())
+    with cutting_by(lambda tokens, rank: tokens[rank::CP]), pytest.raises(ValueError, match="no layout gives"):
+        built(**mindspeed("ulysses"))
+    module, ends = built(**mindspeed("megatron", reset_attention_mask=True)), torch.tensor([8, LENGTH])
+    with cutting_by(in_order), pytest.raises(ValueError, match="cuts this pack otherwise"):
+        compare(
+            module, each_row(in_order, 1), causal(), flat=True, packed_seq_params=SimpleNamespace(cu_seqlens_q=ends)
+        )
+
+
+def test_the_hosts_cut_is_observed(ranks):
+    ranks(CP).run(with_another_cut_than_its_flags_say)
+
+
+def as_mindspeed_llm_calls_it():
+    visible, rank = torch.rand(LENGTH, LENGTH) < 0.5, dist.get_rank()
+    blocks, general = torch.stack((~visible).chunk(CP)[rank].chunk(CP, 1)), built(**mindspeed("megatron", "general"))
+    compare(general, each_row(in_order), visible, mask=blocks)
+    with patch.dict(sys.modules, {"mindspeed.model.transformer": SimpleNamespace(get_attention_mask=lambda: blocks)}):
+        compare(general, each_row(in_order), visible)
+    padded = (causal() & (torch.arange(LENGTH) >= 3)).expand(ROWS, -1, -1, -1)
+    compare(built(**mindspeed("ulysses")), each_row(in_order), padded, mask=~padded)
+
+    latent = {"multi_latent_attention": True, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
+    compare(built(**mindspeed("ulysses", **latent)), each_row(in_order), causal(), widths=(12, 6), kv_heads=HEADS)
+    yarn = {"rope_scaling_type": "yarn", "rope_scaling_factor": 40, "rope_scaling_mscale_all_dim": 1.0}
+    assert built(**mindspeed("ulysses", **latent, **yarn)).softmax_scale == pytest.approx(1.874 / 12**0.5, rel=1e-3)
+
+
+def test_mindspeed_llms_masks_and_latent_attention(ranks):
+    ranks(CP).run(as_mindspeed_llm_calls_it)
+
+
+def with_a_remainder():
+    module = built(**mindspeed("ulysses"))
+    compare(module, each_row(in_order), causal())
+    q, k = (torch.zeros(8 - (dist.get_rank() == 3), ROWS, heads, DIM).double() for heads in (HEADS, KV_HEADS))
+    with pytest.raises(ValueError, match="number of tokens"):
+        module(q, k, k)
+
+
+def test_ranks_with_unequal_lengths_are_refused_in_any_batch(ranks):
+    ranks(CP).run(with_a_remainder)

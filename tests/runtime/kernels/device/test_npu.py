@@ -10,7 +10,8 @@ import runtime
 from runtime.base.online_softmax import Partial
 from tests.support.attention_cases import Case, check
 from tests.support.device_problems import kernels_of
-from tests.support.vendors import npu, standing_in
+from tests.support.mindspeed_patches import view_copies
+from tests.support.vendors import StandIns, npu, standing_in
 from tests.support.vendors.kernels import on
 
 pytestmark = pytest.mark.npu
@@ -68,3 +69,12 @@ def test_the_fused_merge_gives_the_plain_one_even_for_rows_that_saw_no_key(width
         merged.merge(outs[1], lses[1])
     torch.testing.assert_close(merged, plain)
     assert ("npu::npu_attention_update" in {event.name for event in profile.events()}) == fused
+
+
+def where_view_copies():
+    return patch.object(torch.Tensor, "view", view_copies())
+
+
+def test_packed_sums_arrive_under_mindspeeds_view(ranks):
+    case = Case(2, "ulysses", rows=((9, 14, 6),), heads=12, kv_heads=3)
+    check(StandIns(ranks(2), "npu", (where_view_copies,)), case)
