@@ -31,7 +31,9 @@ def no_attention(module, q, k, v, mask=None, **options):
 
 def built(family, depth, *, wrapped, checkpointing):
     config = transformers.AutoConfig.for_model(family, **SIZES, num_hidden_layers=depth, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="left_out").train()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="sdpa" if wrapped else "left_out"
+    ).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
     return runtime.apply(planner.compile({"topology": {"cp": 1}}), model) if wrapped else model

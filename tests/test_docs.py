@@ -195,7 +195,9 @@ PROGRAMS = [block for block in blocks("python") if not block.indented]
 def run_block(index, folder):
     block, folder = PROGRAMS[index], folder / str(dist.get_rank())
     os.mkdir(folder)
-    download = patch.object(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: tiny(vocab_size=1000))
+    download = patch.object(
+        transformers.AutoModelForCausalLM, "from_pretrained", lambda name, **_: tiny(vocab_size=1000)
+    )
     with pytest.MonkeyPatch.context() as monkeypatch, launched(), download, sent_bytes() as sent:
         monkeypatch.chdir(folder)
         names = {}

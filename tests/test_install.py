@@ -17,7 +17,7 @@ sizes = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers
 model, ids = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)), torch.arange(7)[None]
 before = model(ids, labels=ids).loss
 after = runtime.apply(planner.compile({"topology": {"cp": 1}}), model)(ids, labels=ids)
-print(after.logits, torch.allclose(before, after.loss))
+print(type(after.logits).__name__, torch.allclose(before, after.loss))
 """
 
 
@@ -31,7 +31,7 @@ def run(*command, timeout=300, **options):
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_works(tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
-    for name in ("planner", "runtime", "specs"):
+    for name in ("planner", "runtime", "specs", "docs"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, project)
@@ -48,7 +48,7 @@ def test_an_installed_copy_works(tmp_path, source):
     shutil.rmtree(project)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert "131,072 tokens" in run(sys.executable, site / "bin" / "planner", "explain", "llama3-8b-128k", **outside)
-    assert run(sys.executable, "-c", WRAP, site, **outside) == "None True\n"
+    assert run(sys.executable, "-c", WRAP, site, **outside) == "Deferred True\n"
 
 
 @pytest.mark.slow

@@ -50,8 +50,9 @@ def accumulating_leaf() -> Tensor | None:
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The innermost pack and unpack hooks in force."""
-    return cast(Any, torch._C._autograd)._top_saved_tensors_default_hooks(True)  # type: ignore[no-any-return]
+    """The innermost pack and unpack hooks in force. torch 2.7 does not tell, and there they are given whole shards."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return None if top is None else top(True)
 
 
 def subclasses_off() -> AbstractContextManager[None]:

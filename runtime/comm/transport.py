@@ -43,8 +43,8 @@ class Group(Connection):
             return table.amax(0) if maximum else table.sum(0)
         if tensor.dtype in (torch.int16, torch.uint16, torch.uint32):  # No back end adds these.
             return self.all_reduce(tensor.long(), step, maximum=maximum).to(tensor.dtype)
-        op = dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
-        return self._collective(step, tensor, partial(dist.all_reduce, op=op))
+        reduce = partial(dist.all_reduce, op=dist.ReduceOp.MAX) if maximum else dist.all_reduce
+        return self._collective(step, tensor, reduce)
 
     def broadcast(self, tensor: Tensor, step: str = "broadcast") -> Tensor:
         """The first member's tensor. It may overwrite `tensor`."""

@@ -24,6 +24,7 @@ from runtime.base.torch_internals import (
     forward_hooks,
     gradient_hooks,
     in_backward,
+    not_traced,
     parameters_in,
 )
 from runtime.comm.bad_step import BackwardGuard, tell_of_failure
@@ -229,6 +230,7 @@ class Averager:
             engines.check_deepspeed(parallel_dims_of(self._compiled), self._compiled.spec.topology.weights)
         return found
 
+    @not_traced
     def _after_forward(self, module: nn.Module, arguments: object, outputs: object) -> None:
         self.watch_outputs(outputs, module)
 

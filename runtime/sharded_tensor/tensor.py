@@ -363,13 +363,19 @@ def _needs_gradient(values: object) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(values))
 
 
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
 def _with_out(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Several of torch's composite ops resize `out=`, or skip it, where an operand is a subclass."""
     shards = {id(x): x for x in _shards(args, kwargs)}
     copies = {key: whole(x, getattr(function, "__name__", None)) for key, x in shards.items()}
     plain_args, plain_kwargs = map_tensors(lambda x: copies.get(id(x), x), (args, kwargs))
+    before = {key: copy.clone() for key, copy in copies.items()}
     result = function(*plain_args, **plain_kwargs)
-    for x in filter(is_sharded, tensors_in(kwargs["out"])):
+    # An op may write to other operands too, as a batch norm does to its statistics.
+    for x in (x for key, x in shards.items() if not _is_same(copies[key], before[key])):
         _write_back(x, copies[id(x)])
         torch.autograd.graph.increment_version(x)
     originals = {id(copy): shards[key] for key, copy in copies.items()}

@@ -1,4 +1,4 @@
-"""On MindSpeed's versions the core trains, and what needs newer ones says so. `make test-mindspeed` runs this there."""
+"""A short set for each lane of versions. `make test-lanes` runs it on the older ones."""
 
 import copy
 import os
@@ -6,51 +6,73 @@ from unittest.mock import patch
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
-from torch import nn
 
-import planner
 import runtime
+from benchmarks.model_sweep.compare import BATCHES, TOLERANCE, batch_of, difference, step
+from benchmarks.model_sweep.tiny import tiny_model
+from runtime.wrapper.forward import Wrapper
+from tests.support.families import assert_same_step, plan_of, twins
+from tests.support.models import tiny, token_ids
+from tests.support.spies import computed_pairs
+from tests.support.vendors import standing_in
+
+BATCH = {"input_ids": token_ids(2, 37), "labels": token_ids(2, 37)}
 
 
-@pytest.mark.skipif("EXPECTED_VERSIONS" not in os.environ, reason="only make test-mindspeed sets up older versions")
 def test_installing_seqplan_replaced_neither_torch_nor_transformers():
-    assert f"torch {torch.__version__}, transformers {transformers.__version__}" == os.environ["EXPECTED_VERSIONS"]
+    expected = os.environ.get("EXPECTED_VERSIONS", "torch 2.13.0, transformers 5.27.1")
+    assert f"torch {torch.__version__.partition('+')[0]}, transformers {transformers.__version__}" == expected
 
 
-def step_by_hand():
-    plan = planner.compile({"topology": {"cp": 2}, "attention": {"decoder": {}}}).bind({"text": 37})
-    reference = nn.Sequential(nn.Linear(8, 32), nn.Linear(16, 11)).double()
-    model, x, targets = copy.deepcopy(reference), torch.randn(1, 37, 8).double(), torch.randint(11, (1, 37))
-
-    def logits(model, x, attend):
-        q, k, v = model[0](x).unflatten(2, (8, 4)).transpose(1, 2).split([4, 2, 2], 1)
-        return model[1](attend(q, k, v).transpose(1, 2).flatten(2))
-
-    def dense(q, k, v):
-        return F.scaled_dot_product_attention(q, *(t.repeat_interleave(2, 1) for t in (k, v)), is_causal=True)
-
-    F.cross_entropy(logits(reference, x, dense)[0], targets[0]).backward()
-    runtime.average_gradients(plan, model)
-    local = logits(model, runtime.shard(plan, x, 1), lambda *qkv: runtime.attention(plan, *qkv))
-    runtime.cross_entropy(plan, local, runtime.shard(plan, targets, 1)).backward()
-    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad)
-    return local.shape[1]
+def family_steps(name, spec):
+    reference = tiny_model(name, "causal")
+    model = runtime.apply(plan_of(**spec), copy.deepcopy(reference))
+    with computed_pairs() as pairs:
+        for kind in BATCHES:
+            batch, weighted = batch_of(kind)
+            assert difference(step(model, [(1, batch)]), step(reference, weighted)) < TOLERANCE, kind
+    return sum(pairs), model.get_decoder().layers[-1] in Wrapper.within(model)[0].state.modes.regions
 
 
-def test_the_core_trains_with_grouped_heads_beside_transformers(ranks):
-    assert sorted(ranks(2).run(step_by_hand)) == [18, 19]
+@pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "qwen3_next"])
+def test_dense_windowed_expert_and_hybrid_models_are_split_and_right(ranks, name):
+    spec = {"memory": {"checkpoint": "layers", "offload": True, "mlp_tiles": 2, "head_rounds": 2}}
+    for pairs, is_region in ranks(2).run(family_steps, name, spec):
+        assert pairs
+        assert is_region
 
 
-@pytest.mark.parametrize(
-    "call", [runtime.apply, lambda plan, model: runtime.check(plan, model, {})], ids=["apply", "check"]
-)
-@pytest.mark.parametrize(("torch_is", "needed"), [("2.7.1", "torch 2.11"), ("2.13.0", "transformers 5.27")])
-def test_wrapping_names_the_release_that_it_needs(call, torch_is, needed):
-    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
-    versions = patch("torch.__version__", torch_is), patch("transformers.__version__", "4.57.1")
-    with versions[0], versions[1], pytest.raises(ValueError, match=f"runtime.apply.* needs {needed} or later, but"):
-        call(planner.compile({"topology": {"cp": 1}}), model)
+def on_the_npu_stand_ins():
+    with standing_in("npu") as calls:
+        models = twins("llama", plan=plan_of(topology={"weights": "sharded"}))
+        for model in models:
+            model.gradient_checkpointing_enable()
+        assert_same_step(*models, BATCH)
+    return len(calls)
+
+
+def test_a_model_with_sharded_weights_trains_on_the_npu_stand_ins(ranks):
+    assert all(ranks(2).run(on_the_npu_stand_ins))
+
+
+def generated():
+    model, reference = (each.eval() for each in twins("llama"))
+    ours, theirs = (each.generate(BATCH["input_ids"], max_new_tokens=5, do_sample=False) for each in (model, reference))
+    return torch.equal(ours, theirs)
+
+
+def test_generation(ranks):
+    assert all(ranks(2).run(generated))
+
+
+def on_a_release_that_ci_has_not_seen():
+    with patch("runtime.adapters.hf.internals.TESTED_RELEASES", ()):
+        with pytest.warns(match="has not been tested with this transformers"):
+            model = runtime.apply(plan_of(), tiny())
+        assert_same_step(model, tiny(), BATCH)
+    return model.model.layers[0] in Wrapper.within(model)[0].state.modes.regions
+
+
+def test_an_unknown_release_runs_on_shards(ranks):
+    assert ranks(2).run(on_a_release_that_ci_has_not_seen) == [False, False]

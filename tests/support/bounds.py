@@ -64,7 +64,7 @@ def bounds_checked():
             arguments = list(arguments)
             pointers, wanted = arguments[pointer], arguments[mask]
             # A descriptor's mask is a bare array.
-            addresses, touched = accesses.checked(pointers.data, np.asarray(wanted.data))
+            addresses, touched = accesses.checked(pointers.data, np.asarray(wanted.data, bool))
             arguments[pointer] = interpreter.TensorHandle(addresses, pointers.dtype)
             arguments[mask] = interpreter.TensorHandle(touched, interpreter.tl.int1)
             return original(*arguments, **keywords)

@@ -25,7 +25,7 @@ from runtime.adapters.hf.inputs import (
     with_decoder_ids,
     with_documents,
 )
-from runtime.adapters.hf.internals import implementation_of
+from runtime.adapters.hf.internals import CACHES, implementation_of, is_tested_release
 from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
 from runtime.adapters.hf.own_loss import OwnLoss
 from runtime.adapters.hf.registries import has_its_own_loss
@@ -53,7 +53,6 @@ _OPTIONS = (
     "output_router_logits",
     "is_causal",
 )
-_CACHES = ("cache", "past_key_values", "cache_params", "mems")
 _COUNT = "num_items_in_batch"
 
 
@@ -113,7 +112,7 @@ class Entry:
         for module in (model, *(found.module for found in self.stacks)):
             if OWN_ATTENTION in vars(module) and (current := implementation_of(module.config)) != IMPLEMENTATION:
                 raise ValueError(f"{label} had its attention switched to {current}, which would see only a shard.")
-        if cache := [name for name in arguments if name in _CACHES]:
+        if cache := [name for name in arguments if name in CACHES]:
             raise ValueError(f"{label} cannot take {cache[0]}. Call it inside runtime.without_cp(model).")
         if arguments.get("output_attentions", model.config.output_attentions):
             raise ValueError(f"{label} never builds the attention weights. Leave out output_attentions.")
@@ -147,8 +146,8 @@ class KnownCall(ModelCall[HFContext]):
         self.with_replicas |= any(name in given for name in self._labels)
         self.outer = outer if isinstance(outer := entry.wrapped.running(), HFContext) else None
         if self.outer is not None:
-            if "cache" in given and not given["cache"].get_seq_length():
-                del given["cache"]  # The model around it has made an empty one.
+            # The model around it may have made an empty cache.
+            given = {name: x for name, x in given.items() if name not in CACHES[:2] or x.get_seq_length()}
             given = map_tensors(lambda x: x if x.is_floating_point() else to_whole(x), given)
         self._given = given
         self.arguments = _comparable(given)
@@ -193,7 +192,7 @@ class KnownCall(ModelCall[HFContext]):
         task = head.read(entry.module, arguments, text, ignore_index)
         if task.predicting_padding is not None:
             inputs = inputs | {stacks[-1].sequence: replace(text, computed=task.predicting_padding)}
-        if task.chunked and not can_chunk(entry.module, entry.wrapped.state.modes.proof):
+        if task.chunked and not (is_tested_release() and can_chunk(entry.module, entry.wrapped.state.modes.proof)):
             task = replace(task, chunked=False)
         if entry.wrapped.ranks_read_together or entry.wrapped.compiled.spec.topology.tp > 1:
             task = replace(task, reads_alone=False)

@@ -17,6 +17,11 @@ _CAPTURING = "transformers.utils.output_capturing"
 Config: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
 """The base class of all configs."""
 
+TESTED_RELEASES = ("4.57", "5.2", "5.6", "5.19", "5.27")
+"""Those on which CI compares the families' regions and chunked losses with one process."""
+
+CACHES = ("cache", "past_key_values", "cache_params", "mems")
+
 OWN_LOSS = "_loss_function"
 """Where a model keeps a `loss_function` that has been set on it."""
 
@@ -101,9 +106,14 @@ def query_span(arguments: dict[str, Any]) -> tuple[int, object]:
     return queries, arguments["kv_length"] - queries if arguments.get("kv_offset") else 0
 
 
-def cache_keyword(model: Any) -> str:
-    """The name of the KV cache in a model's arguments and outputs."""
-    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+def cache_keyword(module: object) -> str:
+    """The name of the cache among a module's arguments, and in its output."""
+    names = inspect.signature(inspect.unwrap(type(module).forward)).parameters  # type: ignore[attr-defined]
+    return next((name for name in CACHES if name in names), "past_key_values")
+
+
+def is_tested_release() -> bool:
+    return ".".join(transformers.__version__.split(".")[:2]) in TESTED_RELEASES
 
 
 def relative_bucket(attention: Any) -> Callable[..., Any]:
@@ -113,7 +123,7 @@ def relative_bucket(attention: Any) -> Callable[..., Any]:
 
 def mask_function_parts(function: Any) -> tuple[str, dict[str, Any]]:
     """The name of the function in `masking_utils` that made a mask function, and its arguments. Else ("", {})."""
-    if function in (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function):
+    if function in (masking_utils.causal_mask_function, getattr(masking_utils, "bidirectional_mask_function", ...)):
         return function.__name__, {}
     code: Any = getattr(function, "__code__", None)
     if code not in _mask_factories():

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from planner import Plan
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.internals import function_behind
+from runtime.adapters.hf.internals import cache_keyword, function_behind
 from runtime.adapters.hf.regions import LayerRegion
 from runtime.base.patching import Forward, is_wrapped
 from runtime.base.torch_internals import not_traced
@@ -121,11 +121,11 @@ def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any
     """The override on a mixer's forward."""
     split, ctx = SPLIT.get(), current_context()
     if isinstance(ctx, HFContext) and ctx.replicated and module in ctx.forward.labels:
-        return original(*args, **kwargs | {"cache": ctx.mixer_cache(module)})
+        return original(*args, **kwargs | {cache_keyword(module): ctx.mixer_cache(module)})
     if split is None or split.module is not module:
         return original(*args, **kwargs)
     if isinstance(ctx := split.ctx, HFContext) and (states := ctx.mixer_cache(module)) is not None:
-        kwargs["cache"] = states
+        kwargs[cache_keyword(module)] = states
     forward = stock_forward(module)
     return with_globals(forward, _split_functions(split, forward.__globals__))(module, *args, **kwargs)
 

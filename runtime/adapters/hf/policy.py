@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from planner.backend import Family
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.internals import is_collecting_hook
+from runtime.adapters.hf.internals import is_collecting_hook, is_tested_release
 from runtime.adapters.hf.mixers import MixerRegion, is_mixer
 from runtime.adapters.hf.regions import FeedForwardRegion, LayerRegion, ProjectionRegion
 from runtime.adapters.hf.token_mixing import can_split
@@ -66,6 +66,8 @@ class HFPolicy(Policy):
             self._tables.update(m for m in found.module.modules() if isinstance(m, nn.Embedding) and m not in inside)
         self._files = {_file(module) for module in (*towers, *(found.module for found in stacks if found.known))}
         self._files = {name for name in self._files if name.startswith("transformers.models.")}
+        if not is_tested_release():
+            self._files.clear()
         self._in_layers = {child for layer in self._layers for child in layer.children()}
 
     def rule(self, module: nn.Module) -> ModuleRule:

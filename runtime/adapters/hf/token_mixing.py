@@ -5,6 +5,7 @@ from functools import partial
 from torch import nn
 
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
+from runtime.adapters.hf.internals import is_tested_release
 from runtime.adapters.hf.latents import expand_later, has_latents
 from runtime.adapters.hf.mixers import SPLIT_FILES, is_mixer, is_unchanged, run_mixer
 from runtime.adapters.hf.sparse import can_split_sparse, is_sparse, run_sparse
@@ -27,7 +28,7 @@ def can_split(module: nn.Module, hooks: str | None, proof: Proof) -> bool:
     """Whether this is a mixer or sparse attention that may run on the rank's plain tensors. hooks: as in the spec."""
     if not (is_unchanged(module, SPLIT_FILES) if is_mixer(module) else is_sparse(module) and can_split_sparse(module)):
         return False
-    if not all(map(proof, module.modules())):
+    if not (is_tested_release() and all(map(proof, module.modules()))):
         return False
     origins = {hook_origin(hook) for inner in [*module.modules()][1:] for hook in hooks_on(inner)}
     return "library" not in origins and not ("caller" in origins and hooks != "local")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from planner.backend import DEFAULT_SEQUENCE, Compiled, Family, SpecError, describe
+from planner.backend import DEFAULT_SEQUENCE, Compiled, Family, SpecError, describe, either
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.families import head_of
 from runtime.adapters.hf.find_parts import find_family, find_stacks, find_towers, stock_name
@@ -13,13 +13,14 @@ from runtime.adapters.hf.find_parts import find_pretrained as find_pretrained
 from runtime.adapters.hf.forward import ModelForward, StackForward
 from runtime.adapters.hf.generation.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
-from runtime.adapters.hf.internals import takes_any_attention
+from runtime.adapters.hf.internals import TESTED_RELEASES, is_tested_release, takes_any_attention
 from runtime.adapters.hf.multimodal.fusion import install_deepstack
 from runtime.adapters.hf.patches import install_patch
 from runtime.adapters.hf.shared_prefixes import check_sharing
 from runtime.adapters.hf.token_mixing import install_token_mixing
 from runtime.adapters.hf.wrapper import HFWrapper
 from runtime.base.patching import override_forward
+from runtime.wrapper.context import warn_once
 
 
 def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
@@ -29,6 +30,11 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
         raise ValueError(f"{type(outer).__name__} holds several transformers models. Apply a plan to each of them.")
     _refuse_prefix_tuning(outer)
     family = find_family(model)
+    if family is not None and not is_tested_release():
+        message = (
+            "seqplan has not been tested with this transformers, so layers see shards, and the loss is not chunked."
+        )
+        warn_once(compiled, "release", f"{message} For full speed, install {either(TESTED_RELEASES)}.")
     compiled = _with_config(compiled, model, family)
     stacks = find_stacks(compiled.spec, model, family)
     _check_tensors(compiled, model, family, stacks)

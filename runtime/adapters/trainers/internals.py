@@ -8,7 +8,6 @@ from importlib import import_module
 
 _TRAINER = (
     "_get_num_items_in_batch",
-    "_track_num_input_tokens",
     "_save",
     "_load_rng_state",
     "_save_optimizer_and_scheduler",

@@ -35,8 +35,8 @@ def prepare_checkpoints(compiled: Compiled, model: nn.Module, pretrained: Any) -
         raise ValueError(f"memory.checkpoint finds no layers in {type(model).__name__}. {mend}, or remove the key.")
 
     def install() -> None:
-        if has_switch and not pretrained.is_activation_checkpointing:
-            pretrained.activation_checkpointing_enable()
+        if has_switch and not getattr(pretrained, f"is_{_switch(pretrained)}"):
+            getattr(pretrained, f"{_switch(pretrained)}_enable")({"use_reentrant": False})
             vars(pretrained)[_TURNED_ON] = True
         offloader = Offloader() if compiled.spec.memory.offload else None
         for layer in layers if offloader or not has_switch else ():
@@ -47,10 +47,14 @@ def prepare_checkpoints(compiled: Compiled, model: nn.Module, pretrained: Any) -
 
 def undo_checkpoints(model: nn.Module) -> None:
     """Put transformers' switch back."""
-    module: Any
     for module in model.modules():
         if vars(module).pop(_TURNED_ON, False):
-            module.activation_checkpointing_disable()
+            getattr(module, f"{_switch(module)}_disable")()
+
+
+def _switch(model: nn.Module) -> str:
+    """transformers has renamed it."""
+    return "activation_checkpointing" if hasattr(model, "activation_checkpointing_enable") else "gradient_checkpointing"
 
 
 def _listed_layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -101,7 +101,7 @@ def test_a_model_that_calls_attention_itself_survives(ranks, size, dp):
     found = ranks(size).run(skip_bad_batches_of_an_own_model, dp, [([1], "forward"), ([2], "backward")])
     for rank, (forward, backward) in enumerate(found):
         assert rank == 1 or "Rank 1 raised OutOfMemoryError: Tried to allocate" in forward
-        assert rank == 2 or "The backward of rank 2 failed" in backward
+        assert rank == 2 or "Rank 2 raised OutOfMemoryError: Tried to allocate" in backward
 
 
 def skip_bad_batches(topology, faults, accumulates):

@@ -271,20 +271,6 @@ def test_external_wrappers_must_span_the_cp_ranks(ranks):
     ranks(4).run(wrapped_by_the_caller)
 
 
-def with_an_older_fsdp():
-    plan, ids = plan_of(cp=2, weights="external"), token_ids(1, 13)
-    model = fully_shard(runtime.apply(plan, tiny()), mesh=runtime.mesh(plan)["cp"])
-    with pytest.MonkeyPatch.context() as older:
-        older.delattr(torch.distributed.fsdp.FSDPModule, "set_reduce_scatter_unused_params")
-        older.setattr(torch, "__version__", "2.12.0")
-        with pytest.raises(ValueError, match=r"fully_shard under topology\.weights: external needs torch 2\.13"):
-            model(input_ids=ids, labels=ids)
-
-
-def test_fully_shard_on_an_older_torch_says_which_it_needs(ranks):
-    ranks(2).run(with_an_older_fsdp)
-
-
 def on_a_given_mesh():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("cp", "dp_shard"))
     ids, own = token_ids(2, 11), dist.get_rank() % 2

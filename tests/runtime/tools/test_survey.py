@@ -88,5 +88,7 @@ def test_the_command_prints_one_report_with_the_versions():
     assert lines[0].startswith("Versions: seqplan")
     assert f"torch {torch.__version__}" in lines[0]
     assert lines[2].startswith("Ranks:    2, over cpu:gloo")
-    assert {line.split()[1] for line in lines[4:-2]} == {"kernel:", "transfer:", "strategy:"}
-    assert lines[-1] == f"{len(lines) - 6} of {len(lines) - 6} lines are ok."
+    assert lines[4].startswith("TFLOP/s forward / backward")
+    assert lines[6].endswith("  cpu")
+    assert {line.split()[1] for line in lines[8:-2]} == {"kernel:", "transfer:", "strategy:"}
+    assert lines[-1] == f"{len(lines) - 10} of {len(lines) - 10} lines are ok."

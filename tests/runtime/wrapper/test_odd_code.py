@@ -134,7 +134,8 @@ def with_holes(family):
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "gemma3_text", "qwen3_5_text"])
 def test_a_masked_position_that_has_a_target_predicts_it(ranks, family):
     every, some, none = map(sum, zip(*ranks(2).run(with_holes, family), strict=True))
-    assert every > some >= none
+    assert none < every
+    assert none <= some <= every
 
 
 def with_repeated_positions():

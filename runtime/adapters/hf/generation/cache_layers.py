@@ -33,8 +33,11 @@ class ShardedLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return -1
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
+    get_max_cache_shape = get_max_length
+
+    def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
+        """Older releases pass the queries' positions."""
+        return self.get_seq_length() + (len(query_length) if isinstance(query_length, Tensor) else query_length), 0
 
     def reset(self) -> None:
         self.shard, self.is_initialized = None, False

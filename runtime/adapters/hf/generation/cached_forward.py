@@ -14,6 +14,7 @@ from runtime.adapters.hf.generation.cache_layers import ShardedLayer, StatesLaye
 from runtime.adapters.hf.generation.decode_context import Decode, Filling, Prefill
 from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.internals import cache_keyword
 from runtime.adapters.hf.mixers import is_mixer
 from runtime.adapters.hf.token_mixing import can_split
 from runtime.attn.decode.kv_cache import KVCache
@@ -66,14 +67,15 @@ class CachedForward:
 
     def without_cache(self, output: object, reason: str) -> object:
         """A caller who has asked for a cache gets one that gives the reason when it is used."""
-        if isinstance(output, dict) and hasattr(output, "cache"):
-            return type(output)(**output, cache=UnusableCache(reason))
+        if isinstance(output, dict) and hasattr(output, keyword := cache_keyword(self.entry.module)):
+            return type(output)(**output, **{keyword: UnusableCache(reason)})
         return output
 
     def forward(self, original: Forward, arguments: Arguments) -> object:
         model = self.entry.module
         if "past_key_values" in arguments and "cache" not in arguments:
             arguments["cache"] = arguments.pop("past_key_values")
+        arguments.pop("cache_position", None)  # Older releases pass it. It follows from the cache's length.
         cache, as_dict = arguments.pop("cache", None), arguments.get("return_dict", model.config.return_dict)
         shards = [] if cache is None else shards_of(cache)
         kept = arguments.get("logits_to_keep")
@@ -83,7 +85,7 @@ class CachedForward:
             output = self._step(original, arguments, shards, getattr(cache.layers[-1], "states", None))
         else:
             output, cache = self._prefill(original, arguments, cache, tail)
-        fields = dict(output) | {"cache": cache}
+        fields = dict(output) | {cache_keyword(model): cache}
         if shards or tail:
             # Kernels need not agree to the last bit, and one bit can decide a token.
             fields["logits"] = parallel_dims_of(self.entry.wrapped.compiled).cp_tp.broadcast(output.logits.clone())

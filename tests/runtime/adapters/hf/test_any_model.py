@@ -52,7 +52,7 @@ def family_steps(name):
     mixers = [module for module in model.modules() if is_mixer(module)]
     mixing = {*mixers, *(m for m in model.modules() if type(m).__name__.endswith(FAMILIES[name].mixing))}
     plain = [layer for layer in layers if mixing.isdisjoint(layer.modules())]
-    return [module in wrapper.state.survey.regions for module in (*plain, *mixers)]
+    return [module in wrapper.state.modes.regions for module in (*plain, *mixers)]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def trained_through_the_logits(family, topology, with_hook):
     found = []
     for model in models:
         if with_hook:
-            model.lm_head.register_forward_hook(lambda _, args, out: out.cumsum(1))
+            model.lm_head.register_forward_hook(lambda _, args, out: out.cumsum(1) / 21)
         with built() as builds:
             out = model(input_ids=IDS, labels=IDS)
             logits = out.logits.double()

@@ -50,7 +50,8 @@ def split_step(strategy, text, tokens):
     assert list(model.state_dict()) == list(reference.state_dict())
     with torch.inference_mode():
         assert_close(model.eval()(ids[:1, 1:] if tokens > 1 else ids), reference(ids[:1, 1:] if tokens > 1 else ids))
-    return seen[0], pairs
+    # A rank without tokens runs its regions on a filler.
+    return seen[0] * (dist.get_rank() < tokens), pairs
 
 
 @pytest.mark.parametrize("text", [None, BLOCKS])

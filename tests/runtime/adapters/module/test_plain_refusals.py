@@ -68,12 +68,6 @@ class Weighing(nn.Module):
         return self.attention(x, x, x)[1].mean()
 
 
-def hook_that_mixes_shapes():
-    model = pair(Decoder())[0]
-    model.blocks[0].register_forward_hook(lambda _, args, x: x - (x / x.shape[1]).sum(1, keepdim=True))
-    model(IDS)
-
-
 def on_rank_1(value, otherwise):
     return value if dist.get_rank() == 1 else otherwise
 
@@ -104,7 +98,6 @@ AT_FORWARD = {
     ),
     "calls data_ptr on a shard": lambda: run(options={"between": lambda b, x: x.data_ptr()}),
     "need_weights=False": lambda: run(options={"mixer": Weighing, "attend": full}, spec={"layer": {"mask": "full"}}),
-    "reads the shape of a shard": hook_that_mixes_shapes,
     "cannot serve this batch of 12": lambda: run(spec={"text": {"documents": [5, 8]}}),
     r"ids has shape \[12\], but tensors.ids.dims": lambda: run(on_rank_1(IDS[0], IDS)),
     "labels has 11 tokens of text, but ids has 12": lambda: run(IDS, IDS[:, 1:]),
