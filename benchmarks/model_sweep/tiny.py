@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
+import inspect
 import re
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+
+from runtime.adapters.hf.internals import Config
 
 TASKS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -96,7 +99,9 @@ def tiny_model(model_type, task="causal", **changes):
     cls = getattr(transformers, name if isinstance(name, str) else name[0])
     config = cls.config_class(**_tiny_keys(cls.config_class(), is_decoder=task == "causal"))
     config.get_text_config().update(changes)
-    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options = {"attn_implementation": "eager"}
+    if hasattr(config, "_experts_implementation"):
+        options["experts_implementation"] = "eager"
     with torch.device("meta"):
         size = sum(x.numel() for x in cls._from_config(copy.deepcopy(config), **options).state_dict().values())
     if size > _MAX_PARAMETERS:
@@ -115,8 +120,14 @@ def tiny_model(model_type, task="causal", **changes):
     return model
 
 
+def _key_names(config):
+    if dataclasses.is_dataclass(config):
+        return [field.name for field in dataclasses.fields(config)]
+    return [*inspect.signature(type(config)).parameters, "pad_token_id", "bos_token_id", "eos_token_id", "is_decoder"]
+
+
 def _tiny_keys(default, *, is_decoder):
-    names = [field.name for field in dataclasses.fields(default)]
+    names = _key_names(default)
     given = {name: vars(default)[name] for name in names if name in vars(default)}
     depth = next((size for name, size in given.items() if re.fullmatch(_DEPTH, name) and isinstance(size, int)), 0)
     by_layer = {n: x for n, x in given.items() if isinstance(x, list | tuple) and len(x) == depth > _MAX_LAYERS}
@@ -128,7 +139,7 @@ def _tiny_keys(default, *, is_decoder):
     for index, (name, value) in enumerate(given.items()):
         size = next((size for pattern, size in _NUMBERS.items() if re.fullmatch(pattern, name)), None)
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if isinstance(value, transformers.PreTrainedConfig):
+        if isinstance(value, Config):
             keys[name] = _tiny_keys(value, is_decoder=is_decoder)
             keys[name] |= {"model_type": value.model_type} if value.model_type else {}
         elif is_number and re.fullmatch(_DEPTH, name):

@@ -1,7 +1,9 @@
 """Find what averages a model's gradients where seqplan does not. The private calls into FSDP2 and DDP are all here."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from runtime.base.patching import Forward
+from runtime.base.patching import Forward, patched
 from runtime.comm.connection import FailureDomain
 from runtime.comm.transport import Group
 
@@ -109,7 +111,19 @@ def _with_zeros_for_unused(group: Any, *args: object) -> None:
         is_unused = whole is not None and whole.grad is None and parameter.unsharded_accumulated_grad is None
         if is_unused and whole is not None and whole.requires_grad:
             whole.grad = torch.zeros_like(whole)
-    type(group).post_backward(group, *args)
+    with _averaging_by_sums(group) if group.device.type == "cpu" else nullcontext():
+        type(group).post_backward(group, *args)
+
+
+def _averaging_by_sums(group: Any) -> AbstractContextManager[None]:
+    """Asked to average in a reduce-scatter, the gloo of those releases sums, without a word."""
+    if hasattr(group, "force_sum_reduction_for_comms"):
+        return patched(group, "force_sum_reduction_for_comms", True)
+    collectives, ranks = (
+        import_module("torch.distributed.fsdp._fully_shard._fsdp_collectives"),
+        group.mesh_info.mesh.size(),
+    )
+    return patched(collectives, "_get_gradient_divide_factors", lambda *_: (1.0, float(ranks)))
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:

@@ -14,10 +14,19 @@ from benchmarks.model_sweep.tiny import tiny_model
 from runtime.wrapper.forward import Wrapper
 from tests.support.families import assert_same_step, plan_of, twins
 from tests.support.models import tiny, token_ids
+from tests.support.multimodal import MULTIMODAL, OMNI, QWENS, batch_of_rows, tiny_multimodal, usual_rows
 from tests.support.spies import computed_pairs
 from tests.support.vendors import standing_in
 
 BATCH = {"input_ids": token_ids(2, 37), "labels": token_ids(2, 37)}
+RELEASE = transformers.__version__.rpartition(".")[0]
+# As in the table of docs/devices.md.
+WHOLE_TOWERS = {
+    "4.57": (*QWENS, "llava", "gemma3", "qwen2_audio"),
+    "5.2": ("gemma3", "qwen2_audio"),
+    "5.6": ("gemma3", "qwen2_audio", OMNI),
+    "5.19": (OMNI,),
+}
 
 
 def test_installing_seqplan_replaced_neither_torch_nor_transformers():
@@ -56,18 +65,51 @@ def test_a_model_with_sharded_weights_trains_on_the_npu_stand_ins(ranks):
     assert all(ranks(2).run(on_the_npu_stand_ins))
 
 
-def generated():
-    model, reference = (each.eval() for each in twins("llama"))
+def multimodal_step(family):
+    reference = tiny_multimodal(family)
+    model = runtime.apply(plan_of(), copy.deepcopy(reference))
+    with computed_pairs() as pairs:
+        assert_same_step(model, reference, batch_of_rows(family, usual_rows(family)))
+    return sum(pairs), Wrapper.within(model)[0].fusion is not None
+
+
+@pytest.mark.parametrize("family", [family for family in MULTIMODAL if family in transformers.CONFIG_MAPPING])
+def test_multimodal_models_are_split_and_right(ranks, family):
+    for pairs, splits_towers in ranks(2).run(multimodal_step, family):
+        assert pairs
+        assert splits_towers == (family not in WHOLE_TOWERS.get(RELEASE, ()))
+
+
+def collected(name):
+    reference = tiny_model(name)
+    model, (batch, _) = runtime.apply(plan_of(), copy.deepcopy(reference)), batch_of("padded")
+    options = {"output_hidden_states": True, "output_router_logits": True}
+    for _ in range(2):
+        assert difference(*(step(each, [(1, batch | options)]) for each in (model, reference))) < TOLERANCE
+    ours, theirs = (each(**batch_of("plain")[0], **options) for each in (model, reference))
+    torch.testing.assert_close(ours.hidden_states, theirs.hidden_states, atol=1e-5, rtol=1e-5)
+    assert type(ours.hidden_states) is tuple
+    return model.model.layers[-1] in Wrapper.within(model)[0].state.modes.regions
+
+
+def test_hidden_states_and_the_routers_loss_are_those_of_one_process(ranks):
+    assert all(ranks(2).run(collected, "mixtral"))
+
+
+def generated(name):
+    reference = tiny_model(name).eval()
+    model = runtime.apply(plan_of(), copy.deepcopy(reference))
     ours, theirs = (each.generate(BATCH["input_ids"], max_new_tokens=5, do_sample=False) for each in (model, reference))
     return torch.equal(ours, theirs)
 
 
-def test_generation(ranks):
-    assert all(ranks(2).run(generated))
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_next"])
+def test_generation(ranks, name):
+    assert all(ranks(2).run(generated, name))
 
 
 def on_a_release_that_ci_has_not_seen():
-    with patch("runtime.adapters.hf.internals.TESTED_RELEASES", ()):
+    with patch("runtime.adapters.hf.internals.TESTED_RELEASES", {}):
         with pytest.warns(match="has not been tested with this transformers"):
             model = runtime.apply(plan_of(), tiny())
         assert_same_step(model, tiny(), BATCH)

@@ -1,5 +1,7 @@
 """Tiny multimodal models, and batches like those of their processors. Nothing here uses seqplan."""
 
+import inspect
+
 import torch
 import transformers
 
@@ -11,7 +13,8 @@ MULTIMODAL = (*QWENS, "llava", "gemma3", "idefics3", "smolvlm", "qwen2_audio", O
 IMAGE, VIDEO, AUDIO, VISION_START, AUDIO_START = range(VOCABULARY, VOCABULARY + 5)
 
 _TEXT = SIZES | {"vocab_size": VOCABULARY + 5, "hidden_size": 64}
-_MROPE = _TEXT | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
+_ROPE = "rope_parameters" if hasattr(transformers, "PreTrainedConfig") else "rope_scaling"
+_MROPE = _TEXT | {_ROPE: {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
 _PATCHES = {"depth": 2, "num_heads": 2, "patch_size": 2, "hidden_size": 16, "intermediate_size": 24}
 _PATCHES |= {"out_hidden_size": 64}
 _WINDOWS = _PATCHES | {"window_size": 8, "fullatt_block_indexes": [1]}
@@ -39,6 +42,8 @@ CONFIGS = {
     | {"vision_start_token_id": VISION_START, "audio_start_token_id": AUDIO_START},
 }
 _CLASSES = {"qwen2_audio": "Qwen2AudioForConditionalGeneration", OMNI: "Qwen2_5OmniThinkerForConditionalGeneration"}
+
+_READS_TOKEN_TYPES = "mm_token_type_ids" in inspect.signature(transformers.Qwen2VLModel.forward).parameters
 
 
 def tiny_multimodal(family, **changes):
@@ -85,7 +90,7 @@ def batch_of_rows(family, rows, seed=0, only=None):
     ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True)
     batch = {"input_ids": ids, "attention_mask": (ids > 0).long()}
     batch["labels"] = ids.masked_fill((ids == 0) | (ids >= VOCABULARY), -100)
-    if family in QWENS:
+    if family in QWENS and _READS_TOKEN_TYPES:
         batch["mm_token_type_ids"] = (ids == IMAGE) + 2 * (ids == VIDEO)
     if family == "gemma3":
         batch["token_type_ids"] = (ids == IMAGE).long()

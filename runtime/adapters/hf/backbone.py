@@ -13,6 +13,7 @@ from planner.backend import Stack
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.internals import checkpoints_outside
 from runtime.adapters.hf.patches import BucketBias
 from runtime.base.patching import Forward
 from runtime.sharded_tensor.boundary import to_whole
@@ -57,11 +58,11 @@ class SplitStack:
             }
         if ctx.replicated:
             return original(**given)
-        # Collected outputs, and DeepStack's features, come between the layers.
+        # Collected outputs, DeepStack's features and some checkpoints come between the layers.
         collects = any(given.get(name, getattr(self.module.config, name, False)) for name in _COLLECTED)
-        ctx.stacks.next_layers = (
-            {} if collects or "deepstack_visual_embeds" in (*ctx.stacks.extras, *given) else self.next_layers
-        )
+        adds_features = "deepstack_visual_embeds" in (*ctx.stacks.extras, *given)
+        is_interrupted = collects or adds_features or any(map(checkpoints_outside, self.next_layers))
+        ctx.stacks.next_layers = {} if is_interrupted else self.next_layers
         try:
             output = original(**given | self._shards(ctx, given) | ctx.stacks.extras)
             if ctx.forward.chain is not None:
@@ -70,6 +71,9 @@ class SplitStack:
             ctx.stacks.next_layers = {}
             if ctx.forward.chain is not None:
                 ctx.forward.chain.end()
+        for name in ("hidden_states", "router_logits") if collects else ():
+            if isinstance(getattr(output, name, None), list):  # See `collected_outputs`.
+                output[name] = tuple(output[name])
         ctx.warn_of_gathering(sequence)
         return output
 

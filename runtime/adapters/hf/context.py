@@ -91,7 +91,7 @@ class HFContext(SdpaContext):
         self.stacks.extras = {}
 
     def recorded_outputs(self) -> list[list[Any]]:
-        return collected_outputs()
+        return collected_outputs(self.forward.modules[-1]) if self.forward.modules else []
 
     def local_tokens(self, x: Tensor) -> Tensor:
         """This rank's tokens of a [rows, tokens] tensor of the last sequence, which has no gradient."""

@@ -7,11 +7,12 @@ from itertools import chain
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from planner.backend import FAMILIES, Compiled, Family, Spec, Stack, either
 from runtime.adapters.hf.backbone import SplitStack
+from runtime.adapters.hf.internals import can_split_towers, image_encoder, is_as_described
 from runtime.adapters.hf.multimodal.families import media_of
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.multimodal.towers import SplitTower
@@ -34,9 +35,12 @@ def stock_name(module: nn.Module) -> str:
 
 def find_family(model: Any) -> Family | None:
     """A multimodal model that the table lacks may still hold the stock decoder of a family."""
-    if getattr(model.config, "add_cross_attention", False):
+    types = model.config.model_type, model.config.get_text_config().model_type
+    if getattr(model.config, "add_cross_attention", False) or not all(map(is_as_described, types)):
         return None
     family = FAMILIES.get(model.config.model_type)
+    if family is not None and family.towers and not _holds_bare_decoder(model.base_model, family):
+        return None
     if family is not None and not family.open:
         return family
     stack, *others = _text_stacks(model)
@@ -48,6 +52,12 @@ def find_family(model: Any) -> Family | None:
         return replace(family, mixing=decoder.mixing)
     is_read = getattr(model.config, "text_config", None) is stack.config
     return replace(decoder, stacks=(Stack(splits=("inputs",)),), heads=None, decoder=name) if is_read else None
+
+
+def _holds_bare_decoder(base: nn.Module, family: Family) -> bool:
+    """In older releases some multimodal classes have no base model, or hold a decoder with its head."""
+    decoder = getattr(base, family.stacks[0].module or "", base)
+    return not isinstance(base, GenerationMixin) and not isinstance(decoder, GenerationMixin)
 
 
 def find_stacks(spec: Spec, model: Any, family: Family | None) -> list[SplitStack]:
@@ -141,8 +151,10 @@ def find_towers(spec: Spec, model: Any, family: Family | None, decoder: SplitSta
     if family is None or not family.towers or not decoder.known:
         return None
     base, media, towers = model.base_model, media_of(family), []
+    if not can_split_towers(base, has_rotary=media.rotary is not None, has_blocks=media.blocks is not None):
+        return None
     for tower in media.towers:
-        module, name = getattr(base, tower.module, None), f"{family.prefix}.{tower.module}"
+        module, name = image_encoder(getattr(base, tower.module, None)), f"{family.prefix}.{tower.module}"
         if module is None or tower.sequence not in spec.sequences:
             return None
         if not (has_transformers_forward(base) and has_transformers_forward(module)):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from planner.backend import Stack
 from runtime.adapters.hf.input_shapes import TOKENS_OF, checked
+from runtime.adapters.hf.internals import Config
 from runtime.adapters.hf.masks import LazyMask
 from runtime.base.trees import tensors_in
 from runtime.wrapper.batch_metadata import (
@@ -65,6 +66,7 @@ def read_sequences(config: Any, stacks: Sequence[Stack], arguments: Arguments) -
         for name, key in stack.limits.items():
             indices = read.position_ids if name == "position_ids" else own.get(name)
             if indices is not None:
+                indices = without_placeholders(config, indices) if name == "input_ids" else indices
                 size = getattr(config, key, None) or getattr(config.get_text_config(), key)
                 check_range(prefix + name, indices, size, _TABLES.get(name, "its table"))
     if (memory := stacks[-1].memory) and "encoder_hidden_states" in arguments:
@@ -76,6 +78,14 @@ def read_sequences(config: Any, stacks: Sequence[Stack], arguments: Arguments) -
             "and mark the padding with 2-D masks."
         )
     return inputs
+
+
+def without_placeholders(config: Config, ids: Tensor) -> Tensor:
+    """With 0 for each placeholder of an image or a sound that is not in the vocabulary, as Gemma 3's is not."""
+    for key in ("image_token_id", "video_token_id", "audio_token_id") if config.sub_configs else ():
+        if (token := getattr(config, key, None)) is not None and token >= config.get_text_config().vocab_size:
+            ids = ids.masked_fill(ids == token, 0)
+    return ids
 
 
 def read_unknown(arguments: Arguments) -> TextInputs:

@@ -4,21 +4,35 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import cache
-from types import CodeType
-from typing import Any
+from importlib import import_module
+from types import CodeType, FunctionType
+from typing import TYPE_CHECKING, Any, cast
 
+import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import masking_utils
 from transformers.loss import loss_utils
 
 _CAPTURING = "transformers.utils.output_capturing"
+_VISION = "transformers.vision_utils"
 
-Config: Any = getattr(transformers, "PreTrainedConfig", None) or transformers.PretrainedConfig
-"""The base class of all configs."""
+if TYPE_CHECKING or hasattr(transformers, "PreTrainedConfig"):
+    Config = transformers.PreTrainedConfig
+else:
+    Config = transformers.PretrainedConfig
 
-TESTED_RELEASES = ("4.57", "5.2", "5.6", "5.19", "5.27")
-"""Those on which CI compares the families' regions and chunked losses with one process."""
+TESTED_RELEASES: dict[str, tuple[str, ...]] = {
+    "4.57": ("modernbert", "olmoe"),
+    "5.2": ("ministral3",),
+    "5.6": (),
+    "5.19": (),
+    "5.27": (),
+}
+"""Those on which the tests compare each family's fast paths with one process.
+
+Each has the types whose code is not what their family describes. Those run as models without a family do.
+"""
 
 CACHES = ("cache", "past_key_values", "cache_params", "mems")
 
@@ -30,6 +44,14 @@ STOPPING_CRITERIA = "_get_stopping_criteria"
 
 ADD_DEEPSTACK = "_deepstack_process"
 """The method with which Qwen3-VL adds a tower's early features to its first layers."""
+
+CONVOLUTION = "causal_conv1d_forward"
+"""The function that runs a mixer's convolution and keeps its cache."""
+
+CONVOLUTION_KERNEL, OWN_DELTA_RULE = "causal_conv1d_fn", "chunk_gated_delta_rule"
+"""What the mixers of older releases call in its place, as globals or as attributes of their own."""
+
+DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 
 _MASK_FACTORIES = {
     "and_masks": 0,
@@ -63,11 +85,19 @@ def takes_any_attention(model: Any) -> bool:
     return bool(model._can_set_attn_implementation() and (any(kernels) or model._supports_attention_backend))
 
 
-def collected_outputs() -> list[list[Any]]:
-    """The lists into which the running model's hooks put hidden states and router logits."""
-    capturing = sys.modules.get(_CAPTURING)
-    collector = (capturing and capturing._active_collector.get()) or {}
-    return [each for key, each in collector.items() if isinstance(each, list) and not key.startswith("_")]
+def collected_outputs(module: nn.Module) -> list[list[Any]]:
+    """The lists into which the running model puts the hidden states and router logits of a module and its parts."""
+    if (capturing := sys.modules.get(_CAPTURING)) is not None:
+        collector = capturing._active_collector.get() or {}
+        return [each for key, each in collector.items() if isinstance(each, list) and not key.startswith("_")]
+    # Older releases patch each forward for the time of a call, and add to tuples. Lists serve them as well.
+    lists = {}
+    for forward in (vars(inner).get("forward") for inner in module.modules()):
+        if isinstance(forward, FunctionType) and forward.__code__.co_name == "wrapped_forward":
+            names = inspect.getclosurevars(forward).nonlocals
+            collector, key = names["collected_outputs"], names["key"]
+            lists[key] = collector[key] = collector[key] if isinstance(collector[key], list) else [*collector[key]]
+    return [*lists.values()]
 
 
 def is_collecting_hook(hook: Any) -> bool:
@@ -112,8 +142,63 @@ def cache_keyword(module: object) -> str:
     return next((name for name in CACHES if name in names), "past_key_values")
 
 
+def checkpoints_outside(layer: nn.Module) -> bool:
+    """Whether a checkpoint goes around the layer's call and its hooks, as in older releases, and not inside them."""
+    return type(layer).__call__ is not nn.Module.__call__ and bool(getattr(layer, "gradient_checkpointing", False))
+
+
+def can_split_towers(base: nn.Module, *, has_rotary: bool, has_blocks: bool) -> bool:
+    """Older releases work out multimodal rotary positions inside the forward, and let blocks reach past a window."""
+    lacks_positions = has_rotary and not hasattr(base, "compute_3d_position_ids")
+    lacks_blocks = has_blocks and not hasattr(masking_utils, "blockwise_overlay")
+    return is_tested_release() and not (lacks_positions or lacks_blocks)
+
+
+def image_encoder(tower: Any) -> Any:
+    """The module that holds the embeddings and the layers of CLIP or SigLIP. Older releases have a shell around it."""
+    return getattr(tower, "vision_model", tower)
+
+
+def patch_windows(tower: Any, grid: Tensor) -> tuple[Tensor, Tensor]:
+    """For a Qwen tower with windows: the order of its features, and where each window ends."""
+    if hasattr(tower, "get_window_index"):
+        index, ends = tower.get_window_index(grid)
+        return index, torch.tensor(ends, device="cpu").unique_consecutive()
+    windows = import_module(_VISION).get_vision_window_index
+    index, ends = windows(grid, tower.spatial_merge_size, tower.window_size, tower.patch_size)
+    return index, ends
+
+
+def patch_positions(tower: Any, grid: Tensor, patches: Tensor) -> Tensor:
+    """A Qwen tower's learned position embeddings for some patches."""
+    if not hasattr(tower, "interpolation_mode"):
+        return cast(Tensor, tower.fast_pos_embed_interpolate(grid)[patches])
+    options = tower.interpolation_mode, tower.interpolation_align_corners, tower.spatial_merge_size
+    interpolation = import_module(_VISION).get_vision_interpolation_indices_and_weights
+    corners, weights = interpolation(grid, tower.num_grid_per_side, *options)
+    return cast(Tensor, (tower.pos_embed(corners[patches]) * weights[patches, :, None]).sum(1))
+
+
+def patch_rotary_tables(tower: Any, grid: Tensor, patches: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A Qwen tower's cosines and sines for some patches, whose embeddings are `x`."""
+    rotary = getattr(tower, "rotary_emb", None) or tower.rotary_pos_emb
+    if "position_ids" not in inspect.signature(type(rotary).forward).parameters:
+        angles = tower.rot_pos_emb(grid)[patches].repeat(1, 2)
+        return angles.cos(), angles.sin()
+    cos, sin = rotary(x, import_module(_VISION).get_vision_position_ids(grid, tower.spatial_merge_size)[patches])
+    return cos, sin
+
+
 def is_tested_release() -> bool:
-    return ".".join(transformers.__version__.split(".")[:2]) in TESTED_RELEASES
+    return _release() in TESTED_RELEASES
+
+
+def is_as_described(model_type: str) -> bool:
+    return model_type not in TESTED_RELEASES.get(_release(), ())
+
+
+def _release() -> str:
+    return ".".join(transformers.__version__.split(".")[:2])
 
 
 def relative_bucket(attention: Any) -> Callable[..., Any]:

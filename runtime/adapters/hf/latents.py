@@ -26,7 +26,7 @@ class Latents(NamedTuple):
 
 
 def has_latents(module: nn.Module) -> bool:
-    return class_name(module) in _CLASSES
+    return class_name(module) in _CLASSES and hasattr(module, "expand_kv")
 
 
 def expand_later(module: Any, implementation: str, original: Forward, latent: Tensor, rope: Tensor) -> Any:

@@ -17,7 +17,14 @@ from torch import Tensor, nn
 
 from planner import Plan
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.internals import cache_keyword, function_behind
+from runtime.adapters.hf.internals import (
+    CONVOLUTION,
+    CONVOLUTION_KERNEL,
+    DELTA_RULES,
+    OWN_DELTA_RULE,
+    cache_keyword,
+    function_behind,
+)
 from runtime.adapters.hf.regions import LayerRegion
 from runtime.base.patching import Forward, is_wrapped
 from runtime.base.torch_internals import not_traced
@@ -30,10 +37,9 @@ from runtime.wrapper.context import CPContext, current_context
 from runtime.wrapper.regions import Args, Kwargs, LocalCall
 from runtime.wrapper.stock import class_name, has_transformers_forward, is_tokenwise
 
-_CONVOLUTION = "causal_conv1d_forward"
-_DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
 # Each would run the convolution and the scan in one kernel. Where it returns None, the module takes them one by one.
 _FUSED = ("mamba2_split_conv1d_scan_combined", "mamba_inner_fn")
+_MASKING = "apply_mask_to_padding_states"
 # The files whose mixers a test compares with one process.
 SPLIT_FILES = (
     *("qwen3_next", "qwen3_5", "qwen3_5_moe", "olmo_hybrid", "kimi_linear", "lfm2", "lfm2_moe"),
@@ -88,11 +94,32 @@ def stock_forward(module: nn.Module) -> Any:
     return inspect.unwrap(type(module).forward)
 
 
-def is_mixer(module: nn.Module) -> bool:
-    """Whether the class that it is, or comes from, is one of transformers' with a causal convolution."""
+def _names_used(module: nn.Module) -> set[str]:
+    """The globals and attributes in the forward of each of transformers' classes that it is, or comes from."""
     classes = (cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers.models."))
     functions = (inspect.unwrap(vars(cls)["forward"]) for cls in classes if "forward" in vars(cls))
-    return any(_CONVOLUTION in function.__code__.co_names for function in functions)
+    return {name for function in functions for name in function.__code__.co_names}
+
+
+def is_mixer(module: nn.Module) -> bool:
+    """Whether it is one of transformers' modules with a causal convolution."""
+    if CONVOLUTION in _names_used(module):
+        return True
+    files = {cls.__module__.rpartition(".modeling_")[2] for cls in type(module).__mro__}
+    return not files.isdisjoint(SPLIT_FILES) and any(isinstance(child, nn.Conv1d) for child in module.children())
+
+
+def takes_split_cache(mixer: nn.Module) -> bool:
+    """In older releases a mixer writes its cache itself, and would write that of the rank's own tokens."""
+    return CONVOLUTION in _names_used(mixer)
+
+
+def has_split_form(mixer: nn.Module) -> bool:
+    """Of the mixers of older releases, only the delta rules have one."""
+    names = _names_used(mixer)
+    return CONVOLUTION in names or (
+        CONVOLUTION_KERNEL in names and not names.isdisjoint((*DELTA_RULES, OWN_DELTA_RULE))
+    )
 
 
 def is_unchanged(module: nn.Module, files: tuple[str, ...]) -> bool:
@@ -116,6 +143,16 @@ def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
     return copy
 
 
+class WithAttributes:
+    """Stands in for `self` in a module's forward, with other values under some names. The module stays as it is."""
+
+    def __init__(self, module: nn.Module, **changes: object) -> None:
+        vars(self).update(changes, _module=module)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self)["_module"], name)
+
+
 @not_traced
 def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The override on a mixer's forward."""
@@ -127,13 +164,19 @@ def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any
     if isinstance(ctx := split.ctx, HFContext) and (states := ctx.mixer_cache(module)) is not None:
         kwargs[cache_keyword(module)] = states
     forward = stock_forward(module)
+    if own := {name: x for name, x in vars(module).items() if name in (CONVOLUTION_KERNEL, OWN_DELTA_RULE)}:
+        masking = {_MASKING: partial(_mask_any_shard, forward.__globals__[_MASKING])}
+        return with_globals(forward, masking)(WithAttributes(module, **_split_functions(split, own)), *args, **kwargs)
     return with_globals(forward, _split_functions(split, forward.__globals__))(module, *args, **kwargs)
 
 
 def _split_functions(split: Split, names: dict[str, Any]) -> dict[str, Any]:
     changes: dict[str, Any] = dict.fromkeys(_FUSED, lambda *args, **kwargs: None)
-    changes[_CONVOLUTION] = partial(_convolution, split, names[_CONVOLUTION])
-    changes |= {name: partial(_delta_rule, split, names[name]) for name in _DELTA_RULES if name in names}
+    forms: dict[str, Forward] = (
+        {CONVOLUTION: _convolution} if CONVOLUTION in names else {CONVOLUTION_KERNEL: _convolution_kernel}
+    )
+    forms |= dict.fromkeys((*DELTA_RULES, OWN_DELTA_RULE), _delta_rule)
+    changes |= {name: partial(form, split, names[name]) for name, form in forms.items() if name in names}
     for outer, inner, replacement in (
         ("mamba2_scan_forward", "mamba2_chunk_scan", _mamba2_scan),
         ("mamba_scan_forward", "mamba_selective_scan", _selective_scan),
@@ -159,6 +202,30 @@ def _convolution(
 
     width = (conv1d.kernel_size[0] - 1) * options.get("dilation", 1) + 1
     return split.filled(causal_conv(Plan(compiled), conv, x, width=width, sequence=split.sequence), 2)
+
+
+def _mask_any_shard(original: Forward, hidden: Tensor, mask: Tensor | None) -> Tensor:
+    """Older releases take a single token for a step of generation, and would leave it unmasked."""
+    if mask is not None and mask.shape[1] == 1:
+        hidden = original(hidden.expand(-1, 2, -1), mask.expand(-1, 2))[:, :1]
+    masked: Tensor = original(hidden, mask)
+    return masked
+
+
+def _convolution_kernel(
+    split: Split, kernel: Forward | None, x: Tensor, weight: Tensor, bias: Tensor | None, **options: object
+) -> Tensor:
+    """kernel: None where the causal-conv1d package is not installed."""
+    width = weight.shape[1]
+
+    def conv(x: Tensor) -> Tensor:
+        if kernel is None:
+            return F.silu(F.conv1d(F.pad(x, (width - 1, 0)), weight[:, None], bias, groups=len(weight)))
+        result: Tensor = kernel(x, weight, bias, activation=options["activation"])
+        return result
+
+    plan = Plan(split.ctx.compiled)
+    return split.filled(causal_conv(plan, conv, split.real(x, 2), width=width, sequence=split.sequence), 2)
 
 
 def _delta_rule(

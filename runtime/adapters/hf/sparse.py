@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runtime.adapters.hf.latents import up_projection
-from runtime.adapters.hf.mixers import SPLIT, Split, is_unchanged, stock_forward, with_globals
+from runtime.adapters.hf.mixers import SPLIT, Split, WithAttributes, is_unchanged, stock_forward, with_globals
 from runtime.base.patching import Forward
 from runtime.base.torch_internals import forward_hooks, not_traced
 from runtime.mixers.sparse import select_tokens, sparse_attention
@@ -24,6 +24,8 @@ def is_sparse(module: nn.Module) -> bool:
 
 def can_split_sparse(module: Any) -> bool:
     """No keys or weights are ever made, so nothing can act on them. The indexer is called past its hooks."""
+    if "build_attention_mask_from_topk" not in stock_forward(module).__code__.co_names:
+        return False  # An older release, whose steps are not functions that could be replaced.
     hooked = module.indexer is not None and any(forward_hooks(module.indexer))
     return (
         is_unchanged(module, _FILES) and up_projection(module) is not None and not (hooked or module.attention_dropout)
@@ -38,21 +40,10 @@ def run_sparse(module: Any, original: Forward, /, *args: Any, **kwargs: Any) -> 
         return original(*args, **kwargs)
     functions = SimpleNamespace(get_interface=lambda *arguments: partial(_attend, split))
     changes = {"ALL_ATTENTION_FUNCTIONS": functions, "build_attention_mask_from_topk": lambda *args, **kwargs: None}
-    return with_globals(stock_forward(module), changes)(_WithLatents(split), *args, **kwargs)
-
-
-class _WithLatents:
-    """The attention module as its forward is to see it: the latents stay as they are, and the indexer is split."""
-
-    def __init__(self, split: Split) -> None:
-        self._module: Any = split.module
-        self.indexer = None if self._module.indexer is None else partial(_select, split, self._module.indexer)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def expand_kv(self, latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-        return latent, rope
+    # The latents stay as they are, and the indexer is split.
+    indexer = None if module.indexer is None else partial(_select, split, module.indexer)
+    stand_in = WithAttributes(module, indexer=indexer, expand_kv=lambda latent, rope: (latent, rope))
+    return with_globals(stock_forward(module), changes)(stand_in, *args, **kwargs)
 
 
 class _Keys(Exception):

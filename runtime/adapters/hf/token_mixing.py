@@ -7,7 +7,7 @@ from torch import nn
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
 from runtime.adapters.hf.internals import is_tested_release
 from runtime.adapters.hf.latents import expand_later, has_latents
-from runtime.adapters.hf.mixers import SPLIT_FILES, is_mixer, is_unchanged, run_mixer
+from runtime.adapters.hf.mixers import SPLIT_FILES, has_split_form, is_mixer, is_unchanged, run_mixer
 from runtime.adapters.hf.sparse import can_split_sparse, is_sparse, run_sparse
 from runtime.base.patching import override_forward
 from runtime.wrapper.proof import Proof
@@ -26,9 +26,11 @@ def install_token_mixing(model: nn.Module) -> None:
 
 def can_split(module: nn.Module, hooks: str | None, proof: Proof) -> bool:
     """Whether this is a mixer or sparse attention that may run on the rank's plain tensors. hooks: as in the spec."""
-    if not (is_unchanged(module, SPLIT_FILES) if is_mixer(module) else is_sparse(module) and can_split_sparse(module)):
-        return False
-    if not (is_tested_release() and all(map(proof, module.modules()))):
+    if is_mixer(module):
+        is_known = has_split_form(module) and is_unchanged(module, SPLIT_FILES)
+    else:
+        is_known = is_sparse(module) and can_split_sparse(module)
+    if not (is_known and is_tested_release() and all(map(proof, module.modules()))):
         return False
     origins = {hook_origin(hook) for inner in [*module.modules()][1:] for hook in hooks_on(inner)}
     return "library" not in origins and not ("caller" in origins and hooks != "local")

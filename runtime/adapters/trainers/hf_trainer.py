@@ -1,7 +1,7 @@
 """Make a transformers Trainer count replicas where it counts ranks, and leave the gradients to the wrapped model."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -158,10 +158,19 @@ class _OnReplicas(Trainer):
 
         return super()._get_num_items_in_batch([counted(batch) for batch in batch_samples], device)
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        if self._seqplan_is_filler(self._seqplan_short_steps.get(id(inputs))):
-            inputs = {name: x[:0] if isinstance(x, Tensor) and x.ndim else x for name, x in inputs.items()}
-        super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
+    def _seqplan_uncount_fillers(self, inputs: Mapping[str, Tensor], sizes: Sizes) -> None:
+        """Trainer counts the input tokens of every replica's batch, and so those of the fillers too."""
+        mode, tokens = (
+            self.args.include_num_input_tokens_seen,
+            inputs.get(getattr(self.model, "main_input_name", "input_ids")),
+        )
+        if sizes is None or all(sizes) or mode in ("no", False) or tokens is None:
+            return
+        real, pad = torch.ones_like(tokens), getattr(self.processing_class, "pad_token_id", None)
+        if mode == "non_padding":
+            real = inputs.get("attention_mask", real if pad is None else tokens != pad)
+        count = real.sum().long().to(self.args.device) * self._seqplan_is_filler(sizes)
+        self.state.num_input_tokens_seen -= int(self.accelerator.gather(count).sum())
 
     def _seqplan_is_filler(self, sizes: Sizes) -> bool:
         return sizes is not None and not sizes[self._seqplan_dims.dp_index]
@@ -179,7 +188,8 @@ class _OnReplicas(Trainer):
     def _seqplan_training_step(
         self, original: Forward, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        with self._seqplan_running(self._seqplan_short_steps.get(id(inputs))):
+        self._seqplan_uncount_fillers(inputs, sizes := self._seqplan_short_steps.get(id(inputs)))
+        with self._seqplan_running(sizes):
             return original(model, inputs, *args, **kwargs)
 
     def _seqplan_prediction_step(self, original: Forward, *args: Any, **kwargs: Any) -> Any:

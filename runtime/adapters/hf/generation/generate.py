@@ -12,6 +12,7 @@ from runtime.adapters.hf.forward import ModelForward
 from runtime.adapters.hf.generation.cached_forward import CachedForward
 from runtime.adapters.hf.heads import TokenHead
 from runtime.adapters.hf.internals import STOPPING_CRITERIA
+from runtime.adapters.hf.mixers import is_mixer, takes_split_cache
 from runtime.base.patching import Forward, by_keyword, override_forward
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
@@ -50,7 +51,8 @@ class Generation:
         if len(entry.wrapped.compiled.spec.sequences) > 1 or entry.wrapped.media_arguments:
             return "reads other sequences beside its text, which generation does not split"
         shares_keys = getattr(model.config, "num_kv_shared_layers", 0)
-        if entry.wrapped.family is None or entry.wrapped.family.mixing or shares_keys:
+        has_older_mixers = not all(map(takes_split_cache, filter(is_mixer, model.modules())))
+        if entry.wrapped.family is None or entry.wrapped.family.mixing or shares_keys or has_older_mixers:
             return _UNKNOWN_CACHE
         if not (isinstance(entry.head, TokenHead) and entry.head.shifts):
             return "has a head of its own, to which a sharded KV cache cannot be handed"

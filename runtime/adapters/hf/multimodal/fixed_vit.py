@@ -11,12 +11,13 @@ from torch import Tensor
 
 from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
+from runtime.adapters.hf.internals import image_encoder
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_with_mask
 from runtime.wrapper.batch_metadata import check_shape, runs_of
 
 
 def pack_llava(base: Any, arguments: Arguments) -> PackedMedia:
-    tower, config = base.vision_tower, base.config
+    tower, config = image_encoder(base.vision_tower), base.config
     images, side = _fixed_size(tower.config, arguments)
     size, depth = side**2 + hasattr(tower.embeddings, "class_embedding"), len(tower.encoder.layers)
     chosen = arguments.get("vision_feature_layer", config.vision_feature_layer)
@@ -42,7 +43,7 @@ def pack_llava(base: Any, arguments: Arguments) -> PackedMedia:
 
 
 def pack_gemma3(base: Any, arguments: Arguments) -> PackedMedia:
-    tower = base.vision_tower
+    tower = image_encoder(base.vision_tower)
     images, side = _fixed_size(tower.config, arguments)
     across = isqrt(base.config.mm_tokens_per_image)
     order, kernel = _by_square(side, side // across), side // across

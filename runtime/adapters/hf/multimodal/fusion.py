@@ -12,7 +12,7 @@ from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.input_shapes import tokens_of_text
-from runtime.adapters.hf.inputs import read_sequences
+from runtime.adapters.hf.inputs import read_sequences, without_placeholders
 from runtime.adapters.hf.internals import ADD_DEEPSTACK
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, Media, PackedMedia, Tower
 from runtime.adapters.hf.multimodal.towers import SplitTower
@@ -63,10 +63,8 @@ class Fusion:
         """Nothing is sent here, so one rank may raise alone."""
         stack, config, own = self.decoder.stack, self.decoder.module.config, dict(arguments)
         tokens = tokens_of_text(config, own)
-        keys = [key for tower in self.media.towers for key in tower.placeholders]
-        for token in (getattr(self.base.config, key) for key in keys if "input_ids" in own):
-            if token >= config.vocab_size:
-                own["input_ids"] = own["input_ids"].masked_fill(own["input_ids"] == token, 0)
+        if "input_ids" in own:
+            own["input_ids"] = without_placeholders(self.base.config, own["input_ids"])
         positions = arguments.get("position_ids")
         if self.media.rotary is not None and isinstance(positions, Tensor) and positions.ndim == 3:
             check_shape("position_ids", positions, (4 if len(positions) == 4 else 3, *tokens.shape[:2]))

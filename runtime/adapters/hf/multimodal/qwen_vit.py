@@ -9,6 +9,7 @@ from torch import Tensor
 
 from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
+from runtime.adapters.hf.internals import patch_positions, patch_rotary_tables, patch_windows
 from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_packed
 
 PLACEHOLDERS = {"image_token_id": "pixel_values", "video_token_id": "pixel_values_videos"}
@@ -17,15 +18,13 @@ GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_th
 
 def pack_patches(base: Any, arguments: Arguments) -> PackedMedia:
     """Each image and each frame is a document. Where the tower has windows, the tokens follow their order."""
-    from transformers import vision_utils  # Only these families need it.
-
     tower, side = base.visual, base.visual.spatial_merge_size
     grids = {name: _grid(tower, arguments, name) for name in GRIDS if name in arguments}
     grid, merge = torch.cat(list(grids.values())), side**2
     documents = tuple((grid[:, 1] * grid[:, 2]).repeat_interleave(grid[:, 0]).tolist())
     slots, windows = np.arange(sum(documents) // merge), ()
     if hasattr(tower, "window_size"):
-        index, ends = vision_utils.get_vision_window_index(grid, side, tower.window_size, tower.patch_size)
+        index, ends = patch_windows(tower, grid)
         slots, windows = index.cpu().numpy(), tuple(ends.diff().tolist())
 
     def embed(arguments: Arguments, tokens: Tensor) -> tuple[Tensor, LayerCall]:
@@ -33,11 +32,8 @@ def pack_patches(base: Any, arguments: Arguments) -> PackedMedia:
         pixels, *videos = (arguments[name] for name in grids)
         x = tower.patch_embed((torch.cat([pixels, *videos]) if videos else pixels)[patches].to(tower.dtype))
         if hasattr(tower, "pos_embed"):
-            corners, weights = vision_utils.get_vision_interpolation_indices_and_weights(
-                grid, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, side
-            )
-            x = x + (tower.pos_embed(corners[patches]) * weights[patches, :, None]).sum(1).to(x.dtype)
-        tables = tower.rotary_emb(x, vision_utils.get_vision_position_ids(grid, side)[patches])
+            x = x + patch_positions(tower, grid, patches).to(x.dtype)
+        tables = patch_rotary_tables(tower, grid, patches, x)
         return x, partial(call_packed, position_embeddings=tables)
 
     # DeepStack adds the features of some early blocks to the decoder's first layers.
