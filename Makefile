@@ -6,8 +6,10 @@ INSTALLED := $(VENV)/.installed
 WORKERS ?= -n 2 --dist loadfile
 CONDA ?= micromamba
 MINDSPEED ?= .venv-mindspeed
+# Older releases of transformers, each with the packages that a framework pins beside it. See tests/lanes.
+LANES ?= 5.6 5.16 5.19
 
-.PHONY: install demo test test-sweep test-mindspeed test-slow lint docs bench gpu
+.PHONY: install demo test test-sweep test-mindspeed test-lanes test-slow lint docs bench gpu
 
 install: $(INSTALLED)
 
@@ -30,25 +32,45 @@ test: install
 test-sweep: install
 	$(BIN)/python -m pytest -q $(WORKERS) -m 'sweep and not slow'
 
-test-slow: install
+test-slow: install $(addprefix sweep-models-,4.57 5.2 $(LANES) newest)
 	$(BIN)/python -m pytest -q -m slow
 
 # MindSpeed's Python, torch, transformers and Megatron. seqplan comes last and unpinned, as it does for a user.
 $(MINDSPEED)/.installed: pyproject.toml constraints-mindspeed.txt
 	rm -rf $(MINDSPEED)
 	$(CONDA) create --yes --quiet --prefix $(abspath $(MINDSPEED)) --channel conda-forge python=3.10 pytorch-cpu=2.7.1 pip
-	$(MINDSPEED)/bin/pip install --quiet -c constraints-mindspeed.txt transformers hypothesis pytest pytest-timeout
+	$(MINDSPEED)/bin/pip install --quiet -c constraints-mindspeed.txt transformers accelerate peft hypothesis pytest pytest-timeout
 	$(MINDSPEED)/bin/pip install --quiet -c constraints-mindspeed.txt --no-deps megatron-core
 	$(MINDSPEED)/bin/pip install --quiet -e .
-	$(MINDSPEED)/bin/pip install --quiet --target $(MINDSPEED)/transformers-5.2 transformers==5.2.0 numpy==2.2.6
 	touch $@
 
-test-mindspeed: $(MINDSPEED)/.installed
-	EXPECTED_VERSIONS='torch 2.7.1, transformers 4.57.1' $(MINDSPEED)/bin/python -m pytest -q @tests/mindspeed.txt
-	$(MINDSPEED)/bin/python -m pytest -q -m sweep tests/runtime/adapters/megatron tests/examples/test_megatron_gpt.py \
-		tests/runtime/attn/test_attention.py
-	EXPECTED_VERSIONS='torch 2.7.1, transformers 5.2.0' PYTHONPATH=$(MINDSPEED)/transformers-5.2 \
-		$(MINDSPEED)/bin/python -m pytest -q tests/runtime/test_versions.py
+# A lane's packages go in front of those of an environment.
+lane = $(if $(filter 4.57 5.2,$1),$(MINDSPEED),$(VENV))
+lane_python = $(if $(filter 4.57,$1),MINDSPEED_PATCHES=1,PYTHONPATH=$(call lane,$1)/lanes/$1) LANE=$1 $(call lane,$1)/bin/python
+LANE_TESTS := -m pytest -q -p no:huggingface_hub @tests/lanes/tests.txt
+
+.PRECIOUS: $(VENV)/lanes/% $(MINDSPEED)/lanes/%
+$(VENV)/lanes/%: tests/lanes/%.txt | $(INSTALLED)
+	rm -rf $@ && $(BIN)/pip install --quiet --no-deps --no-compile --target $@ -r $<
+
+$(MINDSPEED)/lanes/%: tests/lanes/%.txt $(MINDSPEED)/.installed
+	rm -rf $@ && $(MINDSPEED)/bin/pip install --quiet --no-deps --no-compile --target $@ -r $<
+
+test-mindspeed: $(MINDSPEED)/lanes/5.2
+	$(call lane_python,4.57) -m pytest -q @tests/lanes/mindspeed-tests.txt
+	$(call lane_python,4.57) -m pytest -q -m 'sweep and not slow' tests/runtime/adapters/megatron \
+		tests/examples/test_megatron_gpt.py tests/runtime/attn/test_attention.py
+	$(call lane_python,4.57) $(LANE_TESTS)
+	$(call lane_python,5.2) $(LANE_TESTS)
+
+test-lanes: $(addprefix test-lane-,$(LANES))
+
+# Under transformers 5, TRL 0.24 cannot import its DPOTrainer.
+test-lane-%: $(VENV)/lanes/%
+	$(call lane_python,$*) $(LANE_TESTS) @tests/lanes/trl-tests.txt $(if $(filter 5.6,$*),-k 'not dpo')
+
+sweep-models-%: install $(MINDSPEED)/lanes/5.2 $(addprefix $(VENV)/lanes/,$(LANES))
+	OMP_NUM_THREADS=1 $(call lane_python,$*) -m torch.distributed.run --standalone --nproc-per-node 2 -m benchmarks.model_sweep
 
 lint: install
 	$(BIN)/ruff check .

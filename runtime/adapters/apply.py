@@ -21,7 +21,6 @@ from runtime.wrapper.memory import prepare_memory
 
 Target = TypeVar("Target")
 
-_OLDEST = {"trl": "trl>=1.20,<2", "sentence_transformers": "sentence-transformers>=6.3,<7"}
 _LIGHTNING = (
     ("lightning.pytorch", "Trainer"),
     ("pytorch_lightning", "Trainer"),
@@ -63,7 +62,7 @@ def apply(plan: Plan, model: Any = None) -> Any:
         wrap_megatron(compiled, slots)
     elif isinstance(model, nn.Module):
         _wrap(compiled, model)
-    elif _is_a(model, "trl.trainer.base_trainer", "_BaseTrainer"):
+    elif _is_a(model, "transformers.trainer", "Trainer") and _comes_from(model, "trl"):
         from runtime.adapters.trainers.trl import apply_to_trl
 
         apply_to_trl(compiled, model, _wrap)
@@ -72,9 +71,10 @@ def apply(plan: Plan, model: Any = None) -> Any:
 
         apply_to_sentence_transformers(compiled, model, _wrap)
     elif _is_a(model, "transformers.trainer", "Trainer"):
-        if older := {cls.__module__.partition(".")[0] for cls in type(model).__mro__} & _OLDEST.keys():
-            library = older.pop()
-            raise ValueError(f"This {type(model).__name__} is of an unknown release. Install {_OLDEST[library]}.")
+        if _comes_from(model, "sentence_transformers"):
+            raise ValueError(
+                f"This {type(model).__name__} is of an unknown release. Install sentence-transformers>=6.3,<7."
+            )
         from runtime.adapters.trainers.hf_trainer import check_trainer, fit_trainer
 
         check_trainer(compiled, model)
@@ -100,13 +100,17 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
 
 
+def _comes_from(value: object, package: str) -> bool:
+    return any(cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
+
+
 def _wrap(compiled: Compiled, model: nn.Module) -> None:
     if any(map(is_wrapped, model.modules())):
         raise ValueError(f"This {type(model).__name__} is context-parallel already. Apply one plan to a model.")
     topology, pretrained, cut = compiled.spec.topology, None, None
     if topology.weights == "replicated" and any(map(is_fully_sharded, model.modules())):
         raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
-    if any(cls.__module__.startswith("transformers.") for module in model.modules() for cls in type(module).__mro__):
+    if any(_comes_from(module, "transformers") for module in model.modules()):
         require("runtime.apply on a transformers model", "transformers", "4.57")
         from runtime.adapters.hf.wrap import find_pretrained, wrap_pretrained
 

@@ -1,4 +1,4 @@
-"""A short set for each lane of versions. `make test-lanes` runs it on the older ones."""
+"""A short set for each lane of versions. `make test-mindspeed test-lanes` runs it on the older ones."""
 
 import copy
 import os
@@ -25,13 +25,14 @@ WHOLE_TOWERS = {
     "4.57": (*QWENS, "llava", "gemma3", "qwen2_audio"),
     "5.2": ("gemma3", "qwen2_audio"),
     "5.6": ("gemma3", "qwen2_audio", OMNI),
+    "5.16": (OMNI,),
     "5.19": (OMNI,),
 }
 
 
 def test_installing_seqplan_replaced_neither_torch_nor_transformers():
-    expected = os.environ.get("EXPECTED_VERSIONS", "torch 2.13.0, transformers 5.27.1")
-    assert f"torch {torch.__version__.partition('+')[0]}, transformers {transformers.__version__}" == expected
+    assert os.environ.get("LANE", "5.27") == RELEASE
+    assert torch.__version__.partition("+")[0] == ("2.7.1" if RELEASE in ("4.57", "5.2") else "2.13.0")
 
 
 def family_steps(name, spec):

@@ -26,6 +26,7 @@ TESTED_RELEASES: dict[str, tuple[str, ...]] = {
     "4.57": ("modernbert", "olmoe"),
     "5.2": ("ministral3",),
     "5.6": (),
+    "5.16": (),
     "5.19": (),
     "5.27": (),
 }
@@ -182,10 +183,15 @@ def patch_positions(tower: Any, grid: Tensor, patches: Tensor) -> Tensor:
 def patch_rotary_tables(tower: Any, grid: Tensor, patches: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """A Qwen tower's cosines and sines for some patches, whose embeddings are `x`."""
     rotary = getattr(tower, "rotary_emb", None) or tower.rotary_pos_emb
-    if "position_ids" not in inspect.signature(type(rotary).forward).parameters:
+    takes = [*inspect.signature(type(rotary).forward).parameters][1:]
+    if takes == ["seqlen"]:
         angles = tower.rot_pos_emb(grid)[patches].repeat(1, 2)
         return angles.cos(), angles.sin()
-    cos, sin = rotary(x, import_module(_VISION).get_vision_position_ids(grid, tower.spatial_merge_size)[patches])
+    positions = import_module(_VISION).get_vision_position_ids(grid, tower.spatial_merge_size)[patches]
+    if takes == ["position_ids"]:
+        angles = rotary(positions).repeat(1, 2)
+        return angles.cos(), angles.sin()
+    cos, sin = rotary(x, positions)
     return cos, sin
 
 

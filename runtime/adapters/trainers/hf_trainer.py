@@ -160,12 +160,10 @@ class _OnReplicas(Trainer):
 
     def _seqplan_uncount_fillers(self, inputs: Mapping[str, Tensor], sizes: Sizes) -> None:
         """Trainer counts the input tokens of every replica's batch, and so those of the fillers too."""
-        mode, tokens = (
-            self.args.include_num_input_tokens_seen,
-            inputs.get(getattr(self.model, "main_input_name", "input_ids")),
-        )
-        if sizes is None or all(sizes) or mode in ("no", False) or tokens is None:
+        mode, name = self.args.include_num_input_tokens_seen, getattr(self.model, "main_input_name", "input_ids")
+        if sizes is None or all(sizes) or mode in ("no", False) or name not in inputs:
             return
+        tokens = inputs[name]
         real, pad = torch.ones_like(tokens), getattr(self.processing_class, "pad_token_id", None)
         if mode == "non_padding":
             real = inputs.get("attention_mask", real if pad is None else tokens != pad)

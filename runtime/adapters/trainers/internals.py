@@ -18,11 +18,8 @@ _TRAINER = (
 NAMES = {
     "transformers": ("transformers", "5.27", _TRAINER),
     "accelerate": ("accelerate", "1.16", ("_models", "_optimizers", "_schedulers", "_dataloaders")),
-    "trl": (
-        "trl",
-        "1.20",
-        ("_prepare_inputs", "trl.trainer.utils:_ChunkedLogProbFunction", "trl.trainer.utils:_use_triton"),
-    ),
+    "trl": ("trl", "1.20", ("_prepare_inputs",)),
+    "trl, fused head": ("trl", "1.20", ("trl.trainer.utils:_ChunkedLogProbFunction", "trl.trainer.utils:_use_triton")),
     "trl, generating": ("trl", "1.20", ("_generate_single_turn",)),
     "sentence-transformers": (
         "sentence-transformers",

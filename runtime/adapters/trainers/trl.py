@@ -19,12 +19,16 @@ from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import Wrap
 from runtime.adapters.trainers.trl_head import install_split_head, split_divergence, take_fused_forward
 from runtime.base.patching import Forward, Override, patched
+from runtime.base.versions import require
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
 
 
 def apply_to_trl(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
+    require("runtime.apply on a trainer of TRL", "trl", "0.24")
     require_names(trainer, "trl")
+    if has_fused_head := hasattr(sys.modules["trl.trainer.utils"], "add_fused_lm_head"):
+        require_names(trainer, "trl, fused head")
     if any(_is_a(trainer, name) for name in ("GRPOTrainer", "RLOOTrainer")):
         require_names(trainer, "trl, generating")
     replicas = parallel_dims_of(compiled).dp
@@ -45,7 +49,7 @@ def apply_to_trl(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
         trainer.accelerator.pads_batches = True
         trainer._generate_single_turn = Override(trainer._generate_single_turn, partial(_as_first_rank, trainer))
         _resize_generation_batch(trainer, replicas)
-    if _is_a(trainer, "SFTTrainer"):
+    if _is_a(trainer, "SFTTrainer") and has_fused_head:
         trainer.prediction_step = Override(trainer.prediction_step, partial(_by_targets, trainer))
 
 
@@ -76,7 +80,10 @@ def _refusals(trainer: Any, replicas: int) -> dict[str, object]:
     if getattr(args, "generation_batch_size", None) is None or not hasattr(args, "steps_per_generation"):
         return refusals
     size, group = _generation_batch_size(args, replicas), args.num_generations
-    held_out, held_out_group = args.per_device_eval_batch_size * replicas, args.num_generations_eval or group
+    held_out, held_out_group = (
+        args.per_device_eval_batch_size * replicas,
+        getattr(args, "num_generations_eval", None) or group,
+    )
     return refusals | {
         f"has {replicas} replicas, which generate {size} completions at a time, and num_generations ({group}) does "
         "not divide that. Raise per_device_train_batch_size, or steps_per_generation.": size % group,
@@ -139,7 +146,7 @@ def _as_first_rank(trainer: Any, original: Forward, /, *args: Any, **kwargs: Any
 
 
 def _by_targets(trainer: Any, original: Forward, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """SFT evaluates a mean over one replica's targets. Join those to the mean over all targets."""
+    """With its fused head, SFT evaluates a mean over one replica's targets. Join those to the mean over all targets."""
     loss, *others = original(model, inputs, *args, **kwargs)
     labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs.get("labels")
     if trainer.accelerator.num_processes == 1 or loss is None or labels is None or trainer.compute_loss_func:

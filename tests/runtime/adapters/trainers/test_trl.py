@@ -27,7 +27,7 @@ from tests.support.trainers import (
     word_tokenizer,
 )
 
-pytestmark = pytest.mark.imports("trl.trainer.sft_trainer", "trl.trainer.grpo_trainer")
+pytestmark = pytest.mark.imports("trl.trainer.sft_trainer")
 SHARDED = DP_CP | {"weights": "sharded"}
 
 
@@ -40,7 +40,7 @@ def columns(count, seed, *names):
 def saved(folder, seed=0, **changes):
     """TRL loads its reference model from the policy's folder."""
     model = tiny(seed=seed, pad_token_id=0, **changes)
-    with patch.object(model, "should_save_on_this_rank", bool):
+    with patch.object(model, "should_save_on_this_rank", bool, create=True):
         model.save_pretrained(folder := folder / f"model{seed}-{dist.get_rank() if dist.is_initialized() else ''}")
     return type(model).from_pretrained(folder)
 
@@ -98,8 +98,17 @@ def distillation(trl, folder, options, extras):
     )
 
 
+def has_fused_heads():
+    from trl.trainer import utils
+
+    return hasattr(utils, "add_fused_lm_head")
+
+
 @contextmanager
 def rows_of_the_heads():
+    if not has_fused_heads():
+        yield []
+        return
     from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
     from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 
@@ -145,7 +154,7 @@ def script(make, topology, folder, changes):
 
 def is_per_process(key):
     """Extremes within one process's batch, and means of each process's own means."""
-    return any(word in key for word in ("logits/", "clip_ratio/"))
+    return any(word in key for word in ("logits/", "clip_ratio/")) or ("entropy" in key and not has_fused_heads())
 
 
 @pytest.mark.parametrize(
