@@ -33,14 +33,10 @@ VOCABULARY, LENGTH, MICROBATCHES = 64, 256, 2
 
 
 def model_provider(config, args):
-    layer_spec = get_gpt_layer_local_spec()
+    model = GPTModel(config, get_gpt_layer_local_spec(), VOCABULARY, LENGTH, position_embedding_type="rope")
     if args.stock:
-        return GPTModel(config, layer_spec, VOCABULARY, LENGTH, position_embedding_type="rope")
-    plan = planner.compile({"topology": {"cp": config.context_parallel_size}})  # seqplan
-    attention = runtime.core_attention(plan)  # seqplan
-    layer_spec.submodules.self_attention.submodules.core_attention = attention  # seqplan
-    model = GPTModel(config, layer_spec, VOCABULARY, LENGTH, position_embedding_type="rope")
-    return attention.unwrap(model)  # seqplan
+        return model
+    return runtime.apply(planner.compile({"topology": {"cp": config.context_parallel_size}}), model)  # seqplan
 
 
 def get_batch(data_iterator, model, args):

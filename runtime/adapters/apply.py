@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 from torch import nn
 
@@ -33,7 +33,7 @@ _LIGHTNING = (
 def apply(plan: Plan) -> Callable[[Target], Target]: ...
 @overload
 def apply(plan: Plan, model: Target) -> Target: ...
-def apply(plan: Plan, model: Any = None) -> Any:
+def apply(plan: Plan, model: object = None) -> object:
     """Make a model, or the models of a trainer, context-parallel in place.
 
     The model then takes the whole batch on every rank of a CP group, and gives the loss, outputs and gradients of one

@@ -1,6 +1,6 @@
 """`runtime.model_log_probs`: the log-probabilities of a wrapped transformers model's labels."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from torch import Tensor, nn
 
@@ -10,14 +10,14 @@ from runtime.loss.log_probs import read_temperature, unstacked
 
 @overload
 def model_log_probs(
-    model: nn.Module, /, *, temperature: float = 1.0, entropy: Literal[False] = False, **batch: Any
+    model: nn.Module, /, *, temperature: float = 1.0, entropy: Literal[False] = False, **batch: object
 ) -> Tensor: ...
 @overload
 def model_log_probs(
-    model: nn.Module, /, *, temperature: float = 1.0, entropy: Literal[True], **batch: Any
+    model: nn.Module, /, *, temperature: float = 1.0, entropy: Literal[True], **batch: object
 ) -> tuple[Tensor, Tensor]: ...
 def model_log_probs(
-    model: nn.Module, /, *, temperature: float = 1.0, entropy: bool = False, **batch: Any
+    model: nn.Module, /, *, temperature: float = 1.0, entropy: bool = False, **batch: object
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Give the log-probability of each label under a wrapped transformers language model.
 

@@ -18,6 +18,9 @@ from torch import Tensor, nn
 Function = TypeVar("Function", bound=Callable[..., Any])
 Subclass = TypeVar("Subclass", bound=Tensor)
 
+Operator = torch._ops.OpOverload
+"""One overload of an ATen op, as `__torch_dispatch__` is given it."""
+
 
 def backward_id() -> int:
     """A number for the running backward, or -1. A reentrant checkpoint's inner backward has its own."""

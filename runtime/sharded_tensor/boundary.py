@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from runtime.base.patching import Forward
 from runtime.base.torch_internals import called_function, first_order_only, subclasses_off, write_count
 from runtime.sharded_tensor.context import ShardContext
 from runtime.sharded_tensor.placement import Placement, redistribute, reduce_scatter_mean
@@ -123,7 +124,7 @@ class _Distribute(torch.autograd.Function):
         return split(context, placement.take(x, dim), dim, placement, order_of(x))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, None, gradient
 
 
@@ -210,7 +211,7 @@ class _Input(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: object, gradient: Tensor) -> Tensor:
         return to_whole(gradient)
 
 
@@ -233,7 +234,7 @@ class _Output(torch.autograd.Function):
 class GuardData(TorchFunctionMode):
     """For a caller's code. `plain.data = shard` reaches no subclass, and would leave `plain` without memory."""
 
-    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(self, func: Forward, types: object, args: Any = (), kwargs: Any = None) -> object:
         if func == _SET_DATA and is_sharded(args[1]) and not is_sharded(args[0]):
             args = (args[0], to_whole(args[1].detach()))
         return called_function(func)(*args, **kwargs or {})

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from torch import Tensor
 
@@ -34,7 +33,9 @@ class ShardContext:
         """Whether a plain gradient of this shape may be one that a region has left, which differs by rank."""
         return False
 
-    def attention_function(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def attention_function(
+        self, function: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+    ) -> object:
         """The result of one of torch's attention functions, or NotImplemented to run it op by op."""
         return NotImplemented
 

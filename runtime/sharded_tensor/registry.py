@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from runtime.base.torch_internals import OpSchema, op_schema
+from runtime.base.torch_internals import Operator, OpSchema, op_schema
 
 Rule = Callable[..., Any]
 """Takes the op and its arguments. It returns NotImplemented to have them gathered, and must decide that from whole
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
 
 @cache
-def lookup(op: Any) -> Entry:
+def lookup(op: Operator) -> Entry:
     schema = op_schema(op)
     pure = schema.name.removesuffix("_")
     found = RULES.get(schema.name) or RULES.get(pure)
@@ -58,6 +58,6 @@ def lookup(op: Any) -> Entry:
     return Entry(schema, found if has_rule else None, linear, _SPOKEN.get(schema.name, schema.name.strip("_")))
 
 
-def by_name(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(op: Operator, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, Any]:
     """The arguments of a call. Those left at their defaults are absent."""
     return dict(zip(op_schema(op).arguments, args, strict=False)) | kwargs

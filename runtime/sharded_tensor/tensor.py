@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.patching import Forward
 from runtime.base.torch_internals import (
+    Operator,
     accumulating_leaf,
     called_function,
     in_backward,
@@ -88,7 +90,7 @@ class ShardedTensor(Tensor):
         return self._local
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Forward, types: Any, args: Any = (), kwargs: Any = None) -> object:
         if len(types) > 1 and any(map(_rewrites_calls, types)):
             return NotImplemented
         func = called_function(func)
@@ -104,7 +106,7 @@ class ShardedTensor(Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         with subclasses_off():
             return _dispatch(op, args, kwargs or {})
 
@@ -119,7 +121,7 @@ class ShardedTensor(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return whole(self, "pickle").__reduce_ex__(protocol)
 
     def tolist(self) -> Any:
@@ -145,7 +147,7 @@ class ShardedTensor(Tensor):
     def const_data_ptr(self) -> NoReturn:
         self._refuse("const_data_ptr")
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __dlpack__(self, *args: object, **kwargs: object) -> NoReturn:
         self._refuse("__dlpack__")
 
     @property
@@ -174,7 +176,7 @@ def split_dim(x: object) -> int | None:
     return x.axis if isinstance(x, ShardedTensor) else None
 
 
-def first_split(values: Sequence[Any]) -> tuple[ShardedTensor, int] | None:
+def first_split(values: Sequence[object]) -> tuple[ShardedTensor, int] | None:
     return next(((x, x.axis) for x in values if isinstance(x, ShardedTensor) and x.axis is not None), None)
 
 
@@ -258,7 +260,7 @@ def is_watched(x: ShardedTensor) -> bool:
     return holds_activations(x) or x.context.monitor.watches_integers
 
 
-def local_part(x: Any, dim: int, placement: Placement) -> Any:
+def local_part(x: object, dim: int, placement: Placement) -> Any:
     """This rank's part of any operand under a placement. One that broadcasts along `dim` stays whole."""
     if isinstance(x, ShardedTensor):
         if x.axis == dim and x.placement.matches(placement):
@@ -274,7 +276,7 @@ def local_part(x: Any, dim: int, placement: Placement) -> Any:
     return placement.take(x, dim)
 
 
-def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _dispatch(op: Operator, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
     entry = lookup(op)
     schema = entry.schema
     if schema.composite:
@@ -303,11 +305,13 @@ def _dispatch(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _run_whole(op, entry, args, kwargs)
 
 
-def _shards(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[ShardedTensor]:
+def _shards(args: tuple[object, ...], kwargs: dict[str, object]) -> list[ShardedTensor]:
     return [x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor)]
 
 
-def _store_gradient(op: Any, entry: Entry, leaf: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _store_gradient(
+    op: Operator, entry: Entry, leaf: Any, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     """A leaf's `.grad` is a plain tensor. Where it will be averaged over the ranks, a partial mean goes in as it is."""
     gradient = args[1] if entry.schema.name in ("add", "add_", "copy_") else args[0]
     if not isinstance(gradient, ShardedTensor) or gradient.shape != leaf.shape:
@@ -321,7 +325,7 @@ def _store_gradient(op: Any, entry: Entry, leaf: Any, args: tuple[Any, ...], kwa
     return op(*(plain if x is gradient else whole(x) for x in args), **kwargs)
 
 
-def _run_whole(op: Any, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_whole(op: Operator, entry: Entry, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     """Gather the operands, run the op as one device would, and split large results again."""
     shards = _shards(args, kwargs)
     given = by_name(op, args, kwargs)
@@ -367,7 +371,7 @@ def _is_same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _with_out(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _with_out(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     """Several of torch's composite ops resize `out=`, or skip it, where an operand is a subclass."""
     shards = {id(x): x for x in _shards(args, kwargs)}
     copies = {key: whole(x, getattr(function, "__name__", None)) for key, x in shards.items()}

@@ -22,7 +22,7 @@ Runs = tuple[tuple[int, int], ...]
 PACKING_KWARGS = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
-def host_batch(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def host_batch(arguments: Mapping[str, object]) -> dict[str, Any]:
     """The arguments, with host copies of the ids, labels, positions, masks and counts.
 
     This is a step's only read of the device, and there is none where those are on the host already. Give the result
@@ -31,7 +31,7 @@ def host_batch(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {**arguments, **read_back({name: x for name, x in arguments.items() if _describes_batch(name, x)})}
 
 
-def batch_device(model: nn.Module, arguments: Mapping[str, Any]) -> torch.device:
+def batch_device(model: nn.Module, arguments: Mapping[str, object]) -> torch.device:
     """Where the model computes. Its weights alone do not tell, since they may be offloaded to the host."""
     given = next((x.device for x in arguments.values() if isinstance(x, Tensor) and not x.is_cpu), None)
     return given or next((x.device for x in parameters_in(model) if not x.is_cpu), torch.device("cpu"))

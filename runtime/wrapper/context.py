@@ -82,7 +82,7 @@ class LayerChain(Protocol):
     @property
     def is_between_layers(self) -> bool: ...
 
-    def step(self, module: nn.Module, call: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object: ...
+    def step(self, module: nn.Module, call: Forward, args: tuple[Any, ...], kwargs: dict[str, object]) -> object: ...
 
     def refuse(self) -> None: ...
 
@@ -177,7 +177,7 @@ class CPContext(ShardContext):
         with self.forward.on_plain_tensors(), self.rank_stream():
             yield
 
-    def recorded_outputs(self) -> list[list[Any]]:
+    def recorded_outputs(self) -> list[list[object]]:
         """The lists in which a library's hooks collect what modules return."""
         return []
 
@@ -206,7 +206,14 @@ class CPContext(ShardContext):
             running.compiled = outer
 
     def attend(
-        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+        self,
+        module: nn.Module | None,
+        compiled: Compiled,
+        name: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        **options: object,
     ) -> Tensor:
         """`runtime.attention` for a module, on this rank's [batch, heads, tokens, dim] tensors."""
         self.monitor.check_in(f"the attention of {self.forward.labels.get(module, 'the model')}")  # type: ignore[arg-type]

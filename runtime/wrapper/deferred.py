@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.base.torch_internals import no_torch_function, wrapper_tensor
+from runtime.base.torch_internals import Operator, no_torch_function, wrapper_tensor
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.strides import dense_strides
 
@@ -27,7 +27,7 @@ class Deferred(Tensor):
         return x
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         x, kwargs = args[0] if args else None, kwargs or {}
         if isinstance(x, Deferred) and op in (aten.detach.default, aten.alias.default):
             return Deferred.of(x.read, x.shape, x.dtype, x.device)
@@ -44,7 +44,7 @@ class Deferred(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.read().clone()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return self.read().__reduce_ex__(protocol)
 
     def tolist(self) -> Any:

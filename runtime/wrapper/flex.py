@@ -20,7 +20,14 @@ class _NoStatistics:
 
 
 def flex_attention(
-    sdpa: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Any, scale: float, *_: Any
+    sdpa: Callable[..., Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Any,
+    block_mask: Any,
+    scale: float,
+    *_: object,
 ) -> tuple[Tensor, _NoStatistics, _NoStatistics]:
     """The op behind `flex_attention`. A mask runs the plan. A score function needs the scores of the rank's queries."""
     sizes = *q.shape[:3], k.shape[2]

@@ -90,7 +90,7 @@ class ModelCall(ABC, Generic[Context]):
         """The model's output, which may hold shards."""
 
     @abstractmethod
-    def finish(self, ctx: Context, output: Any) -> object:
+    def finish(self, ctx: Context, output: object) -> object:
         """What the caller gets."""
 
 
@@ -265,7 +265,7 @@ def facts_of(model: nn.Module, arguments: Mapping[str, object]) -> dict[str, obj
     return facts
 
 
-def _map_fields(change: Callable[[object], object], value: Any) -> object:
+def _map_fields(change: Callable[[object], object], value: object) -> object:
     if isinstance(value, (list, tuple)):
         items: list[Any] = [change(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

@@ -22,7 +22,7 @@ class GatheredModule:
     def __init__(self, sequence: str) -> None:
         self.sequence = sequence
 
-    def __call__(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> object:
         shards: list[Any] = [x for x in tensors_in((args, kwargs)) if split_dim(x) is not None]
         label, packed = ctx.monitor.where(), ctx.is_packed(self.sequence)
         if packed and not (shards and all(x.placement.size == ctx.placement(self.sequence).size for x in shards)):
@@ -50,7 +50,7 @@ class GatheredModule:
 
     def _by_document(
         self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs, dims: dict[int, int], lead: Any
-    ) -> Any:
+    ) -> object:
         label, rows, dim = ctx.monitor.where(), ctx.compiled.shape(self.sequence).rows, lead.axis
         if ctx.compiled.shape(self.sequence).is_tree:
             raise ValueError(f"{label} runs on each document alone, so it cannot follow a tree. Unfold the batch.")
@@ -81,7 +81,7 @@ class GatheredModule:
         return by_document(rows, run, dim, row_dim or 0)
 
 
-def by_document(rows: Sequence[Row], run: Callable[[slice, slice], Any], dim: int, row_dim: int) -> Any:
+def by_document(rows: Sequence[Row], run: Callable[[slice, slice], object], dim: int, row_dim: int) -> object:
     """Call `run(rows, tokens)` for each document, and join the results. Rows with the same documents go together."""
     alike = len({row.documents for row in rows}) == 1
     results = [
@@ -98,7 +98,7 @@ def _spans(row: Row) -> Iterator[slice]:
         start += length
 
 
-def _joined(results: list[Any], dim: int) -> Any:
+def _joined(results: list[object], dim: int) -> object:
     if len(results) == 1:
         return results[0]
     columns = zip(*map(tensors_in, results), strict=True)

@@ -79,7 +79,7 @@ class ModuleCall:
             if call.compiled_call is not None:
                 vars(module)[CALL_OVERRIDE] = call.compiled_call
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_compiling():
             return self._intercept_untraced(args, kwargs)
         ctx = current_context()
@@ -121,7 +121,7 @@ class ModuleCall:
 
     _intercept_untraced = not_traced(_intercept)
 
-    def _run(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _run(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> object:
         rule = self.rule
         cut = (
             [(each[0], distribute(ctx, *each)) for each in rule.shard_inputs(ctx, args, kwargs)]
@@ -145,7 +145,7 @@ class ModuleCall:
                 source.copy_(shard)
         return output if rule.post_process is None else rule.post_process(ctx, output)
 
-    def _with_forward(self, body: Forward, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _with_forward(self, body: Forward, call: Forward, args: Args, kwargs: Kwargs) -> object:
         attributes, forward = vars(self.module), self.module.forward
         before, module = attributes.get("forward"), self.module
         # Tensor parallelism takes only plain tensors, so its hooks run inside the body.
@@ -161,7 +161,7 @@ class ModuleCall:
             attributes.pop("forward", None)
             attributes.update({} if before is None else {"forward": before})
 
-        def once(*args: Any, **kwargs: Any) -> Any:
+        def once(*args: object, **kwargs: object) -> object:
             restore()
             if not any(inner):
                 return body(forward, args, kwargs)

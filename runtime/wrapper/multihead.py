@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ class NoWeights:
 
     __getitem__ = __add__ = __mul__ = __matmul__ = refuse
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_"):
             raise AttributeError(name)
         self.refuse()
@@ -28,7 +28,7 @@ class NoWeights:
         cls().refuse()
 
 
-def multi_head_attention(sdpa: Callable[..., Tensor], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def multi_head_attention(sdpa: Callable[..., Tensor], args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
     """`F.multi_head_attention_forward` through `sdpa`. NotImplemented for its rare options, which then gather."""
     bound = inspect.signature(F.multi_head_attention_forward).bind(*args, **kwargs)
     bound.apply_defaults()

@@ -28,18 +28,18 @@ class _Hooks(NamedTuple):
     pack_plain: Callable[[Tensor], Any]
     unpack_plain: Callable[[Any], Tensor]
 
-    def pack(self, x: Tensor) -> Any:
+    def pack(self, x: Tensor) -> object:
         if not isinstance(x, ShardedTensor) or x.axis is None:
             return self.pack_plain(x)
         return _SavedShard(self.pack_plain(x.local), x.context, x.axis, x.placement, order_of(x))
 
-    def unpack(self, saved: Any) -> Tensor:
+    def unpack(self, saved: object) -> Tensor:
         if not isinstance(saved, _SavedShard):
             return self.unpack_plain(saved)
         return split(saved.context, self.unpack_plain(saved.packed), *saved[2:])
 
 
-def saving_local_parts() -> AbstractContextManager[Any]:
+def saving_local_parts() -> AbstractContextManager[object]:
     """Put such hooks in the place of those in force. A checkpoint's own need none."""
     hooks = saved_tensor_hooks()
     if hooks is None or getattr(hooks[0], "__module__", None) in (__name__, "torch.utils.checkpoint"):

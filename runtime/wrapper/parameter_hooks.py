@@ -2,7 +2,6 @@
 
 import zlib
 from itertools import chain
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -23,7 +22,7 @@ class _AverageFirst:
     def __init__(self, group: Group, name: str) -> None:
         self.group, self.name = group, name
 
-    def __call__(self, gradient: Any) -> Tensor | None:
+    def __call__(self, gradient: object) -> Tensor | None:
         if gradient is None:
             return None
         if len({row[0] for row in self.group.all_gather([zlib.crc32(self.name.encode())])}) > 1:

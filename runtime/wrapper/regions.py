@@ -31,7 +31,7 @@ class LocalCall:
         self,
         ctx: CPContext,
         lead: Any,
-        values: Any,
+        values: object,
         by_token: Collection[tuple[Tensor, int]] = (),
         placement: Placement | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class LocalCall:
         self.values = map_tensors(lambda x: self._locals.get(id(x), x), values)
         self._unchanged = {id(x) for x in tensors_in(self.values)} - self._shards.keys()
 
-    def results(self, values: Any, *, attends: bool = False) -> Any:
+    def results(self, values: object, *, attends: bool = False) -> Any:
         """Local results as shards. An argument that was changed in place is changed outside too."""
         for (key, local), writes in zip(self._locals.items(), self._writes, strict=True):
             if write_count(local) != writes and (part := self._parts[key]) is not None:
@@ -101,7 +101,7 @@ class Region:
     hooked = False
     """A caller's hook in it may, and perhaps on some ranks only."""
 
-    def __call__(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> object:
         with subclasses_off():
             lead = next(tensors_in((args, kwargs)), None)
             fits = isinstance(lead, ShardedTensor) and lead.axis is not None and self.accepts(ctx, lead, args, kwargs)
@@ -109,7 +109,7 @@ class Region:
             return self.fallback(ctx, call, args, kwargs)
         return self.enter(ctx, lead, call, args, kwargs)
 
-    def enter(self, ctx: CPContext, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def enter(self, ctx: CPContext, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> object:
         local = self.local_call(ctx, lead, args, kwargs)
         with ctx.forward.on_plain_tensors(), self._stream(ctx):
             return self.run(local, lambda *a, **k: self._compiled(ctx, call, a, k), args, kwargs)
@@ -126,7 +126,7 @@ class Region:
         """The one in which the module gets its tokens."""
         return lead.placement
 
-    def fallback(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def fallback(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> object:
         return call(*args, **kwargs)
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
@@ -143,7 +143,7 @@ class Region:
         return nullcontext()
 
     @staticmethod
-    def _compiled(ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def _compiled(ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> object:
         forward = ctx.forward
         if forward.compiler is not None and isinstance(next(reversed(forward.modules), None), nn.Sequential):
             call, args = _enter, (call, *args)
@@ -151,7 +151,7 @@ class Region:
             return call_under(forward.compiler, call, args, kwargs)
 
 
-def _enter(call: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _enter(call: Forward, /, *args: object, **kwargs: object) -> object:
     """The compiler begins no graph in torch's own code, but follows one into it."""
     return call(*args, **kwargs)
 
@@ -159,7 +159,7 @@ def _enter(call: Forward, /, *args: Any, **kwargs: Any) -> Any:
 class TensorParallelRegion(Region):
     """For a module whose weights are DTensors, which take only plain tensors."""
 
-    def fallback(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def fallback(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> object:
         args, kwargs = map_tensors(to_whole, (args, kwargs))
         return map_tensors(as_input, call(*args, **kwargs))
 

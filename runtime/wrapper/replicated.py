@@ -28,7 +28,7 @@ class Comparison(NamedTuple):
 
 
 def compare_ranks(
-    parallel_dims: ParallelDims, arguments: Mapping[str, Any], *, has_user_code: bool, with_replicas: bool
+    parallel_dims: ParallelDims, arguments: Mapping[str, object], *, has_user_code: bool, with_replicas: bool
 ) -> Comparison:
     """Call it after `agreement`, which has compared the shapes and the integers. Collective.
 

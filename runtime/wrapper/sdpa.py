@@ -63,7 +63,9 @@ class AttentionCall:
 class SdpaContext(CPContext):
     """A batch that serves `scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention`."""
 
-    def attention_function(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    def attention_function(
+        self, function: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> object:
         if function is F.scaled_dot_product_attention:
             return self.sdpa(*args, **kwargs)
         if function is F.multi_head_attention_forward:
@@ -142,7 +144,7 @@ class SdpaContext(CPContext):
         name: str,
         operands: tuple[Tensor, Tensor, Tensor],
         placements: tuple[Placement, Placement],
-        options: Mapping[str, Any],
+        options: Mapping[str, object],
     ) -> Tensor:
         """Run a layer type of a plan whose queries and keys have these placements. The result is a shard."""
         learned = {key: x for key, x in options.items() if isinstance(x, Tensor) and x.is_floating_point()}
@@ -177,7 +179,7 @@ class SdpaContext(CPContext):
 
 def plan_dense(
     compiled: Compiled, rule: MaskRule, call: AttentionCall, queries: Tokens, keys: Tokens
-) -> tuple[Compiled, str, dict[str, Any]]:
+) -> tuple[Compiled, str, dict[str, object]]:
     """Plan a call with its dense mask. Returns the plan, its layer type, and the options for `runtime.attention`."""
     visible, options = call.mask.visible, call.options | {"bias": call.mask.bias}
     is_self = queries == keys

@@ -48,7 +48,7 @@ def package_of(value: object) -> str:
     return str(name).partition(".")[0]
 
 
-def packages_of(function: Any) -> set[str]:
+def packages_of(function: object) -> set[str]:
     """The top-level packages of a callable and of all that it wraps. `functools.wraps` cannot disguise one."""
     packages = set()
     while function is not None:

@@ -24,5 +24,5 @@ def test_two_ranks_have_the_losses_of_one(split, alone):
 
 
 def test_the_migration_page_adds_the_lines_that_the_example_marks():
-    added = re.findall(r"^\+ +(.+)$", (ROOT / "docs" / "migration.md").read_text(), re.M)
+    added = re.findall(r"^\+ +(.+)$", (ROOT / "docs" / "migration.md").read_text().partition("## The FSDP2")[0], re.M)
     assert added == re.findall(r"^ +(.+)  # seqplan", EXAMPLE.read_text(), re.M)

@@ -2,18 +2,24 @@
 
 import copy
 import os
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import runtime
 from benchmarks.model_sweep.compare import BATCHES, TOLERANCE, batch_of, difference, step
 from benchmarks.model_sweep.tiny import tiny_model
 from runtime.wrapper.forward import Wrapper
 from tests.support.families import assert_same_step, plan_of, twins
-from tests.support.models import tiny, token_ids
+from tests.support.models import assert_same_gradients, tiny, token_ids
 from tests.support.multimodal import MULTIMODAL, OMNI, QWENS, batch_of_rows, tiny_multimodal, usual_rows
 from tests.support.spies import computed_pairs
 from tests.support.vendors import standing_in
@@ -64,6 +70,49 @@ def on_the_npu_stand_ins():
 
 def test_a_model_with_sharded_weights_trains_on_the_npu_stand_ins(ranks):
     assert all(ranks(2).run(on_the_npu_stand_ins))
+
+
+class ParallelEngine(nn.Module):
+    """Wraps a model as MindSpeed's FSDP2 back ends do: a checkpoint around each layer's forward, then `fully_shard`."""
+
+    def __init__(self, model, reentrant):
+        super().__init__()
+        self.model, mesh = model, init_device_mesh("cpu", (dist.get_world_size(),))
+        for layer in model.model.layers:
+            if reentrant is not None:
+                layer.forward = partial(recomputed, layer.forward, reentrant)
+            fully_shard(layer, mesh=mesh)
+        for module in (model.model.embed_tokens, model.lm_head, model):
+            fully_shard(module, mesh=mesh)
+
+    def forward(self, **batch):
+        return self.model(**batch, use_cache=False)
+
+
+def recomputed(forward, reentrant, *args, **kwargs):
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=reentrant)
+
+
+def in_an_fsdp2_back_end(reentrant):
+    """With the changes of docs/migration.md."""
+    memory = {"checkpoint": "layers"} if reentrant is None else {}
+    plan = plan_of(topology={"cp": 2, "weights": "external"}, memory=memory)
+    model, reference = twins("llama", plan=plan)
+    engine, (index,) = ParallelEngine(model, reentrant), runtime.sampler(plan, range(2), shuffle=False)
+    batch = {name: x[index : index + 1] for name, x in BATCH.items()}
+    dist.all_reduce(count := batch["labels"][:, 1:].ne(-100).sum())
+    with computed_pairs() as pairs:
+        (loss := engine(**batch, num_items_in_batch=int(count) // 2).loss).backward()
+    (expected := reference(**BATCH).loss).backward()
+    torch.testing.assert_close(loss, expected)
+    assert_same_gradients(model, reference)
+    return sum(pairs)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_stand_in_of_mindspeeds_fsdp2_back_end_trains_like_one_process(ranks, reentrant):
+    pairs = ranks(4).run(in_an_fsdp2_back_end, reentrant)
+    assert max(pairs) < 0.3 * sum(pairs)
 
 
 def multimodal_step(family):

@@ -59,7 +59,7 @@ def _attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, None]:
     given_ctx, latents = others.pop(CONTEXT_KEYWORD, None), None
     if isinstance(key, Latents):
@@ -197,7 +197,7 @@ def _plan(
 
 def _plan_dense(
     ctx: HFContext, call: AttentionCall, mask: object, sides: list[Tokens]
-) -> tuple[Compiled, str, dict[str, Any]]:
+) -> tuple[Compiled, str, dict[str, object]]:
     queries, keys = sides
     if mask is None:
         size = (1, 1, queries.placement.size, keys.placement.size)

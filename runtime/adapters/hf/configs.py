@@ -69,5 +69,5 @@ def _is_setting(key: str, value: object) -> bool:
     return isinstance(value, (bool, int, float, str, list, tuple, dict, type(None))) and not is_implementation_key(key)
 
 
-def _settings(config: Any) -> dict[str, Any]:
+def _settings(config: object) -> dict[str, object]:
     return {key: copy.deepcopy(value) for key, value in vars(config).items() if _is_setting(key, value)}

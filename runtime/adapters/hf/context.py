@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Final
 
 from torch import Tensor, nn
 
@@ -90,7 +90,7 @@ class HFContext(SdpaContext):
         self.head.hidden = self.stacks.embed_media = self.stacks.run_folded = None
         self.stacks.extras = {}
 
-    def recorded_outputs(self) -> list[list[Any]]:
+    def recorded_outputs(self) -> list[list[object]]:
         return collected_outputs(self.forward.modules[-1]) if self.forward.modules else []
 
     def local_tokens(self, x: Tensor) -> Tensor:

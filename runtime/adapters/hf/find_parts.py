@@ -33,7 +33,7 @@ def stock_name(module: nn.Module) -> str:
     return stock.__name__ if stock and type(module).forward is getattr(stock, "forward", None) else ""
 
 
-def find_family(model: Any) -> Family | None:
+def find_family(model: PreTrainedModel) -> Family | None:
     """A multimodal model that the table lacks may still hold the stock decoder of a family."""
     types = model.config.model_type, model.config.get_text_config().model_type
     if getattr(model.config, "add_cross_attention", False) or not all(map(is_as_described, types)):
@@ -60,7 +60,7 @@ def _holds_bare_decoder(base: nn.Module, family: Family) -> bool:
     return not isinstance(base, GenerationMixin) and not isinstance(decoder, GenerationMixin)
 
 
-def find_stacks(spec: Spec, model: Any, family: Family | None) -> list[SplitStack]:
+def find_stacks(spec: Spec, model: PreTrainedModel, family: Family | None) -> list[SplitStack]:
     """In the order in which they run."""
     names, stacks = {module: name for name, module in model.named_modules()}, []
     if family is None:
@@ -100,7 +100,7 @@ def _patch(stack: Any, family: Family) -> str | None:
     return FAMILIES.get(stack.config.model_type, family).patch
 
 
-def _text_stacks(model: Any) -> list[Any]:
+def _text_stacks(model: PreTrainedModel) -> list[Any]:
     """The innermost models that take token ids or embeddings and hold layers. The last is the decoder."""
 
     def holds_text_layers(module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
+from transformers import PreTrainedModel
 
 from planner.backend import Logits
 from runtime.adapters.hf.context import HFContext
@@ -66,7 +67,7 @@ class Head(Protocol):
     def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         """Check the labels. Nothing is sent here, so one rank may raise alone."""
 
-    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         """The fields that replace those of the model's output."""
 
 
@@ -82,13 +83,13 @@ def _keeps_some(arguments: Arguments) -> bool:
     return isinstance(kept, Tensor) or bool(kept)
 
 
-def can_chunk(model: Any, proof: Proof) -> bool:
+def can_chunk(model: PreTrainedModel, proof: Proof) -> bool:
     """Whether the projection to the vocabulary may be called on any number of tokens, any number of times."""
     parts = model.get_output_embeddings().modules()
     return all(is_tokenwise(part) and proof(part) and not has_caller_hooks(part) for part in parts)
 
 
-def _projection(model: Any) -> Projection | nn.Module:
+def _projection(model: PreTrainedModel) -> Projection | nn.Module:
     head = model.get_output_embeddings()
     if any(map(is_fully_sharded, head.modules())):
         return Projection(*sharded_linear(head))
@@ -166,7 +167,7 @@ class TokenHead:
             return replace(task, withheld={"logits_to_keep": arguments["logits_to_keep"]})
         return replace(task, chunked=self.is_language, defers_logits=self.is_language, reads_alone=not model.training)
 
-    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         logits, loss = output[self.field], None
         if task.targets:
             x, head = self.local_input(model, ctx, logits)
@@ -194,7 +195,9 @@ class TokenHead:
             fields["loss"] = None if loss is None else loss + weight * balance
         return fields
 
-    def local_input(self, model: Any, ctx: HFContext, logits: Tensor) -> tuple[Tensor, linear_cross_entropy.Head]:
+    def local_input(
+        self, model: PreTrainedModel, ctx: HFContext, logits: Tensor
+    ) -> tuple[Tensor, linear_cross_entropy.Head]:
         """This rank's hidden states and what makes logits of them, or else its logits and None."""
         if ctx.head.hidden is None:
             return ctx.local(logits, 1, ctx.last), None
@@ -208,7 +211,7 @@ class TokenHead:
         classes: int = model.config.get_text_config().vocab_size if self.is_language else model.config.num_labels
         return classes
 
-    def _balance(self, model: Any, ctx: HFContext, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
+    def _balance(self, model: PreTrainedModel, ctx: HFContext, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
         parallel_dims, real = (
             parallel_dims_of(ctx.compiled),
             ctx.local_tokens(torch.from_numpy(ctx.batch.inputs[ctx.last].real)),
@@ -249,7 +252,7 @@ class RowHead:
             reads_padding = bool((ids.cpu().numpy()[~real] != pad).any())
         return Task(targets, reads_padding=reads_padding)
 
-    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         if not task.targets:
             return {}
         logits, problem = to_whole(output[self.field]), self._problem(model)
@@ -263,7 +266,7 @@ class RowHead:
         is_trainers = parallel_dims_of(ctx.compiled).losses.averages_replicas
         return {"loss": joined_mean(ctx.compiled, losses, None if is_trainers else count)}
 
-    def _problem(self, model: Any) -> str:
+    def _problem(self, model: PreTrainedModel) -> str:
         return str(model.config.problem_type) if self.any_problem else "single_label_classification"
 
     def _classes(self, model: Any, arguments: Arguments) -> int:
@@ -300,7 +303,7 @@ class SpanHead:
         targets = tuple(_one_for_each_row(name, arguments[name], (len(inputs.real),)).long() for name in given)
         return Task(targets, reads_padding=not inputs.real.all())
 
-    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         if not task.targets:
             return {}
         length = output.start_logits.shape[1]
@@ -323,14 +326,16 @@ class TwoHeads:
     def labels(self) -> tuple[str, ...]:
         return self.tokens.labels + self.rows.labels
 
-    def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: nn.Module, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         _all_or_none(self.labels, arguments)
         if "num_items_in_batch" in arguments:
             raise ValueError(f"{type(model).__name__} has two losses, which num_items_in_batch cannot both count.")
         tokens, rows = (head.read(model, arguments, inputs, ignore_index) for head in (self.tokens, self.rows))
         return replace(tokens, targets=tokens.targets + rows.targets, reads_padding=rows.reads_padding)
 
-    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(
+        self, model: PreTrainedModel, ctx: HFContext, output: object, task: Task, count: Count
+    ) -> dict[str, Any]:
         fields = self.tokens.finish(model, ctx, output, replace(task, targets=task.targets[:1]), count)
         if task.targets:
             fields["loss"] = (
@@ -345,7 +350,7 @@ def _class_losses(logits: Tensor, targets: Tensor, ignore_index: int) -> Tensor:
     return F.cross_entropy(logits, to_device(targets[counted], logits.device), reduction="none")
 
 
-def _one_for_each_row(name: str, labels: Any, size: tuple[int, ...]) -> Tensor:
+def _one_for_each_row(name: str, labels: object, size: tuple[int, ...]) -> Tensor:
     if not isinstance(labels, Tensor) or labels.squeeze().shape != tuple(n for n in size if n != 1):
         found = f"has shape {list(labels.shape)}" if isinstance(labels, Tensor) else f"is {type(labels).__name__}"
         raise ValueError(f"{name} {found}, but the head predicts {list(size)}. Pass a tensor of that shape.")
@@ -359,7 +364,7 @@ def _all_or_none(names: tuple[str, ...], arguments: Arguments) -> list[str]:
     return given
 
 
-def _refuse_packing(model: Any, inputs: TextInputs) -> None:
+def _refuse_packing(model: PreTrainedModel, inputs: TextInputs) -> None:
     if inputs.starts.any():
         raise ValueError(
             f"{type(model).__name__} makes one prediction for each row, but a row holds several documents. "

@@ -1,10 +1,9 @@
 """How many rows and tokens the arguments of a stack make, for each kind of input."""
 
-from typing import Any
-
 from torch import Tensor
 
 from planner.backend import pair_of
+from runtime.adapters.hf.internals import Config
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
 
@@ -17,20 +16,20 @@ def checked(name: str, tensor: object, dims: int) -> Tensor:
     return tensor
 
 
-def tokens_of_text(config: Any, arguments: dict[str, Any]) -> Tensor:
+def tokens_of_text(config: Config, arguments: dict[str, object]) -> Tensor:
     if ("input_ids" in arguments) == ("inputs_embeds" in arguments):
         raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
     name, dims = ("input_ids", 2) if "input_ids" in arguments else ("inputs_embeds", 3)
     return checked(name, arguments[name], dims)
 
 
-def tokens_of_image(config: Any, arguments: dict[str, Any]) -> Tensor:
+def tokens_of_image(config: Config, arguments: dict[str, object]) -> Tensor:
     """One for each patch, after the class token."""
     pixels, (high, wide) = checked("pixel_values", arguments.get("pixel_values"), 4), pair_of(config.patch_size)
     return pixels.new_empty(len(pixels), (pixels.shape[2] // high) * (pixels.shape[3] // wide) + 1, 0)
 
 
-def tokens_of_audio(config: Any, arguments: dict[str, Any]) -> Tensor:
+def tokens_of_audio(config: Config, arguments: dict[str, object]) -> Tensor:
     """One for every two frames of a spectrogram of fixed length."""
     features, length = checked("input_features", arguments.get("input_features"), 3), config.max_source_positions
     if features.shape[2] != 2 * length:

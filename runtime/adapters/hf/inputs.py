@@ -35,7 +35,7 @@ def argument_names(stacks: Sequence[Stack]) -> list[str]:
     return names
 
 
-def with_decoder_ids(config: Any, arguments: Arguments, source: str, ignore_index: int) -> Arguments:
+def with_decoder_ids(config: Config, arguments: Arguments, source: str, ignore_index: int) -> Arguments:
     """An encoder-decoder that is given no decoder ids takes `source`, shifted behind the start token."""
     if arguments.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
         return arguments
@@ -48,7 +48,7 @@ def with_decoder_ids(config: Any, arguments: Arguments, source: str, ignore_inde
     return arguments | {"decoder_input_ids": ids.masked_fill(ids == ignore_index, config.pad_token_id)}
 
 
-def read_sequences(config: Any, stacks: Sequence[Stack], arguments: Arguments) -> dict[str, TextInputs]:
+def read_sequences(config: Config, stacks: Sequence[Stack], arguments: Arguments) -> dict[str, TextInputs]:
     inputs = {}
     for stack in stacks:
         prefix = _prefix(stack, stacks)

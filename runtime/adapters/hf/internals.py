@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import masking_utils
+from transformers import PreTrainedModel, masking_utils
 from transformers.loss import loss_utils
+
+from runtime.base.patching import Forward
 
 _CAPTURING = "transformers.utils.output_capturing"
 _VISION = "transformers.vision_utils"
@@ -66,7 +68,7 @@ _MASK_FACTORIES = {
 }
 
 
-def implementation_of(config: Any) -> str | None:
+def implementation_of(config: object) -> str | None:
     """The name of a config's attention function."""
     return getattr(config, "_attn_implementation", None)
 
@@ -80,13 +82,13 @@ def is_implementation_key(key: str) -> bool:
     return key.startswith("_attn_implementation")
 
 
-def takes_any_attention(model: Any) -> bool:
+def takes_any_attention(model: PreTrainedModel) -> bool:
     """Whether the model calls the attention interface, and says that the usual kernels mean what its own code does."""
     kernels = model._supports_sdpa, model._supports_flash_attn, model._supports_flex_attn
     return bool(model._can_set_attn_implementation() and (any(kernels) or model._supports_attention_backend))
 
 
-def collected_outputs(module: nn.Module) -> list[list[Any]]:
+def collected_outputs(module: nn.Module) -> list[list[object]]:
     """The lists into which the running model puts the hidden states and router logits of a module and its parts."""
     if (capturing := sys.modules.get(_CAPTURING)) is not None:
         collector = capturing._active_collector.get() or {}
@@ -101,17 +103,17 @@ def collected_outputs(module: nn.Module) -> list[list[Any]]:
     return [*lists.values()]
 
 
-def is_collecting_hook(hook: Any) -> bool:
+def is_collecting_hook(hook: object) -> bool:
     return getattr(hook, "__module__", None) == _CAPTURING
 
 
-def loss_function_of(model: Any) -> Any:
+def loss_function_of(model: PreTrainedModel) -> Any:
     """As `model.loss_function`, without its warning for a model that never calls it."""
     stock = loss_utils.LOSS_MAPPING.get(getattr(model, "loss_type", ""), loss_utils.ForCausalLMLoss)
     return getattr(model, OWN_LOSS, stock)
 
 
-def token_loss_shifts(function: Any) -> bool | None:
+def token_loss_shifts(function: Forward) -> bool | None:
     """True for the stock loss of causal language models, False for that of masked ones, and None for any other."""
     return {loss_utils.ForCausalLMLoss: True, loss_utils.ForMaskedLMLoss: False}.get(function)
 
@@ -155,7 +157,7 @@ def can_split_towers(base: nn.Module, *, has_rotary: bool, has_blocks: bool) -> 
     return is_tested_release() and not (lacks_positions or lacks_blocks)
 
 
-def image_encoder(tower: Any) -> Any:
+def image_encoder(tower: object) -> Any:
     """The module that holds the embeddings and the layers of CLIP or SigLIP. Older releases have a shell around it."""
     return getattr(tower, "vision_model", tower)
 
@@ -207,7 +209,7 @@ def _release() -> str:
     return ".".join(transformers.__version__.split(".")[:2])
 
 
-def relative_bucket(attention: Any) -> Callable[..., Any]:
+def relative_bucket(attention: Any) -> Callable[..., object]:
     """T5's function from distances to the rows of its bias table."""
     return attention._relative_position_bucket  # type: ignore[no-any-return]
 

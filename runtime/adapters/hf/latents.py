@@ -29,7 +29,7 @@ def has_latents(module: nn.Module) -> bool:
     return class_name(module) in _CLASSES and hasattr(module, "expand_kv")
 
 
-def expand_later(module: Any, implementation: str, original: Forward, latent: Tensor, rope: Tensor) -> Any:
+def expand_later(module: Any, implementation: str, original: Forward, latent: Tensor, rope: Tensor) -> object:
     """The override on `expand_kv`. implementation: the name of the attention function that understands its result."""
     from_stock = has_transformers_forward(module) and getattr(original, "__module__", "").startswith("transformers.")
     if from_stock and implementation_of(module.config) == implementation:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from runtime.adapters.hf.calls import Mode
 from runtime.adapters.hf.context import HFContext
@@ -24,13 +25,13 @@ class LogProbHead(TokenHead):
     temperature: float = 1.0
     entropy: bool = False
 
-    def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: nn.Module, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         task = super().read(model, arguments, inputs, ignore_index)
         if not task.targets:
             raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
         return Task(task.targets, predicting_padding=task.predicting_padding, chunked=True)
 
-    def finish(self, model: Any, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
         x, head = self.local_input(model, ctx, output[self.field])
         ignore_index = ctx.compiled.spec.loss.ignore_index
         with ctx.on_own_tokens():

@@ -12,7 +12,8 @@ from transformers import masking_utils
 
 from planner.backend import Row, Shape
 from runtime.adapters.hf.internals import mask_function_parts, query_span
-from runtime.base.torch_internals import no_torch_function, wrapper_tensor
+from runtime.base.patching import Forward
+from runtime.base.torch_internals import Operator, no_torch_function, wrapper_tensor
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.wrapper.batch_metadata import runs_of
@@ -32,7 +33,7 @@ class _Terms:
     others: bool = field(default=False)
 
 
-def _read(function: Any, terms: _Terms) -> _Terms:
+def _read(function: Forward, terms: _Terms) -> _Terms:
     """The terms so far, and those of a function that restricts them."""
     name, given = mask_function_parts(function)
     if name == "and_masks":
@@ -139,7 +140,7 @@ class LazyMask(Tensor):
         return mask
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Any = (), kwargs: object = None) -> object:  # type: ignore[override]
         if op is torch.ops.aten.detach.default:
             return cls.of(args[0].note, args[0].shape, args[0].dtype, args[0].device)
         args, kwargs = map_tensors(lambda x: x.built() if isinstance(x, cls) else x, (args, kwargs or {}))

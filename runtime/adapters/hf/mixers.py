@@ -135,7 +135,7 @@ def is_unchanged(module: nn.Module, files: tuple[str, ...]) -> bool:
     return named and is_as_written and is_wrapped(module) and all(map(is_stock, module.modules()))
 
 
-def with_globals(function: Any, changes: dict[str, Any]) -> Callable[..., Any]:
+def with_globals(function: Forward, changes: dict[str, Any]) -> Callable[..., Any]:
     """A copy of a function that finds other values under some global names. Its file stays as it is."""
     names = function.__globals__ | changes
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
@@ -154,7 +154,7 @@ class WithAttributes:
 
 
 @not_traced
-def run_mixer(module: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def run_mixer(module: nn.Module, original: Forward, /, *args: object, **kwargs: Any) -> Any:
     """The override on a mixer's forward."""
     split, ctx = SPLIT.get(), current_context()
     if isinstance(ctx, HFContext) and ctx.replicated and module in ctx.forward.labels:
@@ -189,7 +189,7 @@ def _split_functions(split: Split, names: dict[str, Any]) -> dict[str, Any]:
 
 
 def _convolution(
-    split: Split, original: Forward, conv1d: Any, x: Tensor, cache: Any, layer_idx: int, **options: Any
+    split: Split, original: Forward, conv1d: Any, x: Tensor, cache: object, layer_idx: int, **options: object
 ) -> Tensor:
     compiled, x = split.ctx.compiled, split.real(x, 2)
     if cache is not None:
@@ -230,7 +230,7 @@ def _convolution_kernel(
 
 def _delta_rule(
     split: Split, scan: Forward, q: Tensor, k: Tensor, v: Tensor, *, g: Tensor, beta: Tensor, **options: Any
-) -> Any:
+) -> object:
     tensors = map(split.real, (q, k, v, g, beta))
     out, state = delta_rule(Plan(split.ctx.compiled), scan, *tensors, sequence=split.sequence, **options)
     return split.filled(out), state
@@ -238,7 +238,7 @@ def _delta_rule(
 
 def _mamba2_scan(
     split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
-) -> Any:
+) -> object:
     x, dt, B, C = map(split.real, (x, dt, B, C))
     result = mamba2_scan(Plan(split.ctx.compiled), scan, x, dt, A, B, C, sequence=split.sequence, **options)
     return (split.filled(result[0]), result[1]) if isinstance(result, tuple) else split.filled(result)
@@ -246,7 +246,7 @@ def _mamba2_scan(
 
 def _selective_scan(
     split: Split, scan: Forward, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *, z: Tensor, **options: Any
-) -> Any:
+) -> object:
     x, dt, B, C, z = (split.real(each, 2) for each in (x, dt, B, C, z))
     result = selective_scan(split.ctx.compiled, split.sequence, scan, x, dt, A, B, C, z=z, **options)
     return (split.filled(result[0], 2), result[1]) if isinstance(result, tuple) else split.filled(result, 2)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.internals import OWN_LOSS, loss_function_of, token_loss_shifts
@@ -24,7 +25,7 @@ class OwnLoss:
     Any other loss is that of one device on this replica's batch, and is refused where that is not what was asked for.
     """
 
-    def __init__(self, ctx: HFContext, model: Any, proof: Proof) -> None:
+    def __init__(self, ctx: HFContext, model: PreTrainedModel, proof: Proof) -> None:
         self._proof = proof
         self._ctx, self._model = ctx, model
         self._stock = loss_function_of(model)
@@ -51,7 +52,7 @@ class OwnLoss:
         num_items_in_batch: Any = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
-        **others: Any,
+        **others: object,
     ) -> Any:
         ctx, shifts = self._ctx.stacks.latest, bool(token_loss_shifts(self._stock))
         given = {"shift_labels": shift_labels} if shifts and shift_labels is not None else {"labels": labels}
@@ -80,7 +81,7 @@ class OwnLoss:
         self._results.append((loss, write_count(loss)))
         return loss
 
-    def joined(self, output: Any, *, had_labels: bool, is_stock: bool) -> Any:
+    def joined(self, output: Any, *, had_labels: bool, is_stock: bool) -> object:
         """The output, with the loss of all replicas. is_stock: the model's forward is transformers' own."""
         loss = _loss_in(output, had_labels=had_labels)
         if loss is None or any(loss is x and write_count(x) == writes for x, writes in self._results):
@@ -114,7 +115,7 @@ class OwnLoss:
             )
 
 
-def _loss_in(output: Any, *, had_labels: bool) -> Tensor | None:
+def _loss_in(output: object, *, had_labels: bool) -> Tensor | None:
     first = output[0] if had_labels and isinstance(output, tuple) and output else None
     loss = output.get("loss") if isinstance(output, dict) else first if getattr(first, "ndim", 1) == 0 else None
     return loss if isinstance(loss, Tensor) else None

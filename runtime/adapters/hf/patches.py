@@ -38,12 +38,12 @@ def install_patch(name: str | None, attention: nn.Module) -> None:
         override_forward(attention, partial(_with_temperature, attention))
 
 
-def _without_dense_bias(original: Forward, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _without_dense_bias(original: Forward, hidden_states: Tensor, *args: object, **kwargs: object) -> object:
     """Given any bias, the module builds none. Its attention then takes the one in `Run.biases`."""
     return original(hidden_states, *args, **kwargs | {"position_bias": hidden_states.new_empty(0)})
 
 
-def _with_temperature(module: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _with_temperature(module: Any, original: Forward, /, *args: object, **kwargs: object) -> object:
     """Llama 4 scales each query by its place in the tensor. The attention function knows the place in the document."""
     if module.use_rope or not module.attn_temperature_tuning:
         return original(*args, **kwargs)

@@ -48,7 +48,7 @@ class LayerRegion(Region):
         dims = ((x, 1 if x.is_floating_point() or x.is_complex() else x.ndim - 1) for x in tensors if not is_sharded(x))
         return [(x, dim) for x, dim in dims if x.shape[dim] == lead.placement.size]
 
-    def enter(self, ctx: CPContext, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def enter(self, ctx: CPContext, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> object:
         module = ctx.forward.modules[-1]
         if not (isinstance(ctx, HFContext) and module in ctx.stacks.next_layers and args and args[0] is lead):
             return super().enter(ctx, lead, call, args, kwargs)

@@ -127,7 +127,14 @@ class _FoldedContext(HFContext):
         return torch.from_numpy(np.arange(tree.stop[-1]) - (tree.start - tree.depth).repeat(self._row.documents))[None]
 
     def attend(
-        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+        self,
+        module: nn.Module | None,
+        compiled: Compiled,
+        name: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        **options: object,
     ) -> Tensor:
         (row,), layer = compiled.shape(compiled.sequences_of(name)[0]).rows, compiled.spec.attention[name]
         by_index = compiled.masks or any(options.get(key) is not None for key in ("mask", "bias"))

@@ -33,7 +33,7 @@ def can_split_sparse(module: Any) -> bool:
 
 
 @not_traced
-def run_sparse(module: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def run_sparse(module: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> Any:
     """The override on the attention module's forward."""
     split = SPLIT.get()
     if split is None or split.module is not module:
@@ -52,7 +52,7 @@ class _Keys(Exception):
 
 @torch.no_grad()
 def _select(
-    split: Split, indexer: Any, *, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **others: Any
+    split: Split, indexer: Any, *, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, **others: object
 ) -> Tensor:
     hidden_states, q_resid = hidden_states.detach(), q_resid.detach()
 
@@ -66,7 +66,7 @@ def _select(
         scores: Tensor = forward(indexer, hidden_states[row, tokens], q_resid[row, tokens], rotary, None)
         return scores
 
-    def stop(keys: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def stop(keys: Tensor, *args: object, **kwargs: object) -> Tensor:
         raise _Keys(keys)
 
     def score(row: int, queries: slice, keys: Tensor) -> Tensor:

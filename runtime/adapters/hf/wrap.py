@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from planner.backend import DEFAULT_SEQUENCE, Compiled, Family, SpecError, describe, either
 from runtime.adapters.hf.backbone import SplitStack
@@ -74,7 +75,7 @@ def _refuse_prefix_tuning(outer: nn.Module) -> None:
             )
 
 
-def _with_config(compiled: Compiled, model: Any, family: Family | None) -> Compiled:
+def _with_config(compiled: Compiled, model: PreTrainedModel, family: Family | None) -> Compiled:
     """Where no family describes the model, its config only guides the layout, and may be of no use."""
     config = model.config.to_dict()
     if family is None:
@@ -89,7 +90,7 @@ def _with_config(compiled: Compiled, model: Any, family: Family | None) -> Compi
     return compiled.with_config(config)
 
 
-def _check_tensors(compiled: Compiled, model: Any, family: Family | None, stacks: list[SplitStack]) -> None:
+def _check_tensors(compiled: Compiled, model: PreTrainedModel, family: Family | None, stacks: list[SplitStack]) -> None:
     """The stacks decide which arguments are split, so a spec can only repeat that."""
     known: dict[str, tuple[str, ...]] = {"labels": ("batch", DEFAULT_SEQUENCE)}
     if family is not None:

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from planner.backend import Compiled, Family, Row, Shape
 from runtime.adapters.hf.backbone import SplitStack
@@ -40,7 +40,7 @@ class HFWrapper(Wrapper):
         self,
         compiled: Compiled,
         model: nn.Module,
-        pretrained: Any,
+        pretrained: PreTrainedModel,
         family: Family | None,
         stacks: list[SplitStack],
         head: Head | None,

@@ -82,14 +82,14 @@ class CoreAttention(nn.Module):
         self,
         config: Any,
         layer_number: int,
-        attn_mask_type: Any,
+        attn_mask_type: object,
         attention_type: str = "self",
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
         cp_comm_type: str | None = None,
         k_channels: int | None = None,
         v_channels: int | None = None,
-        pg_collection: Any = None,
+        pg_collection: object = None,
     ) -> None:
         super().__init__()
         if attention_type != "self":
@@ -135,7 +135,7 @@ class CoreAttention(nn.Module):
         attention_mask: Any = None,
         attn_mask_type: Any = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: object = None,
     ) -> Tensor:
         """Attention from this rank's tokens to the whole sequence. Collective over the CP group.
 
@@ -189,7 +189,7 @@ class CoreAttention(nn.Module):
         unbound, _ = self._completed(self._mask_of(self.attn_mask_type, packed=True), balanced=True)
         return _bound(unbound, Shape((Row(documents),)))
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: object = None) -> object:
         """For Megatron's distributed checkpoints: the sinks are cut over the tensor-parallel ranks."""
         if self.softmax_offset is None:
             return {}
@@ -231,7 +231,7 @@ class CoreAttention(nn.Module):
                 "each batch with runtime.shard_megatron_batch" + (", or remove the key." if self.host.layout else ".")
             )
 
-    def _check_operands(self, query: Tensor, key: Tensor, params: Any) -> None:
+    def _check_operands(self, query: Tensor, key: Tensor, params: object) -> None:
         if query.ndim != 4 - is_packed(params) and not (self.host.is_mindspeed and query.ndim == 4):
             raise ValueError(
                 f"query has shape {list(query.shape)}. It must be [tokens, heads, dim] with the cu_seqlens_q of "
@@ -259,7 +259,7 @@ class CoreAttention(nn.Module):
         same = all(ours is theirs for ours, theirs in zip(arguments, latest.arguments, strict=True))
         return same and latest.sizes == sizes and latest.layer_number + 1 == self.layer_number
 
-    def _bind_pack(self, unbound: Compiled, mask: str, params: Any, tokens: int, rows: int) -> Compiled:
+    def _bind_pack(self, unbound: Compiled, mask: str, params: object, tokens: int, rows: int) -> Compiled:
         cp = self.parallel_dims.cp.size
         with agreement(self.parallel_dims, with_replicas=False, within_cp=True) as agreed:
             shape = packed_shape(params, self.host, cp=cp, tokens=tokens, rows=rows, causal=mask == "causal")
@@ -271,7 +271,7 @@ class CoreAttention(nn.Module):
         shared.has_checked_a_pack = True
         return bound
 
-    def _bind_rows(self, unbound: Compiled, mask: str, attention_mask: Any, mask_type: Any, tokens: int) -> Compiled:
+    def _bind_rows(self, unbound: Compiled, mask: str, attention_mask: object, mask_type: Any, tokens: int) -> Compiled:
         cp = self.parallel_dims.cp.size
         if self.host.mask_type == "general" and attention_mask is None:
             attention_mask = global_mask()

@@ -91,7 +91,9 @@ class _CutRotaryTable:
     def __init__(self, gpt: Any, attention: CoreAttention) -> None:
         self._gpt, self._attention = gpt, attention
 
-    def __call__(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    def __call__(
+        self, decoder: nn.Module, args: object, kwargs: dict[str, object]
+    ) -> tuple[Any, dict[str, object]] | None:
         boundaries = kwargs.get("attention_mask")
         if not isinstance(boundaries, Tensor) or boundaries.dtype != torch.int64 or boundaries.ndim != 1:
             return None

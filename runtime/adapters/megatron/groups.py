@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -20,7 +19,7 @@ class MegatronDims(ParallelDims):
     in_use: an attention module runs on them, so they can no longer be replaced by other ranks.
     """
 
-    def __init__(self, pg_collection: Any) -> None:
+    def __init__(self, pg_collection: object) -> None:
         def group(name: str, getter: str, **options: bool) -> Group:
             handle = getattr(pg_collection, name, None) or getattr(import_module(_STATE), getter)(**options)
             members = tuple(dist.get_process_group_ranks(handle))
@@ -48,7 +47,7 @@ def presume_groups(compiled: Compiled) -> None:
         groups.given = MegatronDims(None)
 
 
-def adopt_groups(compiled: Compiled, pg_collection: Any) -> ParallelDims:
+def adopt_groups(compiled: Compiled, pg_collection: object) -> ParallelDims:
     """Make the plan, and all that is bound from it, run on the groups of a module that Megatron builds."""
     dims, groups, topology = MegatronDims(pg_collection), compiled.plan_state.get(PlanGroups), compiled.spec.topology
     stated = {"cp": topology.cp, "tp": topology.tp if topology.tp > 1 else None, "dp": topology.dp}

@@ -108,7 +108,7 @@ class Host:
             )
 
 
-def _refuse_options(config: Any) -> None:
+def _refuse_options(config: object) -> None:
     arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     for option, reason in _UNSUPPORTED.items():
         if getattr(config, option, None) or getattr(arguments, option, None):

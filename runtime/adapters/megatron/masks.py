@@ -1,7 +1,6 @@
 """Megatron's dense mask and bias, whose query rows come cut, as tensors over the whole sequence."""
 
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ def global_mask() -> object:
     return module and module.get_attention_mask()
 
 
-def local_mask(bound: Compiled, attention_mask: Any) -> Tensor:
+def local_mask(bound: Compiled, attention_mask: object) -> Tensor:
     """The rows of this rank's queries, [batch, heads, tokens, keys], True where a pair is hidden."""
     sequence = bound.sequence_name(None)
     length, positions = bound.shape(sequence).length, local_positions(bound, sequence, torch.device("cpu"))

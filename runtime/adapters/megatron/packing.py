@@ -9,7 +9,7 @@ from planner.backend import Row, Shape, documents_between
 from runtime.adapters.megatron.host import Host
 
 
-def is_packed(params: Any) -> bool:
+def is_packed(params: object) -> bool:
     return getattr(params, "cu_seqlens_q", None) is not None or getattr(params, "cu_seqlens_q_padded", None) is not None
 
 
@@ -48,7 +48,7 @@ def check_cut(shape: Shape, host: Host, cp: int) -> None:
             )
 
 
-def _boundaries(params: Any, suffix: str, host: Host) -> list[int]:
+def _boundaries(params: object, suffix: str, host: Host) -> list[int]:
     """With a leading 0, or empty where they are not given."""
     queries, keys = (getattr(params, f"cu_seqlens_{side}{suffix}", None) for side in ("q", "kv"))
     if queries is None:

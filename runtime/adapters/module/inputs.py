@@ -15,7 +15,7 @@ def token_dims(compiled: Compiled, name: str) -> dict[int, str]:
     return {dim: label for dim, label in enumerate(dims) if label in compiled.spec.sequences}
 
 
-def bind(compiled: Compiled, arguments: dict[str, Any]) -> Compiled:
+def bind(compiled: Compiled, arguments: dict[str, object]) -> Compiled:
     """The plan for a batch. Documents come from the batch where it marks them, and else from the plan."""
     lengths = _lengths(compiled, arguments)
     given: dict[str, Any] = {}
@@ -34,7 +34,7 @@ def bind(compiled: Compiled, arguments: dict[str, Any]) -> Compiled:
     return compiled.bind(given, {}) if given else compiled
 
 
-def _lengths(compiled: Compiled, arguments: dict[str, Any]) -> dict[str, int]:
+def _lengths(compiled: Compiled, arguments: dict[str, object]) -> dict[str, int]:
     found: dict[str, tuple[int, str]] = {}
     for name, entry in compiled.spec.tensors.items():
         if (x := arguments.get(name)) is None:
@@ -55,7 +55,7 @@ def _lengths(compiled: Compiled, arguments: dict[str, Any]) -> dict[str, int]:
     return {sequence: length for sequence, (length, _) in found.items()}
 
 
-def _documents(compiled: Compiled, arguments: dict[str, Any], sequence: str, length: int, sequences: int) -> Any:
+def _documents(compiled: Compiled, arguments: dict[str, object], sequence: str, length: int, sequences: int) -> object:
     """The document lengths, or a list of them for each row. None where the batch marks no boundary."""
     if sequences == 1 and "cu_seq_lens_q" in arguments:
         documents = documents_between(arguments["cu_seq_lens_q"], ("cu_seq_lens_q",))

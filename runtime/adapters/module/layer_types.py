@@ -86,7 +86,7 @@ class PlainContext(SdpaContext):
             )
         self.warn_of_gathering(sequence)
 
-    def guarding_whole_attention(self, gathered: Collection[nn.Module]) -> AbstractContextManager[Any]:
+    def guarding_whole_attention(self, gathered: Collection[nn.Module]) -> AbstractContextManager[object]:
         """Attention on whole tensors meets no shard, and so would not keep to the plan's documents."""
         lengths = {shape.length for name, shape in self.compiled.shapes.items() if self.hides_pairs(name)}
         return _WholeAttentionGuard(self, lengths, gathered) if lengths else nullcontext()
@@ -96,7 +96,9 @@ class _WholeAttentionGuard(TorchFunctionMode):
     def __init__(self, ctx: PlainContext, lengths: set[int], gathered: Collection[nn.Module]) -> None:
         self._ctx, self._lengths, self._gathered = ctx, lengths, gathered
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         if func is F.scaled_dot_product_attention or func is F.multi_head_attention_forward:
             operands = list(tensors_in((args, kwargs)))[:3]
             dim = -2 if func is F.scaled_dot_product_attention else 0

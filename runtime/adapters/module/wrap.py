@@ -2,7 +2,6 @@
 
 import inspect
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -84,7 +83,7 @@ class _PlainCall(ModelCall[PlainContext]):
         )
 
 
-def _enter(ctx: CPContext, name: str, value: Any) -> Any:
+def _enter(ctx: CPContext, name: str, value: object) -> object:
     """An argument as the model gets it. Masks stay whole, since attention needs all of them."""
     spec, value = ctx.compiled.spec, map_tensors(as_input, value)
     dims = inputs.token_dims(ctx.compiled, name) if name in spec.tensors and value is not None else {}

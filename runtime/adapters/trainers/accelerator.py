@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import DistributedType, PartialState
+from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import recursively_apply
@@ -35,7 +35,7 @@ from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.state_dict import whole_state
 
 
-def accelerator_refusals(compiled: Compiled, accelerator: Any) -> dict[str, object]:
+def accelerator_refusals(compiled: Compiled, accelerator: Accelerator) -> dict[str, object]:
     """Why an accelerator cannot run the plan, each reason with whether it holds."""
     topology, ranks = compiled.spec.topology, parallel_dims_of(compiled).world.size
     kind, seen = accelerator.distributed_type, accelerator.state.num_processes
@@ -57,7 +57,7 @@ def accelerator_refusals(compiled: Compiled, accelerator: Any) -> dict[str, obje
     }
 
 
-def apply_to_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> None:
+def apply_to_accelerator(compiled: Compiled, accelerator: Accelerator, wrap: Wrap) -> None:
     require_names(accelerator, "accelerate")
     refusals = {
         "is context-parallel already. Apply one plan to it.": isinstance(accelerator, OnReplicas),
@@ -71,7 +71,7 @@ def apply_to_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> No
     fit_accelerator(compiled, accelerator, wrap)
 
 
-def fit_accelerator(compiled: Compiled, accelerator: Any, wrap: Wrap) -> None:
+def fit_accelerator(compiled: Compiled, accelerator: Accelerator, wrap: Wrap) -> None:
     mix_in(accelerator, OnReplicas)
     accelerator._seqplan, accelerator._seqplan_wrap, accelerator._seqplan_replaced = compiled, wrap, Replaced()
     accelerator._seqplan_watched = set()
@@ -123,7 +123,7 @@ class OnReplicas:
     def is_last_process(self) -> bool:
         return bool(self.state.is_last_process)
 
-    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+    def prepare(self, *args: Any, **kwargs: object) -> Any:
         for model in (each for each in args if isinstance(each, nn.Module)):
             # The script may have seeded each rank since `apply`.
             seed_replicas(self.parallel_dims, self.device)
@@ -142,16 +142,16 @@ class OnReplicas:
         self.split_model(model)
         return self._stock.prepare_model(model, device_placement, evaluation_mode=True)
 
-    def prepare_optimizer(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def prepare_optimizer(self, optimizer: Optimizer, *args: object, **kwargs: object) -> Any:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
             self._seqplan_replaced.update(optimizer)
         return self._stock.prepare_optimizer(optimizer, *args, **kwargs)
 
-    def prepare_scheduler(self, scheduler: Any) -> Any:
+    def prepare_scheduler(self, scheduler: object) -> Any:
         return self._slow_down(self._stock.prepare_scheduler(scheduler))
 
     def prepare_data_loader(
-        self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
+        self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: object = None
     ) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return self._stock.prepare_data_loader(data_loader)
@@ -185,21 +185,21 @@ class OnReplicas:
         self._dataloaders.append(prepared)
         return prepared
 
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+    def backward(self, loss: Tensor, **kwargs: object) -> None:
         """In a short step, weigh a replica's own mean so that each sample counts once."""
         sizes, self._seqplan_running = self._seqplan_running, None
         if sizes is not None:
             loss = loss * (sizes[self.process_index] * len(sizes) / sum(sizes))
         self._stock.backward(loss, **kwargs)
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: object) -> Any:
         return self._gather(tensor, None)
 
-    def gather_object(self, values: Any) -> list[Any]:
+    def gather_object(self, values: object) -> list[Any]:
         """As `accelerate.utils.gather_object`: the lists of all replicas, joined."""
         return [each for own in gather_objects(self.parallel_dims, values) for each in own]
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> object:
         """As `gather`, without the fillers and repeats of a short batch."""
         loader = self.gradient_state.active_dataloader
         sizes, kept = self._seqplan_sizes[-1] if self._seqplan_sizes else loaders.current_sizes(loader), slice(None)
@@ -223,7 +223,7 @@ class OnReplicas:
         finally:
             self._seqplan_sizes = before
 
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+    def reduce(self, tensor: object, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(x: Tensor) -> Tensor:
             each = torch.cat(gather_tensors(self.parallel_dims, x[None]))
             total = each.amax(0) if reduction == "max" else each.sum(0, dtype=x.dtype)
@@ -237,7 +237,7 @@ class OnReplicas:
             return bool(self._stock.check_trigger())
 
     @contextmanager
-    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+    def split_between_processes(self, inputs: object, apply_padding: bool = False) -> Iterator[object]:
         # A view of accelerate's state that is not the shared one.
         state = object.__new__(PartialState)
         vars(state).update(vars(PartialState()), num_processes=self.num_processes, process_index=self.process_index)
@@ -249,7 +249,7 @@ class OnReplicas:
             return self._stock.get_state_dict(model, unwrap)
         return whole_state(self._stock.unwrap_model(model) if unwrap else model, keep=self.state.is_local_main_process)
 
-    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+    def save_state(self, *args: object, **kwargs: object) -> Any:
         """Only a first rank writes an optimizer's state, so where the weights are cut it must get all of it."""
         with ExitStack() as stack:
             for optimizer in self._optimizers if any(map(holds_dtensors, self._models)) else ():
@@ -257,7 +257,7 @@ class OnReplicas:
                 stack.enter_context(patched(optimizer, "state_dict", partial(dict, whole)))
             return self._stock.save_state(*args, **kwargs)
 
-    def load_state(self, *args: Any, **kwargs: Any) -> Any:
+    def load_state(self, *args: object, **kwargs: object) -> Any:
         """safetensors looks for tied weights by their memory, which a cut weight does not show."""
         with ExitStack() as stack:
             for model in filter(holds_dtensors, self._models):
@@ -267,7 +267,7 @@ class OnReplicas:
                 stack.enter_context(patched(model, "state_dict", partial(dict, tied_alike)))
             return self._stock.load_state(*args, **kwargs)
 
-    def _gather(self, tensors: Any, sizes: loaders.Sizes) -> Any:
+    def _gather(self, tensors: object, sizes: loaders.Sizes) -> object:
         def joined(x: Tensor) -> Tensor:
             parts = gather_tensors(self.parallel_dims, x)
             return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)] if sizes else parts)
@@ -317,7 +317,7 @@ class _OncePerReplica:
 
     replicas: int
 
-    def step(self: Any, *args: Any, **kwargs: Any) -> None:
+    def step(self: Any, *args: Any, **kwargs: object) -> None:
         stepped = self.gradient_state.sync_gradients and not any(each.step_was_skipped for each in self.optimizers)
         if not (self.step_with_optimizer and stepped) or self.split_batches:
             super().step(*args, **kwargs)  # type: ignore[misc]
@@ -334,7 +334,7 @@ def _begin_epoch(compiled: Compiled, device: torch.device, original: Forward) ->
     original()
 
 
-def _leave_total_batch_to_deepspeed(config: dict[str, Any], replicas: int) -> None:
+def _leave_total_batch_to_deepspeed(config: dict[str, object], replicas: int) -> None:
     """DeepSpeed insists that `train_batch_size` counts every rank, and works it out itself if it is missing."""
     total, micro = config.get("train_batch_size"), config.get("train_micro_batch_size_per_gpu")
     steps = config.get("gradient_accumulation_steps", 1)

@@ -63,7 +63,7 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
     trainer.compute_loss = Override(trainer.compute_loss, trainer._seqplan_compute_loss)
 
 
-def _use_liger_now(trainer: Any) -> None:
+def _use_liger_now(trainer: Trainer) -> None:
     """Trainer would put Liger's forward in the place of the wrapped one. Its loss is left to our chunked one."""
     options = (trainer.args.liger_kernel_config or {}) | {"fused_linear_cross_entropy": False}
     if find_spec("transformers.integrations.liger") is None:
@@ -72,7 +72,7 @@ def _use_liger_now(trainer: Any) -> None:
     trainer.args.use_liger_kernel = False
 
 
-def _refusals(compiled: Compiled, trainer: Any, is_wrapped: bool) -> dict[str, object]:
+def _refusals(compiled: Compiled, trainer: Trainer, is_wrapped: bool) -> dict[str, object]:
     args, topology, replicas = trainer.args, compiled.spec.topology, parallel_dims_of(compiled).dp
     cuts, config = topology.weights == "sharded" or topology.tp > 1, getattr(trainer.model, "config", None)
     own_axes = "Remove it, and set topology.weights and topology.tp in the spec."
@@ -125,11 +125,11 @@ class _OnReplicas(Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // self._seqplan_dims.cp_tp.size
 
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+    def floating_point_ops(self, inputs: dict[str, object]) -> int:
         is_filler = self._seqplan_is_filler(self._seqplan_short_steps.get(id(inputs)))
         return 0 if is_filler else super().floating_point_ops(inputs) // self._seqplan_dims.cp_tp.size
 
-    def num_examples(self, dataloader: Any) -> int:
+    def num_examples(self, dataloader: object) -> int:
         stream = getattr(dataloader, "dataset", None)
         return len(stream.dataset) if isinstance(stream, ReplicaStream) else super().num_examples(dataloader)  # type: ignore[arg-type]
 
@@ -137,7 +137,7 @@ class _OnReplicas(Trainer):
         output, stream = super().evaluation_loop(dataloader, *args, **kwargs), getattr(dataloader, "dataset", None)
         return output._replace(num_samples=stream.samples) if isinstance(stream, ReplicaStream) else output
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Iterator[object], *args: Any, **kwargs: Any) -> Any:
         def noting_sizes() -> Iterator[Any]:
             for batch in epoch_iterator:
                 if sizes := current_sizes(self.accelerator.gradient_state.active_dataloader):
@@ -184,13 +184,13 @@ class _OnReplicas(Trainer):
             self._seqplan_sizes, context.is_filler = None, False
 
     def _seqplan_training_step(
-        self, original: Forward, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, original: Forward, model: nn.Module, inputs: Any, *args: object, **kwargs: object
+    ) -> object:
         self._seqplan_uncount_fillers(inputs, sizes := self._seqplan_short_steps.get(id(inputs)))
         with self._seqplan_running(sizes):
             return original(model, inputs, *args, **kwargs)
 
-    def _seqplan_prediction_step(self, original: Forward, *args: Any, **kwargs: Any) -> Any:
+    def _seqplan_prediction_step(self, original: Forward, *args: object, **kwargs: object) -> object:
         sizes, self._seqplan_is_part_of_a_sum = current_sizes(self.accelerator.gradient_state.active_dataloader), False
         with self._seqplan_running(sizes):
             loss, *others = original(*args, **kwargs)
@@ -199,7 +199,7 @@ class _OnReplicas(Trainer):
             loss = self.accelerator.reduce(loss * (not self._seqplan_is_filler(sizes)), "mean")
         return loss, *others
 
-    def _seqplan_compute_loss(self, original: Forward, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _seqplan_compute_loss(self, original: Forward, model: nn.Module, *args: object, **kwargs: object) -> object:
         """In a short step, weigh each replica's loss so that their mean is the loss of one process."""
         parallel_dims, sizes = self._seqplan_dims, self._seqplan_sizes
         parallel_dims.losses.was_joined = False
@@ -216,7 +216,7 @@ class _OnReplicas(Trainer):
         weight = float(own > 0) if self._seqplan_is_part_of_a_sum else own * len(sizes) / sum(sizes)
         return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+    def create_optimizer(self, *args: object, **kwargs: object) -> Any:
         optimizer: Any = super().create_optimizer(*args, **kwargs)
         fit_optimizer(getattr(optimizer, "optimizer", optimizer))
         return optimizer
@@ -234,7 +234,7 @@ class _OnReplicas(Trainer):
         finally:
             self._seqplan_state = None
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, object] | None = None) -> None:
         super()._save(output_dir, self._seqplan_state if state_dict is None else state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

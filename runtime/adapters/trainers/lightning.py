@@ -70,7 +70,7 @@ def apply_to_lightning(compiled: Compiled, host: Any, wrap: Wrap) -> None:
         strategy._backward_sync_control = _NoSync()
 
 
-def _devices(strategy: Any) -> int:
+def _devices(strategy: object) -> int:
     return int(getattr(strategy, "num_nodes", 1) * getattr(strategy, "num_processes", 1))
 
 
@@ -119,11 +119,11 @@ class _Strategy:
         dims = self.parallel_dims
         return {"num_replicas": dims.dp, "rank": dims.dp_index} if dims.dp > 1 else None
 
-    def process_dataloader(self, dataloader: Any) -> Any:
+    def process_dataloader(self, dataloader: object) -> Any:
         broadcast_rng_state(self.parallel_dims.cp_tp, self.root_device)
         return self._stock.process_dataloader(dataloader)
 
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Any:
         if (group := self._across_replicas(group)) is None:
             return tensor[None] if sync_grads else tensor.detach()[None]
         return self._stock.all_gather(tensor, group=group, sync_grads=sync_grads)
@@ -132,7 +132,7 @@ class _Strategy:
         votes = {row[0] for row in self.parallel_dims.world.all_gather([bool(decision)])}
         return votes == {1} if all else 1 in votes
 
-    def _across_replicas(self, group: Any) -> Any:
+    def _across_replicas(self, group: object) -> object:
         """The group that stands for the whole job. None where that is one replica."""
         if group is not None and group is not dist.group.WORLD:
             return group
@@ -204,7 +204,7 @@ class _TrainerStrategy(_Strategy):
     def block_backward_sync(self) -> AbstractContextManager[None]:
         return nullcontext() if self._seqplan_has_engine else no_sync_of_parts(self.lightning_module)
 
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def reduce(self, tensor: object, group: object = None, reduce_op: object = "mean") -> Any:
         group = self._across_replicas(group)
         return tensor if group is None else self._stock.reduce(tensor, group, reduce_op)
 
@@ -213,7 +213,7 @@ class _TrainerStrategy(_Strategy):
             return self._stock.lightning_module_state_dict()
         return whole_state(self.lightning_module, keep=self.is_global_zero)
 
-    def optimizer_state(self, optimizer: Any) -> Any:
+    def optimizer_state(self, optimizer: object) -> Any:
         state = self._stock.optimizer_state(optimizer)
         return (
             whole_optimizer_state(state, keep=self.is_global_zero) if holds_dtensors(self.lightning_module) else state
@@ -225,7 +225,7 @@ class _FabricStrategy(_Strategy):
         self._split(module, is_container=hasattr(module, "training_step"))
         return self._stock.setup_module(module) if self._seqplan_has_engine else module
 
-    def setup_module_and_optimizers(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def setup_module_and_optimizers(self, module: nn.Module, *args: object, **kwargs: object) -> Any:
         self._split(module, is_container=hasattr(module, "training_step"))
         return self._stock.setup_module_and_optimizers(module, *args, **kwargs)
 
@@ -233,7 +233,7 @@ class _FabricStrategy(_Strategy):
         self._seqplan_replaced.update(optimizer)
         return self._stock.setup_optimizer(optimizer)
 
-    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+    def all_reduce(self, tensor: Any, group: object = None, reduce_op: object = "mean") -> Any:
         group = self._across_replicas(group)
         return tensor if group is None else self._stock.all_reduce(tensor, group, reduce_op)
 
@@ -242,7 +242,7 @@ class _FabricStrategy(_Strategy):
             return self._stock.get_module_state_dict(module)
         return whole_state(module, keep=self.is_global_zero)
 
-    def get_optimizer_state(self, optimizer: Any) -> Any:
+    def get_optimizer_state(self, optimizer: object) -> Any:
         return whole_optimizer_state(self._stock.get_optimizer_state(optimizer), keep=self.is_global_zero)
 
 
@@ -268,7 +268,7 @@ def _from_each_replica(compiled: Compiled, state: Tensor, group: object = None) 
     return [each if state.ndim else each[0] for each in gather_tensors(parallel_dims_of(compiled), state)]
 
 
-def _shuffled_only_if_asked(original: Forward, dataloader: Any, shuffle: bool, **options: Any) -> Any:
+def _shuffled_only_if_asked(original: Forward, dataloader: object, shuffle: bool, **options: object) -> object:
     """On several ranks Lightning shuffles every training loader, and in one process only those that ask for it."""
     is_in_order = isinstance(getattr(dataloader, "sampler", None), SequentialSampler)
     return original(dataloader, shuffle=shuffle and not is_in_order, **options)

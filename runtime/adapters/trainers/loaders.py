@@ -35,7 +35,7 @@ _WORKER_OPTIONS = (
 )
 
 
-def _spread(samples: Sequence[Any], replicas: int) -> list[Sequence[Any]]:
+def _spread(samples: Sequence[object], replicas: int) -> list[Sequence[object]]:
     size, larger = divmod(len(samples), replicas)
     starts = [index * size + min(index, larger) for index in range(replicas + 1)]
     return [samples[starts[index] : starts[index + 1]] for index in range(replicas)]
@@ -74,7 +74,7 @@ class _CollateShare:
     full: int
     is_batched: bool
 
-    def __call__(self, samples: list[Any]) -> tuple[Any, Sizes]:
+    def __call__(self, samples: list[object]) -> tuple[object, Sizes]:
         parts = _spread(samples, self.replicas)
         own = parts[self.index] or parts[0]
         sizes = None if len(samples) == self.full else tuple(map(len, parts))
@@ -87,7 +87,7 @@ class ReplicaStream(IterableDataset[Any]):
     recent: the sizes of the last two steps that were read. samples: how many all replicas have had in this epoch.
     """
 
-    def __init__(self, loader: DataLoader[Any], replicas: int, index: int, *, split_batches: bool) -> None:
+    def __init__(self, loader: DataLoader[object], replicas: int, index: int, *, split_batches: bool) -> None:
         self.dataset, self.batch_size = loader.dataset, loader.batch_size or 1
         self.num_processes, self.recent = replicas, deque[Sizes](maxlen=2)
         self.samples = 0
@@ -112,7 +112,7 @@ class ReplicaStream(IterableDataset[Any]):
             self.dataset.set_epoch(epoch)
 
 
-def unchanged(batch: Any) -> Any:
+def unchanged(batch: object) -> object:
     return batch
 
 

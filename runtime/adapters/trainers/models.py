@@ -39,7 +39,7 @@ class Replaced:
     def __init__(self) -> None:
         self._new = WeakIdKeyDictionary()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), ()
 
     def during(self, model: nn.Module, change: Callable[[], None]) -> None:
@@ -90,7 +90,7 @@ def expect_ddp_losses(compiled: Compiled, model: nn.Module) -> None:
         override_forward(model, partial(_with_ddp_losses, compiled))
 
 
-def _with_ddp_losses(compiled: Compiled, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _with_ddp_losses(compiled: Compiled, original: Forward, /, *args: object, **kwargs: object) -> object:
     parallel_dims = parallel_dims_of(compiled)
     context, before = parallel_dims.losses, parallel_dims.losses.averages_replicas
     joined_before, context.averages_replicas, context.was_joined = context.was_joined, True, False
@@ -135,7 +135,7 @@ def no_sync_of_parts(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _cut_on_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+def _cut_on_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, object]:
     state, groups = dict(saved["state"]), []
     for ours, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         groups.append(theirs | {key: ours[key] for key in ("fused", "foreach") if key in ours})
@@ -145,5 +145,5 @@ def _cut_on_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     return saved | {"state": state, "param_groups": groups}
 
 
-def _cut(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+def _cut(state: dict[str, object], parameter: Tensor) -> dict[str, object]:
     return {name: cut_like(x.clone(), parameter) if isinstance(x, Tensor) else x for name, x in state.items()}

@@ -31,7 +31,7 @@ def gather_tensors(parallel_dims: ParallelDims, x: Tensor) -> list[Tensor]:
     return [rows[:length] for rows, length in zip(table, lengths, strict=True)]
 
 
-def gather_objects(parallel_dims: ParallelDims, value: Any) -> list[Any]:
+def gather_objects(parallel_dims: ParallelDims, value: object) -> list[Any]:
     """The value of each replica's first rank. Collective."""
     own = value if parallel_dims.cp_tp.index == 0 else None
     values = parallel_dims.world.all_gather_objects(own, "gather from the replicas")

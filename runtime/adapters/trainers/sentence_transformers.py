@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import Tensor, nn
 
 from planner.backend import Compiled
@@ -47,7 +48,7 @@ def _wrap_encoders(wrap: Wrap, compiled: Compiled, model: nn.Module) -> None:
         wrap(compiled, each)
 
 
-def _gathering_over_replicas(accelerator: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _gathering_over_replicas(accelerator: Accelerator, original: Forward, /, *args: object, **kwargs: object) -> object:
     """Every loss with `gather_across_devices` gets its rank and its gathers from this one module."""
     parallel_dims = accelerator.parallel_dims
 
@@ -63,7 +64,7 @@ def _gathering_over_replicas(accelerator: Any, original: Forward, /, *args: Any,
         return original(*args, **kwargs)
 
 
-def _all_gather(parallel_dims: ParallelDims, stock: Forward, tensor: Tensor, with_grad: bool = False) -> Any:
+def _all_gather(parallel_dims: ParallelDims, stock: Forward, tensor: Tensor, with_grad: bool = False) -> Tensor:
     return _gathered(parallel_dims, tensor) if with_grad else stock(tensor)
 
 
@@ -76,7 +77,7 @@ def _gathered(parallel_dims: ParallelDims, x: Tensor) -> Tensor:
     return summed(replicas, table) if x.is_floating_point() else replicas.all_reduce(table.long()).to(x.dtype)
 
 
-def _on_all_ranks(original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _on_all_ranks(original: Forward, /, *args: object, **kwargs: object) -> object:
     """An evaluator would split its texts over the ranks. As under FSDP, every rank now runs it on all of them."""
     module: Any = sys.modules["sentence_transformers.base.trainer"]
     stock = module.distributed_evaluation
@@ -84,6 +85,6 @@ def _on_all_ranks(original: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _alone(model: nn.Module, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _alone(model: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> object:
     with without_cp(model):
         return original(*args, **kwargs)

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor
 
-def mix_in(instance: Any, mixin: type) -> None:
+
+def mix_in(instance: object, mixin: type) -> None:
     """Put the mixin's methods and properties in front of those of the object's class. It still pickles."""
     # accelerate's loaders have a `__class__` property of their own.
     vars(object)["__class__"].__set__(instance, _mixed(type(instance), mixin))
@@ -21,5 +23,5 @@ def _mixed(base: type, mixin: type) -> type:
     )
 
 
-def _new(base: type, mixin: type) -> Any:
+def _new(base: type, mixin: type) -> Tensor:
     return object.__new__(_mixed(base, mixin))

@@ -10,7 +10,9 @@ from typing import Any
 
 import accelerate.utils
 import torch
+from accelerate import Accelerator
 from torch import nn
+from transformers import Trainer
 
 from planner.backend import Compiled
 from runtime.adapters.hf.wrap import find_pretrained
@@ -53,11 +55,11 @@ def apply_to_trl(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
         trainer.prediction_step = Override(trainer.prediction_step, partial(_by_targets, trainer))
 
 
-def _is_a(trainer: Any, name: str) -> bool:
+def _is_a(trainer: Trainer, name: str) -> bool:
     return any(cls.__name__ == name and cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
 
 
-def _other_models(trainer: Any) -> list[nn.Module]:
+def _other_models(trainer: Trainer) -> list[nn.Module]:
     """Reference, teacher and reward models, without the DeepSpeed engine that TRL may have put around each."""
     found = [getattr(trainer, name, None) for name in ("ref_model", "teacher_model", "reward_model")]
     found += [*getattr(trainer, "teacher_models", {}).values(), *getattr(trainer, "reward_funcs", ())]
@@ -113,7 +115,7 @@ def _resize_generation_batch(trainer: Any, replicas: int) -> None:
             trainer._logs[name] = deque(log, maxlen=size)
 
 
-def _on_replicas(trainer: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _on_replicas(trainer: Any, original: Forward, /, *args: object, **kwargs: object) -> object:
     accelerator = trainer.accelerator
     if accelerator.pads_batches:
         # It shuffles what it has generated. After resuming at another topology, a replica's ranks would differ.
@@ -126,7 +128,7 @@ def _on_replicas(trainer: Any, original: Forward, /, *args: Any, **kwargs: Any) 
 
 
 @contextmanager
-def _gathers_of(accelerator: Any) -> Iterator[None]:
+def _gathers_of(accelerator: Accelerator) -> Iterator[None]:
     """TRL imports accelerate's gathers as plain functions, which count ranks. Inside, it has the accelerator's."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("trl.")]
     with ExitStack() as stack:
@@ -137,7 +139,7 @@ def _gathers_of(accelerator: Any) -> Iterator[None]:
         yield
 
 
-def _as_first_rank(trainer: Any, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _as_first_rank(trainer: Trainer, original: Forward, /, *args: object, **kwargs: object) -> object:
     """Each rank may have an engine of its own, as under vLLM, which samples with that rank's seed."""
     result, group = original(*args, **kwargs), trainer.accelerator.parallel_dims.cp_tp
     if not getattr(trainer, "use_vllm", False):
@@ -145,7 +147,9 @@ def _as_first_rank(trainer: Any, original: Forward, /, *args: Any, **kwargs: Any
     return group.broadcast_object(result, "share the completions")
 
 
-def _by_targets(trainer: Any, original: Forward, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _by_targets(
+    trainer: Trainer, original: Forward, model: nn.Module, inputs: Any, *args: object, **kwargs: object
+) -> object:
     """With its fused head, SFT evaluates a mean over one replica's targets. Join those to the mean over all targets."""
     loss, *others = original(model, inputs, *args, **kwargs)
     labels = inputs["shift_labels"] if "shift_labels" in inputs else inputs.get("labels")

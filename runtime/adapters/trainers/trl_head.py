@@ -51,7 +51,9 @@ def install_split_head(compiled: Compiled, model: nn.Module, fused: Forward | No
     override_forward(model, partial(_with_split_head, compiled))
 
 
-def _to_fused_forward(model: nn.Module, fused: Forward, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _to_fused_forward(
+    model: nn.Module, fused: Forward, original: Forward, /, *args: object, **kwargs: object
+) -> object:
     if not kwargs.get("fused_lm_head"):
         return original(*args, **{name: x for name, x in kwargs.items() if name != "fused_lm_head"})
     owners = (getattr(override.run, "__self__", None) for override in overrides_in(model) if not override.off)
@@ -60,7 +62,7 @@ def _to_fused_forward(model: nn.Module, fused: Forward, original: Forward, /, *a
     return original(*args, **kwargs, **{MODE_KEYWORD: Mode(patched_forward=fused)})
 
 
-def _with_split_head(compiled: Compiled, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def _with_split_head(compiled: Compiled, original: Forward, /, *args: object, **kwargs: Any) -> object:
     labels = kwargs.get("shift_labels")
     if labels is None and kwargs.get("labels") is not None:
         labels = kwargs["labels"][:, 1:]
@@ -100,7 +102,7 @@ def split_divergence(group: Group, module: Any) -> Iterator[None]:
     """Inside, each rank works out the distillation loss of its share of the completions' tokens."""
     stock = module.ChunkedDivergenceFunction
 
-    def apply(student: Tensor, weight: Tensor, bias: Any, teacher: Tensor, *others: Any) -> Sequence[Any]:
+    def apply(student: Tensor, weight: Tensor, bias: Any, teacher: Tensor, *others: object) -> Sequence[Any]:
         assert not is_sharded(student), "TRL calls the backbone itself, and so gets whole tensors"
         # The teacher's head gets no gradient. If it is sharded, the backward of its gather fails without one.
         others = tuple(x.detach() if isinstance(x, Tensor) else x for x in others)

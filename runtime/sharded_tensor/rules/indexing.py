@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.base.torch_internals import op_schema
+from runtime.base.torch_internals import Operator, op_schema
 from runtime.sharded_tensor.monitor import Monitor
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.registry import rule
@@ -33,7 +33,7 @@ def check_indices(monitor: Monitor, ids: Tensor, low: int, count: int, table: st
 
 
 @rule("embedding")
-def embedding(op: Any, weight: Tensor, ids: Any, *args: Any) -> Any:
+def embedding(op: Operator, weight: Tensor, ids: Any, *args: object) -> object:
     if split_dim(ids) is None:
         return NotImplemented
     check_indices(ids.context.monitor, ids, 0, len(weight), "the embedding table")
@@ -41,7 +41,7 @@ def embedding(op: Any, weight: Tensor, ids: Any, *args: Any) -> Any:
 
 
 @rule("embedding_dense_backward")
-def embedding_backward(op: Any, grad: Any, ids: Any, count: int, padding: int, by_frequency: bool) -> Any:
+def embedding_backward(op: Operator, grad: Any, ids: Any, count: int, padding: int, by_frequency: bool) -> object:
     lead = grad if split_dim(grad) is not None else ids
     if split_dim(lead) in (None, ids.ndim) or by_frequency:
         return NotImplemented
@@ -78,7 +78,7 @@ def _local_rows(dim: int, placement: Placement, first: int, block: list[Any]) ->
 
 
 @rule("index index_select")
-def index(op: Any, x: Any, *args: Any) -> Any:
+def index(op: Operator, x: Any, *args: Any) -> Any:
     if not x.ndim:
         return NotImplemented
     indices = args[0] if op is aten.index.Tensor else [None] * (args[0] % x.ndim) + [args[1].reshape(-1)]
@@ -103,7 +103,7 @@ def index(op: Any, x: Any, *args: Any) -> Any:
 
 
 @rule("index_put _index_put_impl index_add index_copy")
-def index_put(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def index_put(op: Operator, x: Any, *args: Any, **kwargs: object) -> Any:
     schema = op_schema(op)
     if not x.ndim or kwargs:
         return NotImplemented

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runtime.base.torch_internals import Operator
 from runtime.sharded_tensor.registry import rule
 from runtime.sharded_tensor.rules.views import view
 from runtime.sharded_tensor.tensor import ShardedTensor, is_watched, local_part, split, split_dim
@@ -15,7 +16,7 @@ aten = torch.ops.aten
 
 
 @rule("cat stack")
-def join(op: Any, tensors: list[Any], dim: int = 0) -> Any:
+def join(op: Operator, tensors: list[Any], dim: int = 0) -> object:
     tensors = [x for x in tensors if x.shape != (0,)] or tensors
     lead = max((x for x in tensors if split_dim(x) is not None), key=Tensor.numel, default=None)
     if lead is None or any(x.ndim != lead.ndim for x in tensors):
@@ -39,7 +40,7 @@ def join(op: Any, tensors: list[Any], dim: int = 0) -> Any:
 
 
 @rule("constant_pad_nd")
-def pad(op: Any, x: Any, amounts: list[int], value: float = 0) -> Any:
+def pad(op: object, x: Any, amounts: list[int], value: float = 0) -> Any:
     if x.axis is None or not x.placement.size:
         return NotImplemented
     amounts, at, placement = list(amounts), 2 * (x.ndim - 1 - x.axis), x.placement
@@ -60,7 +61,7 @@ def pad(op: Any, x: Any, amounts: list[int], value: float = 0) -> Any:
 
 
 @rule("slice_backward select_backward")
-def unslice(op: Any, x: ShardedTensor, sizes: list[int], dim: int, *span: int) -> Any:
+def unslice(op: Any, x: ShardedTensor, sizes: list[int], dim: int, *span: int) -> object:
     if x.axis is None:
         return NotImplemented
     dim %= len(sizes)
@@ -73,7 +74,7 @@ def unslice(op: Any, x: ShardedTensor, sizes: list[int], dim: int, *span: int) -
 
 
 @rule("repeat")
-def repeat(op: Any, x: ShardedTensor, times: list[int]) -> Any:
+def repeat(op: Operator, x: ShardedTensor, times: list[int]) -> object:
     if x.axis is None or len(times) < x.ndim:
         return NotImplemented
     axis = x.axis + len(times) - x.ndim

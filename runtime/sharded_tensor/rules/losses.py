@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runtime.base.torch_internals import op_schema
+from runtime.base.torch_internals import Operator, op_schema
 from runtime.sharded_tensor.registry import rule
 from runtime.sharded_tensor.rules.indexing import check_indices
 from runtime.sharded_tensor.tensor import local_part, split, split_dim, summed, whole
@@ -11,7 +11,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 @rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
-def nll_loss(op: Any, *args: Any) -> Any:
+def nll_loss(op: Operator, *args: Any) -> Any:
     backward = op_schema(op).name.endswith("backward")
     x, target, weight, reduction, ignored, *total_weight = args[backward:]
     if split_dim(x) in (None, 1) or x.ndim < 2 or target.shape != (x.shape[0], *x.shape[2:]):

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.base.torch_internals import in_backward, op_schema
+from runtime.base.torch_internals import Operator, in_backward, op_schema
 from runtime.sharded_tensor.registry import LINEAR_RULES, rule
 from runtime.sharded_tensor.tensor import first_split, is_sharded, is_unreduced, partial_mean, split_dim, whole
 
 
 @rule("_to_copy clone neg sum mul div slice_backward select_backward", LINEAR_RULES)
-def linear_in_first(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+def linear_in_first(op: Operator, x: object, *args: object, **kwargs: Any) -> object:
     if not is_unreduced(x) or any(map(is_sharded, args)) or kwargs.get("rounding_mode"):
         return NotImplemented
     if not (kwargs.get("dtype") or x.dtype).is_floating_point:
@@ -20,7 +20,7 @@ def linear_in_first(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("add add_", LINEAR_RULES)
-def add(op: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+def add(op: Operator, a: Any, b: object, *args: object, **kwargs: object) -> object:
     """A plain tensor is its own mean. So is the gradient that a region gives a weight, though it differs by rank."""
     in_place = bool(op_schema(op).written)
     if not isinstance(b, Tensor):
@@ -41,7 +41,7 @@ def add(op: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("cat stack", LINEAR_RULES)
-def join(op: Any, tensors: list[Any], *args: Any) -> Any:
+def join(op: Operator, tensors: list[object], *args: object) -> object:
     lead = next(filter(is_unreduced, tensors), None)
     if lead is None or any(split_dim(x) is not None for x in tensors):
         return NotImplemented

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runtime.base.torch_internals import op_schema
+from runtime.base.torch_internals import Operator, op_schema
 from runtime.sharded_tensor.registry import rule
 from runtime.sharded_tensor.strides import dense_strides, order_of
 from runtime.sharded_tensor.tensor import ShardedTensor, first_split, local_part, split, split_dim, whole
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 @rule("""<pointwise> _to_copy copy fill zero zeros_like ones_like empty_like full_like masked_fill where floor_divide
     complex polar softplus_backward elu_backward leaky_relu_backward hardtanh_backward hardswish hardswish_backward
     hardsigmoid_backward native_dropout_backward _pin_memory""")
-def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
+def pointwise(op: Operator, *args: object, **kwargs: object) -> object:
     lead, ndim, writes = None, 0, bool(op_schema(op).written)
     for x in args:
         if isinstance(x, Tensor):
@@ -43,24 +43,24 @@ def pointwise(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("is_same_size")
-def is_same_size(op: Any, a: Tensor, b: Tensor) -> bool:
+def is_same_size(op: Operator, a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape
 
 
 @rule("_conj _neg_view")
-def sign_view(op: Any, x: ShardedTensor) -> Any:
+def sign_view(op: Operator, x: ShardedTensor) -> object:
     """A shard has no bit for a lazy conjugate or sign, so it is computed at once."""
     physical = aten.conj_physical.default if op is aten._conj.default else aten.neg.default
     return physical(whole(x)) if x.axis is None else pointwise(physical, x)
 
 
 @rule("is_pinned")
-def is_pinned(op: Any, x: ShardedTensor, *args: Any) -> bool:
+def is_pinned(op: Operator, x: ShardedTensor, *args: object) -> bool:
     return False
 
 
 @rule("new_zeros new_empty new_ones new_full new_empty_strided")
-def new(op: Any, x: ShardedTensor, size: list[int], *args: Any, **kwargs: Any) -> Any:
+def new(op: Any, x: ShardedTensor, size: list[int], *args: Any, **kwargs: object) -> object:
     """A tensor with the same tokens is split like `x`, and any other is whole."""
     like, dim, order = torch.empty(0, dtype=x.dtype, device=x.device), x.axis, None
     alike = dim is not None and len(size) == x.ndim > 1 and size[dim] == x.placement.size > 1
@@ -74,7 +74,7 @@ def new(op: Any, x: ShardedTensor, size: list[int], *args: Any, **kwargs: Any) -
 
 
 @rule("<random> bernoulli uniform_ normal_ exponential_ rand_like randn_like randint_like native_dropout")
-def random(op: Any, *args: Any, **kwargs: Any) -> Any:
+def random(op: Operator, *args: object, **kwargs: object) -> Any:
     """Each rank draws for its own tokens. With the caller's own generator, all draw the whole tensor."""
     found = first_split(args[:1])
     if found is None or any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):

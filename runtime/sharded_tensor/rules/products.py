@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runtime.base.torch_internals import op_schema
+from runtime.base.torch_internals import Operator, op_schema
 from runtime.sharded_tensor.registry import rule
 from runtime.sharded_tensor.tensor import first_split, local_part, split, split_dim, summed, whole
 
@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 @rule("mm bmm addmm baddbmm _grouped_mm")
-def matmul(op: Any, *args: Any, **kwargs: Any) -> Any:
+def matmul(op: Operator, *args: Any, **kwargs: object) -> Any:
     name = op_schema(op).name
     biased, grouped = "add" in name, name == "_grouped_mm"
     bias, (a, b, *rest) = args[:biased], args[biased:]
@@ -47,7 +47,7 @@ def matmul(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule("convolution convolution_backward")
-def convolution(op: Any, *args: Any) -> Any:
+def convolution(op: Operator, *args: Any) -> Any:
     """Local over rows, and over a dim along which the kernel is one element wide."""
     backward = op is aten.convolution_backward.default
     activations, (weight, bias, stride, padding, *options) = args[: 1 + backward], args[1 + backward :]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.base.online_softmax import accum_dtype
-from runtime.base.torch_internals import op_schema
+from runtime.base.torch_internals import Operator, op_schema
 from runtime.sharded_tensor.registry import by_name, rule
 from runtime.sharded_tensor.tensor import ShardedTensor, first_split, local_part, split, summed, whole
 
@@ -18,7 +18,7 @@ _DEFAULT_DIMS = {"sort": [-1], "topk": [-1], "glu": [-1], "tril": [-2, -1], "tri
 @rule("""sum mean amax amin max min argmax argmin any all prod var var_mean std logsumexp linalg_vector_norm cumsum
     cumprod _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data sort topk flip roll
     gather scatter scatter_add scatter_reduce glu glu_backward tril triu""")
-def along_dims(op: Any, *args: Any, **kwargs: Any) -> Any:
+def along_dims(op: Operator, *args: object, **kwargs: object) -> object:
     if (found := first_split(args)) is None:
         return NotImplemented
     (lead, dim), given, name = found, by_name(op, args, kwargs), op_schema(op).name.removesuffix("_")
@@ -57,7 +57,7 @@ def _extreme(x: ShardedTensor, dims: list[int], keepdim: bool, *, sign: int) -> 
 
 
 @rule("native_layer_norm native_layer_norm_backward _fused_rms_norm _fused_rms_norm_backward")
-def norm(op: Any, *args: Any) -> Any:
+def norm(op: Operator, *args: Any) -> object:
     backward, found = op_schema(op).name.endswith("backward"), first_split(args)
     if found is None:
         return NotImplemented

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.base.torch_internals import op_schema
+from runtime.base.torch_internals import Operator, op_schema
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.registry import rule
 from runtime.sharded_tensor.tensor import Gathered, ShardedTensor, view_of, whole
@@ -57,7 +57,7 @@ def _outline(x: Tensor) -> Tensor:
     return torch.empty(1 << 48, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def _plan(op: Any, x: ShardedTensor, dim: int, args: tuple[Any, ...]) -> tuple[Tensor, _LocalView | None]:
+def _plan(op: Operator, x: ShardedTensor, dim: int, args: tuple[Any, ...]) -> tuple[Tensor, _LocalView | None]:
     like, name, placement = op(_outline(x), *args), op_schema(op).name, x.placement
     same_dims = name in ("view", "view_as_complex") and like.dtype != x.dtype and dim < x.ndim - 1
     if name in ("detach", "alias", "view_as_real") or same_dims:
@@ -79,7 +79,7 @@ def _plan(op: Any, x: ShardedTensor, dim: int, args: tuple[Any, ...]) -> tuple[T
     return like, None
 
 
-def _replay(op: Any, args: tuple[Any, ...], x: Tensor) -> Any:
+def _replay(op: Operator, args: tuple[object, ...], x: Tensor) -> Any:
     return aten.view.default(x, args[0]) if op is aten._reshape_alias.default else op(x, *args)
 
 
@@ -102,13 +102,13 @@ def _strided(x: ShardedTensor, size: Any, stride: Any, offset: int | None = None
 
 
 @rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
-def pieces(op: Any, x: ShardedTensor, sizes: int | list[int], dim: int = 0) -> list[Tensor]:
+def pieces(op: Operator, x: ShardedTensor, sizes: int | list[int], dim: int = 0) -> list[Tensor]:
     sizes = [part.shape[dim] for part in op(_outline(x), sizes, dim)]
     return [view(aten.slice.Tensor, x, dim, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 @rule("unbind")
-def unbind(op: Any, x: ShardedTensor, dim: int = 0) -> list[Tensor]:
+def unbind(op: Operator, x: ShardedTensor, dim: int = 0) -> list[Tensor]:
     if x.axis != dim % x.ndim:
         return [view(aten.select.int, x, dim, index) for index in range(x.shape[dim])]
     base = _lazy(x, _outline(x), lambda gathered: gathered)  # One gather serves them all.

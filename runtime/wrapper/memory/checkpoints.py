@@ -92,7 +92,7 @@ class _Layer:
             return _checkpointed(original, args, kwargs)
 
 
-def _checkpointed(original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _checkpointed(original: Forward, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     """torch saves only the tensors that are passed by position, and holds on to any other."""
     names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
     others, count = {name: value for name, value in kwargs.items() if name not in names}, len(args)

@@ -32,7 +32,7 @@ class SideStream:
     def host_block(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def start(self, targets: Sequence[Tensor], sources: Sequence[Tensor], on_device: Tensor) -> Any:
+    def start(self, targets: Sequence[Tensor], sources: Sequence[Tensor], on_device: Tensor) -> object:
         """The copies begin after all that the compute stream has been given so far. The result is for `wait`."""
         self._stream.wait_stream(torch.accelerator.current_stream(self._device))
         with self._stream:
@@ -60,7 +60,7 @@ class _AtOnce(SideStream):
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
 
-    def wait(self, event: Any) -> None:
+    def wait(self, event: object) -> None:
         pass
 
 
@@ -116,7 +116,7 @@ class Offloader:
         self._streams: dict[torch.device, SideStream] = {}
         self._latest: weakref.ref[_HostCopy] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy of the model starts afresh."""
         return type(self), ()
 
@@ -126,7 +126,7 @@ class Offloader:
         # autograd keeps the hooks as long as the graph, so they must not hold the tensors.
         wanted = {_identity(x) for x in tensors if x.numel()}
 
-        def pack(x: Tensor) -> Any:
+        def pack(x: Tensor) -> object:
             if type(x) is not Tensor or _identity(x) not in wanted:
                 return x.detach()
             if self._latest is not None and (latest := self._latest()) is not None:

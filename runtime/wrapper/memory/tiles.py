@@ -117,7 +117,9 @@ class _InTiles:
             self._proof = Proof()
         return all(map(self._proof, self.module.modules()))
 
-    def _in_turn(self, original: Forward, context: Callable[[], AbstractContextManager[Any]], *tensors: Tensor) -> Any:
+    def _in_turn(
+        self, original: Forward, context: Callable[[], AbstractContextManager[object]], *tensors: Tensor
+    ) -> Any:
         """The longest dim before the last is cut, which is that of the tokens in all but a tiny batch."""
         x = tensors[0]
         if x.ndim < 2 or isinstance(x, ShardedTensor) or max(x.shape[:-1]) < 2:

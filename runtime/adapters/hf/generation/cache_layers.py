@@ -1,6 +1,6 @@
 """A sharded cache in the form of transformers' `Cache`."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ class ShardedLayer(CacheLayerMixin):
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.update(key_states, value_states)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError(
             "This cache is split over the ranks, so only the context-parallel model that made it can use it. "
             "Start with a new cache."
@@ -92,11 +92,13 @@ class UnusableCache(DynamicCache):
         super().__init__()
         self.reason = reason
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> NoReturn:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: object, **kwargs: object
+    ) -> NoReturn:
         raise ValueError(self.reason)
 
 
-def shards_of(cache: Any) -> list[KVCache]:
+def shards_of(cache: object) -> list[KVCache]:
     """Those of a cache that a wrapped model has filled, and none for an empty one. Any other is refused."""
     if isinstance(cache, UnusableCache):
         raise ValueError(cache.reason)

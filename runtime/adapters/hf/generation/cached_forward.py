@@ -126,7 +126,7 @@ class CachedForward:
             filled.layers.append(StatesLayer(filling.states, len(output.logits)))
         return output, filled
 
-    def _step(self, original: Forward, arguments: Arguments, shards: list[KVCache], states: Any) -> Any:
+    def _step(self, original: Forward, arguments: Arguments, shards: list[KVCache], states: object) -> Any:
         tokens, past = tokens_of_text(self.entry.module.config, arguments), shards[0].length
         seen, total = arguments.pop("attention_mask", None), past + tokens.shape[1]
         if isinstance(seen, Tensor) and seen.shape != (len(tokens), total):

@@ -36,12 +36,19 @@ class Prefill(HFContext):
             filling.refusal = filling.refusal or next(filter(None, refusals), None)
             self.keeps_cache = filling.refusal is None
 
-    def mixer_cache(self, mixer: nn.Module) -> Any:
+    def mixer_cache(self, mixer: nn.Module) -> object:
         """A recomputation must not fill them again."""
         return self.filling.states if self.filling and self.keeps_cache and mixer not in self.forward.attended else None
 
     def attend(
-        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
+        self,
+        module: nn.Module | None,
+        compiled: Compiled,
+        name: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        **options: object,
     ) -> Tensor:
         # A recomputation must not fill the cache again.
         if self.filling is not None and self.filling.refusal is None and module not in self.forward.attended:
@@ -61,7 +68,7 @@ class Decode(HFContext):
 
     replicated = keeps_cache = True
 
-    def __init__(self, *args: Any, shards: list[KVCache], states: Any, seen: Tensor | None) -> None:
+    def __init__(self, *args: Any, shards: list[KVCache], states: object, seen: Tensor | None) -> None:
         super().__init__(*args)
         self.states = states
         self.shards, self.seen, self._past, self._calls = shards, seen, shards[0].length, 0
@@ -72,7 +79,7 @@ class Decode(HFContext):
                 f"The cache has {len(shards)} layers and the model {len(self.layer_types)}. Make a new one."
             )
 
-    def mixer_cache(self, mixer: nn.Module) -> Any:
+    def mixer_cache(self, mixer: nn.Module) -> object:
         return self.states
 
     def document_positions(self) -> Tensor:

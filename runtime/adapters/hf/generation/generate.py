@@ -58,7 +58,7 @@ class Generation:
             return "has a head of its own, to which a sharded KV cache cannot be handed"
         return None
 
-    def generate(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, original: Forward, /, *args: object, **kwargs: object) -> object:
         model = self.entry.module
         if self.refusal == _UNKNOWN_CACHE:
             return self._unsplit(original, args, kwargs)
@@ -85,14 +85,14 @@ class Generation:
         with first_ranks_rng(parallel_dims.cp_tp, model.device):
             return original(**kwargs | arguments)
 
-    def _unsplit(self, original: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _unsplit(self, original: Forward, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         model, compiled = self.entry.module, self.entry.wrapped.compiled
         message = f"{type(model).__name__} {_UNKNOWN_CACHE}, so each rank generates with all of the prompt and cache."
         warn_once(compiled, "generation", message)
         with first_ranks_rng(parallel_dims_of(compiled).cp_tp, model.device), switched_off(model):
             return original(*args, **kwargs)
 
-    def stopping_criteria(self, original: Forward, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
+    def stopping_criteria(self, original: Forward, /, *args: object, **kwargs: object) -> StoppingCriteriaList:
         return _FirstRankStops(original(*args, **kwargs), parallel_dims_of(self.entry.wrapped.compiled).cp_tp)
 
 
@@ -103,5 +103,5 @@ class _FirstRankStops(StoppingCriteriaList):
         super().__init__(criteria)
         self._group = group
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Tensor:
         return self._group.broadcast(super().__call__(*args, **kwargs).to(torch.uint8)).bool()

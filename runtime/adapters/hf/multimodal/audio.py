@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from planner.backend import Ints, Row, expand, ints
 from runtime.adapters.hf.input_shapes import checked, tokens_of_audio
@@ -52,7 +53,7 @@ def pack_chunks(base: Any, arguments: Arguments) -> PackedMedia:
     return _in_pairs(tower, sizes, embed, lambda pairs: tower.proj(tower.ln_post(pairs)))
 
 
-def blank_clip(base: Any) -> Arguments:
+def blank_clip(base: PreTrainedModel) -> Arguments:
     audio = base.config.audio_config
     features = torch.ones(1, audio.num_mel_bins, 2 * audio.max_source_positions, device=base.device)
     mask = torch.arange(features.shape[2], device=base.device)[None] < 4
@@ -79,7 +80,7 @@ def _in_pairs(
     )
 
 
-def _frames(tower: Any, arguments: Arguments) -> Ints:
+def _frames(tower: PreTrainedModel, arguments: Arguments) -> Ints:
     """The real frames of each clip."""
     features, mask = checked("input_features", arguments["input_features"], 3), arguments.get("feature_attention_mask")
     if features.shape[1] != tower.config.num_mel_bins:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
@@ -94,7 +95,7 @@ def pack_idefics3(base: Any, arguments: Arguments) -> PackedMedia | None:
     )
 
 
-def blank_image(base: Any, rows: tuple[int, ...] = (1,)) -> Arguments:
+def blank_image(base: PreTrainedModel, rows: tuple[int, ...] = (1,)) -> Arguments:
     vision = base.config.vision_config
     size = (*rows, vision.num_channels, vision.image_size, vision.image_size)
     return {"pixel_values": torch.ones(size, device=base.device)}

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
@@ -58,7 +59,7 @@ def blank_patches(base: Any) -> Arguments:
     return {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, side, side]], device=base.device)}
 
 
-def _patch_size(tower: Any) -> int:
+def _patch_size(tower: PreTrainedModel) -> int:
     return int(tower.config.in_channels * tower.config.temporal_patch_size * tower.config.patch_size**2)
 
 

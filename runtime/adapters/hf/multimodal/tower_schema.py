@@ -84,7 +84,7 @@ def call_with_mask(layer: nn.Module, x: Tensor, ctx: HFContext) -> Tensor:
     return output[0]
 
 
-def call_packed(layer: nn.Module, x: Any, ctx: HFContext, **tables: Any) -> Tensor:
+def call_packed(layer: nn.Module, x: Any, ctx: HFContext, **tables: object) -> Tensor:
     """For layers that take packed tokens. Told of one document, they call attention once. tables: local ones."""
     ends = torch.tensor([0, len(x)], dtype=torch.int32, device="cpu")
     placement = ctx.placement(x.placement.table.sequence)
