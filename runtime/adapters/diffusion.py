@@ -7,13 +7,12 @@ that join, and stay on their ranks when it parts them again, so attention runs o
 import sys
 from functools import partial
 from itertools import chain
-from typing import Any
 
 from torch import Tensor, nn
 
 from planner.backend import Compiled
 from runtime.adapters.module.match_spec import named_modules
-from runtime.base.patching import Forward, by_keyword, override_forward
+from runtime.base.patching import Args, Forward, Kwargs, by_keyword, override_forward
 from runtime.base.torch_internals import not_traced, uncompiled
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import as_input
@@ -24,7 +23,7 @@ from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleRule
 from runtime.wrapper.module_modes import Policy
 from runtime.wrapper.proof import Proof
-from runtime.wrapper.regions import Args, DeclaredRegion, Kwargs, Region
+from runtime.wrapper.regions import DeclaredRegion, Region
 from runtime.wrapper.sdpa import AttentionCall, SdpaContext
 
 
@@ -59,7 +58,7 @@ class DiffusionModel(Wrapper):
 
 
 class _DiffusionContext(SdpaContext):
-    def attend_to(self, call: AttentionCall) -> Any:
+    def attend_to(self, call: AttentionCall) -> object:
         self.warn_of_gathering(self.monitor.sequence)
         return super().attend_to(call)
 

@@ -11,6 +11,8 @@ from typing import Any, cast
 from torch import nn
 
 Forward = Callable[..., Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 _OVERRIDES = "_seqplan_overrides"
 OWN_ATTENTION = "_seqplan_own_attention"
 """The attribute in which a module with a transformers config keeps the attention implementation that it had."""
@@ -110,7 +112,7 @@ def is_wrapped(module: nn.Module) -> bool:
     return _OVERRIDES in vars(module) or isinstance(vars(module).get("forward"), Override)
 
 
-def by_keyword(forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_keyword(forward: Forward, args: Args, kwargs: Kwargs) -> Kwargs:
     """The arguments of a call by name, without those that are None."""
     named = dict(inspect.signature(forward).bind_partial(*args).arguments) if args else {}
     if twice := named.keys() & kwargs.keys():

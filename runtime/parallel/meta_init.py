@@ -8,6 +8,7 @@ from runtime.base.rng import derive_seed, draw_seed, stream
 from runtime.comm.dtensor import axes_within, own_part
 from runtime.comm.mesh import ParallelDims
 from runtime.parallel.buckets import broadcast
+from runtime.parallel.weight_sync import buffers_by_name
 
 
 def initialise(parallel_dims: ParallelDims, model: Any) -> None:
@@ -23,7 +24,7 @@ def initialise(parallel_dims: ParallelDims, model: Any) -> None:
         model.initialize_weights()
     for name, buffer in filled.items():
         model.get_buffer(name).copy_(buffer)
-    broadcast(parallel_dims.world, model.buffers())
+    broadcast(parallel_dims.world, buffers_by_name(model).values())
     uncut = (
         p for p in model.parameters() if all(p.placements[a].is_replicate() for a in axes_within(p, parallel_dims.tp))
     )

@@ -16,6 +16,7 @@ from runtime.comm.transport import Group
 from runtime.parallel.buckets import broadcast
 from runtime.parallel.engines import is_cut_by_an_engine
 
+_DIFFERENT = "The ranks' models have different parameters. Add the same modules on every rank"
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
@@ -44,7 +45,7 @@ class WeightSync:
         shapes = derive_seed([(x.shape, x.dtype) for x in whole])
         rows = everyone.all_gather([shapes, *_checksums(whole, cut), parallel_dims.tp.index], "compare the weights")
         if len({row[0] for row in rows}) > 1:
-            raise ValueError("The ranks' models have different parameters. Add the same modules on every rank.")
+            raise ValueError(f"{_DIFFERENT}.")
         if len({tuple(row[1:]) for row in rows}) > parallel_dims.tp.size or len({row[1] for row in rows}) > 1:
             self._broadcast(everyone, data)
             self._repairs += 1
@@ -57,7 +58,10 @@ class WeightSync:
 
     def _broadcast(self, everyone: Group, data: Group) -> None:
         """A buffer is shared once, since each replica may then keep statistics of its own in it."""
-        buffers = {name: x for name, x in self._model.named_buffers() if name not in self._shared_buffers}
+        names = derive_seed([name for name, _ in self._model.named_parameters()])
+        if len({row[0] for row in everyone.all_gather([names], "compare the weights")}) > 1:
+            raise ValueError(f"{_DIFFERENT}, in the same order: a loop over a set takes another in each process.")
+        buffers = {name: x for name, x in buffers_by_name(self._model).items() if name not in self._shared_buffers}
         whole, cut = self._held([*self._model.parameters(), *buffers.values()])
         broadcast(everyone, whole)
         broadcast(data, cut)
@@ -72,6 +76,11 @@ class WeightSync:
         over_data = {mesh for mesh, x in meshes.items() if axes_within(x, data)}
         cut = [own_part(x) for x in tensors if is_dtensor(x) and x.device_mesh not in over_data]
         return [part for x in tensors if not is_dtensor(x) for part in _memory_of(x)], cut
+
+
+def buffers_by_name(model: nn.Module) -> dict[str, Tensor]:
+    """Sorted, since some models register them in the order of a set, which differs between processes."""
+    return dict(sorted(model.named_buffers(), key=lambda item: item[0]))
 
 
 def _memory_of(x: Any) -> Iterator[Tensor]:

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.torch_internals import called_function, first_order_only, subclasses_off, write_count
 from runtime.sharded_tensor.context import ShardContext
 from runtime.sharded_tensor.placement import Placement, redistribute, reduce_scatter_mean
@@ -234,7 +234,7 @@ class _Output(torch.autograd.Function):
 class GuardData(TorchFunctionMode):
     """For a caller's code. `plain.data = shard` reaches no subclass, and would leave `plain` without memory."""
 
-    def __torch_function__(self, func: Forward, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(self, func: Forward, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:
         if func == _SET_DATA and is_sharded(args[1]) and not is_sharded(args[0]):
             args = (args[0], to_whole(args[1].detach()))
         return called_function(func)(*args, **kwargs or {})

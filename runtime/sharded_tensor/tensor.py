@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.base.online_softmax import accum_dtype
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.torch_internals import (
     Operator,
     accumulating_leaf,
@@ -40,7 +40,7 @@ class Storage:
 
     __slots__ = ("root", "unreduced", "viewed", "writes")
 
-    def __init__(self, root: tuple[Any, ...], unreduced: bool = False) -> None:
+    def __init__(self, root: Args, unreduced: bool = False) -> None:
         self.root, self.unreduced, self.writes, self.viewed = root, unreduced, 0, False
 
 
@@ -90,7 +90,7 @@ class ShardedTensor(Tensor):
         return self._local
 
     @classmethod
-    def __torch_function__(cls, func: Forward, types: Any, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(cls, func: Forward, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> object:
         if len(types) > 1 and any(map(_rewrites_calls, types)):
             return NotImplemented
         func = called_function(func)
@@ -106,7 +106,7 @@ class ShardedTensor(Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, op: Operator, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:  # type: ignore[override]
         with subclasses_off():
             return _dispatch(op, args, kwargs or {})
 
@@ -276,7 +276,7 @@ def local_part(x: object, dim: int, placement: Placement) -> Any:
     return placement.take(x, dim)
 
 
-def _dispatch(op: Operator, args: tuple[Any, ...], kwargs: dict[str, object]) -> object:
+def _dispatch(op: Operator, args: Args, kwargs: dict[str, object]) -> object:
     entry = lookup(op)
     schema = entry.schema
     if schema.composite:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from planner.backend import Row, Shape, documents_between
+from runtime.base.patching import Kwargs
 from runtime.base.readback import read_back, to_device
 from runtime.base.torch_internals import parameters_in
 
@@ -67,7 +68,7 @@ class TextInputs:
     """The padding whose results are read. No token sees it, but its own queries are computed."""
 
     @classmethod
-    def read(cls, arguments: dict[str, Any], tokens: Tensor) -> "TextInputs":
+    def read(cls, arguments: Kwargs, tokens: Tensor) -> "TextInputs":
         """arguments: from `host_batch`, or else each is read. tokens: the ids or embeddings, [rows, tokens, ...]."""
         size = (tokens.shape[0], tokens.shape[1])
         mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
@@ -99,7 +100,7 @@ class TextInputs:
             rows.append(Row(documents, padding, unseen=unseen, blocks=self.blocks[index] if self.blocks else ()))
         return Shape.of_rows(rows)
 
-    def targets(self, arguments: dict[str, Any], *, shift: bool, ignore_index: int, classes: int) -> Tensor | None:
+    def targets(self, arguments: Kwargs, *, shift: bool, ignore_index: int, classes: int) -> Tensor | None:
         """What each position predicts. With `shift`, a document's last predicts nothing."""
         name = "shift_labels" if "shift_labels" in arguments else "labels"
         if name not in arguments:
@@ -168,7 +169,7 @@ def _general_mask(mask: Tensor) -> Tensor:
     return visible
 
 
-def _restarts(positions: NDArray[Any], real: Flags) -> Flags:
+def _restarts(positions: NDArray[np.int64], real: Flags) -> Flags:
     """A document begins at a real token whose position is not above that of the real token before it."""
     starts = np.zeros(real.shape, dtype=bool)
     for row in range(len(real)):
@@ -177,12 +178,12 @@ def _restarts(positions: NDArray[Any], real: Flags) -> Flags:
     return starts
 
 
-def _changes(numbers: NDArray[Any], real: Flags) -> Flags:
+def _changes(numbers: NDArray[np.int64], real: Flags) -> Flags:
     """A document begins at a real token whose number is not that of the real token before it."""
     return _restarts(-numbers, real) ^ _restarts(numbers, real) if numbers.max() > 1 else np.zeros_like(real)
 
 
-def _listed_starts(arguments: dict[str, Any], size: tuple[int, int]) -> Flags:
+def _listed_starts(arguments: Kwargs, size: tuple[int, int]) -> Flags:
     starts = np.zeros(size, dtype=bool)
     listed = {documents_between(arguments[n], (n,)) for n in ("cu_seq_lens_q", "cu_seq_lens_k") if n in arguments}
     if len(listed) > 1:

@@ -15,7 +15,7 @@ from planner import Plan
 from planner.backend import Compiled
 from runtime.attn.api import attention
 from runtime.attn.latent import latent_attention
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward
 from runtime.base.torch_internals import after_backward, backward_id, without_function_mode
 from runtime.comm.sharding import RunningForward
 from runtime.parallel.fsdp_internals import sharded_parameters
@@ -82,7 +82,7 @@ class LayerChain(Protocol):
     @property
     def is_between_layers(self) -> bool: ...
 
-    def step(self, module: nn.Module, call: Forward, args: tuple[Any, ...], kwargs: dict[str, object]) -> object: ...
+    def step(self, module: nn.Module, call: Forward, args: Args, kwargs: dict[str, object]) -> object: ...
 
     def refuse(self) -> None: ...
 

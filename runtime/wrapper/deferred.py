@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runtime.base.patching import Args, Kwargs
 from runtime.base.torch_internals import Operator, no_torch_function, wrapper_tensor
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.strides import dense_strides
@@ -27,7 +28,7 @@ class Deferred(Tensor):
         return x
 
     @classmethod
-    def __torch_dispatch__(cls, op: Operator, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:  # type: ignore[override]
         x, kwargs = args[0] if args else None, kwargs or {}
         if isinstance(x, Deferred) and op in (aten.detach.default, aten.alias.default):
             return Deferred.of(x.read, x.shape, x.dtype, x.device)

@@ -221,7 +221,7 @@ class Wrapper:
 
     def whole_outputs(
         self, ctx: CPContext, value: object, check: Callable[[object], None] | None = None, also: Sequence[Tensor] = ()
-    ) -> Any:
+    ) -> object:
         """A model's results as plain whole tensors, in whatever it returns them. also: results that are so already."""
         copies: dict[int, Tensor] = {}
 

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from planner.backend import Row
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.readback import to_device
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import as_input, distribute, to_whole
 from runtime.sharded_tensor.tensor import split_dim
 from runtime.wrapper.context import CPContext
-from runtime.wrapper.regions import Args, Kwargs
 
 
 class GatheredModule:
@@ -58,7 +57,7 @@ class GatheredModule:
         if row_dim is None and len({row.documents for row in rows}) > 1:
             raise ValueError(f"{label} takes no batch dim, but the rows of {self.sequence} hold different documents.")
 
-        def run(row: slice, tokens: slice) -> Any:
+        def run(row: slice, tokens: slice) -> object:
             def piece(x: Tensor) -> Tensor:
                 if id(x) not in dims:
                     return x

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.torch_internals import (
     CALL_OVERRIDE,
     call_with_hooks,
@@ -28,7 +28,6 @@ from runtime.sharded_tensor.boundary import GuardData, distribute
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, current_context
-from runtime.wrapper.regions import Args, Kwargs
 from runtime.wrapper.stock import is_tensor_parallel_hook
 
 RunModule = Callable[[CPContext, Forward, Args, Kwargs], Any]

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.trees import tensors_in
 from runtime.comm.transport import Group
-from runtime.wrapper.regions import Args, Kwargs, LocalCall, Region
+from runtime.wrapper.regions import LocalCall, Region
 from runtime.wrapper.stock import class_name, package_of
 
 _TORCHAO_WEIGHTS = ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor", "NF4Tensor")

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.torch_internals import call_under, compiler_stance, subclasses_off, write_count
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import Part, as_input, from_local, to_local, to_whole
@@ -16,9 +16,6 @@ from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.rules.indexing import check_indices
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded, split_dim
 from runtime.wrapper.context import CPContext
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 
 class LocalCall:
@@ -133,7 +130,7 @@ class Region:
         """The whole arguments that have a value for each token, and the dim in which they do."""
         return []
 
-    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> object:
         """args, kwargs: as they were given. The local ones are `local.values`."""
         return local.results(call(*local.values[0], **local.values[1]), attends=self.attends)
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner.backend import Compiled, Row, Shape
+from runtime.base.patching import Args, Kwargs
 from runtime.base.torch_internals import is_identity_score_mod
 from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
 from runtime.sharded_tensor.placement import Placement
@@ -56,16 +57,14 @@ class AttentionCall:
     v: Tensor
     causal: bool
     mask: AttnMask
-    options: dict[str, Any]
+    options: Kwargs
     has_heads: bool = True
 
 
 class SdpaContext(CPContext):
     """A batch that serves `scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention`."""
 
-    def attention_function(
-        self, function: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> object:
+    def attention_function(self, function: Callable[..., object], args: Args, kwargs: Mapping[str, Any]) -> object:
         if function is F.scaled_dot_product_attention:
             return self.sdpa(*args, **kwargs)
         if function is F.multi_head_attention_forward:

@@ -54,7 +54,7 @@ def family_steps(name, spec):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "qwen3_next"])
 def test_dense_windowed_expert_and_hybrid_models_are_split_and_right(ranks, name):
     spec = {"memory": {"checkpoint": "layers", "offload": True, "mlp_tiles": 2, "head_rounds": 2}}
-    for pairs, is_region in ranks(2).run(family_steps, name, spec):
+    for pairs, is_region in (*ranks(2).run(family_steps, name, {}), *ranks(2).run(family_steps, name, spec)):
         assert pairs
         assert is_region
 
@@ -113,6 +113,20 @@ def in_an_fsdp2_back_end(reentrant):
 def test_a_stand_in_of_mindspeeds_fsdp2_back_end_trains_like_one_process(ranks, reentrant):
     pairs = ranks(4).run(in_an_fsdp2_back_end, reentrant)
     assert max(pairs) < 0.3 * sum(pairs)
+
+
+def with_shared_keys():
+    reference = tiny_model("gemma3n_text")
+    try:
+        model = runtime.apply(plan_of(), copy.deepcopy(reference))
+    except ValueError as error:
+        return "needs transformers 5.6" in str(error) and RELEASE in ("4.57", "5.2")
+    batch, weighted = batch_of("plain")
+    return difference(step(model, [(1, batch)]), step(reference, weighted)) < TOLERANCE
+
+
+def test_a_model_that_shares_keys_through_its_cache_is_refused(ranks):
+    assert all(ranks(2).run(with_shared_keys))
 
 
 def multimodal_step(family):

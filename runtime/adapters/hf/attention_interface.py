@@ -12,7 +12,7 @@ from planner.backend import Attention, Compiled, Row, Shape
 from runtime.adapters.hf.context import CONTEXT_KEYWORD, HFContext
 from runtime.adapters.hf.latents import Latents, up_projection
 from runtime.adapters.hf.masks import LazyMask, MaskNote, lazy_mask, note_of
-from runtime.base.patching import OWN_ATTENTION
+from runtime.base.patching import OWN_ATTENTION, Kwargs
 from runtime.base.readback import to_device
 from runtime.base.torch_internals import not_traced, subclasses_off
 from runtime.sharded_tensor.boundary import as_input, to_whole
@@ -68,7 +68,7 @@ def _attention(
     with subclasses_off():
         ctx, is_local = _context_of(module, (query, key, value), attention_mask, given_ctx)
         mask = None if isinstance(attention_mask, HFContext) else attention_mask
-        options: dict[str, Any] = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
+        options: Kwargs = {"scale": scaling, "dropout": dropout, "softcap": softcap, "sinks": s_aux}
         options |= {"bias": ctx.stacks.biases.get(module, position_bias), QUERY_SCALE: others.pop(QUERY_SCALE, None)}
         given = [name for name, option in others.items() if option is not None and option is not False]
         if unknown := [name for name in given if name not in _PASSING and name not in ctx.batch.keywords]:
@@ -143,7 +143,7 @@ def _on_shards(ctx: HFContext, module: nn.Module, call: AttentionCall, mask: obj
     return to_whole(out) if whole else out
 
 
-def _scaled(ctx: HFContext, q: Tensor, options: dict[str, Any]) -> Tensor:
+def _scaled(ctx: HFContext, q: Tensor, options: Kwargs) -> Tensor:
     factors: Callable[[Tensor], Tensor] | None = options.pop(QUERY_SCALE)
     if factors is None:
         return q

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from runtime.adapters.hf.own_loss import OwnLoss
 from runtime.adapters.hf.registries import has_its_own_loss
 from runtime.adapters.hf.shared_prefixes import SharedPrefixes
 from runtime.adapters.hf.wrapper import HFWrapper
-from runtime.base.patching import OWN_ATTENTION, Forward, by_keyword
+from runtime.base.patching import OWN_ATTENTION, Args, Forward, by_keyword
 from runtime.base.readback import to_device
 from runtime.base.rng import draw_seed
 from runtime.base.trees import map_tensors, tensors_in
@@ -42,7 +42,6 @@ from runtime.wrapper.batch_metadata import TextInputs, batch_device, device_batc
 from runtime.wrapper.context import ForwardState
 from runtime.wrapper.deferred import Deferred
 from runtime.wrapper.forward import ModelCall, facts_of
-from runtime.wrapper.regions import Args
 from runtime.wrapper.stock import has_transformers_forward
 
 _OPTIONS = (
@@ -274,8 +273,8 @@ class KnownCall(ModelCall[HFContext]):
             return self._entry.wrapped.whole_outputs(ctx, output)
         losses = {name: x for name, x in fields.items() if name in ("loss", "aux_loss") or isinstance(x, Deferred)}
         others = {name: x for name, x in (dict(output) | fields).items() if name not in losses}
-        others = self._entry.wrapped.whole_outputs(ctx, others, also=list(tensors_in(losses)))
-        return type(output)(**others, **losses)
+        whole = self._entry.wrapped.whole_outputs(ctx, others, also=list(tensors_in(losses)))
+        return type(output)(**cast(Arguments, whole), **losses)
 
 
 class OwnCodeCall(ModelCall[HFContext]):

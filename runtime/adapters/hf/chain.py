@@ -10,12 +10,12 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.torch_internals import call_under, compiler_stance
 from runtime.base.trees import tensors_in
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext
-from runtime.wrapper.regions import Args, Kwargs, LocalCall
+from runtime.wrapper.regions import LocalCall
 
 
 class _Converter(Protocol):

@@ -10,14 +10,13 @@ from runtime.adapters.hf.calls import Entry, KnownCall, Mode, OwnCodeCall
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.heads import leaves_loss_to_model
 from runtime.adapters.hf.inputs import Arguments
-from runtime.base.patching import Forward, by_keyword
+from runtime.base.patching import Args, Forward, by_keyword
 from runtime.base.torch_internals import not_traced
 from runtime.base.trees import tensors_in
 from runtime.comm.mesh import parallel_dims_of
 from runtime.sharded_tensor.monitor import Event
 from runtime.wrapper.context import warn_once
 from runtime.wrapper.gathered import by_document
-from runtime.wrapper.regions import Args
 
 MODE_KEYWORD = "seqplan_mode"
 """Takes a `Mode` through whatever has wrapped the model since."""

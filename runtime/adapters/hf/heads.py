@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 from transformers import PreTrainedModel
+from transformers.utils.generic import ModelOutput
 
 from planner.backend import Logits
 from runtime.adapters.hf.context import HFContext
+from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import kept_logits
 from runtime.adapters.hf.lazy_logits import Project, lazy_logits
 from runtime.base.online_softmax import accum_dtype
@@ -31,8 +33,6 @@ from runtime.sharded_tensor.boundary import to_local, to_whole
 from runtime.wrapper.batch_metadata import Flags, TextInputs, check_range, check_shape
 from runtime.wrapper.proof import Proof
 from runtime.wrapper.stock import has_caller_hooks, is_tokenwise, package_of
-
-Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Task:
     chunked: bool = False
     defers_logits: bool = False
     reads_alone: bool = False
-    withheld: dict[str, Any] = field(default_factory=dict)
+    withheld: Arguments = field(default_factory=dict)
 
 
 class Head(Protocol):
@@ -64,10 +64,12 @@ class Head(Protocol):
     def options(self) -> tuple[str, ...]:
         """Its other arguments."""
 
-    def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         """Check the labels. Nothing is sent here, so one rank may raise alone."""
 
-    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(
+        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
+    ) -> Arguments:
         """The fields that replace those of the model's output."""
 
 
@@ -153,7 +155,7 @@ class TokenHead:
     def options(self) -> tuple[str, ...]:
         return ("logits_to_keep",) if self.shifts else ()
 
-    def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         if self.skips_padding and "labels" in arguments:
             check_shape("labels", labels := arguments["labels"], inputs.real.shape)
             padding = torch.from_numpy(~inputs.real).to(labels.device)
@@ -167,7 +169,9 @@ class TokenHead:
             return replace(task, withheld={"logits_to_keep": arguments["logits_to_keep"]})
         return replace(task, chunked=self.is_language, defers_logits=self.is_language, reads_alone=not model.training)
 
-    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(
+        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
+    ) -> Arguments:
         logits, loss = output[self.field], None
         if task.targets:
             x, head = self.local_input(model, ctx, logits)
@@ -241,7 +245,7 @@ class RowHead:
     options: tuple[str, ...] = ()
     field: str = "logits"
 
-    def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         _refuse_packing(model, inputs)
         rows = len(inputs.real) // (self._classes(model, arguments) if self.choices else 1)
         given = [name for name in self.labels if name in arguments]
@@ -252,7 +256,9 @@ class RowHead:
             reads_padding = bool((ids.cpu().numpy()[~real] != pad).any())
         return Task(targets, reads_padding=reads_padding)
 
-    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(
+        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
+    ) -> Arguments:
         if not task.targets:
             return {}
         logits, problem = to_whole(output[self.field]), self._problem(model)
@@ -297,19 +303,21 @@ class SpanHead:
     labels: tuple[str, ...] = ("start_positions", "end_positions")
     options: tuple[str, ...] = ()
 
-    def read(self, model: Any, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         _refuse_packing(model, inputs)
         given = _all_or_none(self.labels, arguments)
         targets = tuple(_one_for_each_row(name, arguments[name], (len(inputs.real),)).long() for name in given)
         return Task(targets, reads_padding=not inputs.real.all())
 
-    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(
+        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
+    ) -> Arguments:
         if not task.targets:
             return {}
-        length = output.start_logits.shape[1]
+        length = output["start_logits"].shape[1]
         start, end = (
             joined_mean(ctx.compiled, _class_losses(to_whole(logits), targets.clamp(0, length), length), count)
-            for logits, targets in zip((output.start_logits, output.end_logits), task.targets, strict=True)
+            for logits, targets in zip((output["start_logits"], output["end_logits"]), task.targets, strict=True)
         )
         return {"loss": (start + end) / 2}
 
@@ -326,7 +334,7 @@ class TwoHeads:
     def labels(self) -> tuple[str, ...]:
         return self.tokens.labels + self.rows.labels
 
-    def read(self, model: nn.Module, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         _all_or_none(self.labels, arguments)
         if "num_items_in_batch" in arguments:
             raise ValueError(f"{type(model).__name__} has two losses, which num_items_in_batch cannot both count.")
@@ -334,8 +342,8 @@ class TwoHeads:
         return replace(tokens, targets=tokens.targets + rows.targets, reads_padding=rows.reads_padding)
 
     def finish(
-        self, model: PreTrainedModel, ctx: HFContext, output: object, task: Task, count: Count
-    ) -> dict[str, Any]:
+        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
+    ) -> Arguments:
         fields = self.tokens.finish(model, ctx, output, replace(task, targets=task.targets[:1]), count)
         if task.targets:
             fields["loss"] = (

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, masking_utils
 from transformers.loss import loss_utils
 
-from runtime.base.patching import Forward
+from runtime.base.patching import Forward, Kwargs
+from runtime.base.versions import require
 
 _CAPTURING = "transformers.utils.output_capturing"
 _VISION = "transformers.vision_utils"
@@ -25,7 +26,7 @@ else:
     Config = transformers.PretrainedConfig
 
 TESTED_RELEASES: dict[str, tuple[str, ...]] = {
-    "4.57": ("modernbert", "olmoe"),
+    "4.57": ("bert", "modernbert", "olmoe"),
     "5.2": ("ministral3",),
     "5.6": (),
     "5.16": (),
@@ -131,7 +132,7 @@ def kept_logits(logits: Tensor, kept: int | Tensor) -> Tensor:
     return logits[:, slice(-kept, None) if isinstance(kept, int) else kept]
 
 
-def query_span(arguments: dict[str, Any]) -> tuple[int, object]:
+def query_span(arguments: Kwargs) -> tuple[int, object]:
     """The number and the offset of the queries, from a mask function's arguments. Older releases give positions."""
     if "q_length" in arguments:
         return arguments["q_length"], arguments.get("q_offset", 0)
@@ -199,6 +200,13 @@ def patch_rotary_tables(tower: Any, grid: Tensor, patches: Tensor, x: Tensor) ->
 
 def is_tested_release() -> bool:
     return _release() in TESTED_RELEASES
+
+
+def require_no_need_of_a_cache(config: Config) -> None:
+    """A wrapped model trains without a cache. In older releases, these then compute something else."""
+    text = config.get_text_config()
+    if getattr(text, "num_kv_shared_layers", 0) or text.model_type == "recurrent_gemma":
+        require(f"runtime.apply on {text.model_type}", "transformers", "5.6")
 
 
 def is_as_described(model_type: str) -> bool:

@@ -1,16 +1,17 @@
 """A language head that gives the log-probabilities of the labels, in place of the loss and the logits."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils.generic import ModelOutput
 
 from runtime.adapters.hf.calls import Mode
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.forward import MODE_KEYWORD, ModelForward
-from runtime.adapters.hf.heads import Arguments, Task, TokenHead
+from runtime.adapters.hf.heads import Task, TokenHead
+from runtime.adapters.hf.inputs import Arguments
 from runtime.base.patching import overrides_in
 from runtime.loss.cross_entropy import Count
 from runtime.loss.log_probs import local_log_probs
@@ -25,13 +26,15 @@ class LogProbHead(TokenHead):
     temperature: float = 1.0
     entropy: bool = False
 
-    def read(self, model: nn.Module, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
         task = super().read(model, arguments, inputs, ignore_index)
         if not task.targets:
             raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
         return Task(task.targets, predicting_padding=task.predicting_padding, chunked=True)
 
-    def finish(self, model: PreTrainedModel, ctx: HFContext, output: Any, task: Task, count: Count) -> dict[str, Any]:
+    def finish(
+        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
+    ) -> Arguments:
         x, head = self.local_input(model, ctx, output[self.field])
         ignore_index = ctx.compiled.spec.loss.ignore_index
         with ctx.on_own_tokens():

@@ -12,7 +12,7 @@ from transformers import masking_utils
 
 from planner.backend import Row, Shape
 from runtime.adapters.hf.internals import mask_function_parts, query_span
-from runtime.base.patching import Forward
+from runtime.base.patching import Forward, Kwargs
 from runtime.base.torch_internals import Operator, no_torch_function, wrapper_tensor
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.boundary import to_whole
@@ -68,7 +68,7 @@ class MaskNote:
     rule: None where the function is not made of parts that a plan has. padding: [rows, keys], False at the padding.
     """
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: Kwargs) -> None:
         self._arguments = arguments
         self.padding = arguments.get("attention_mask")
         self._terms = terms = _read(arguments.get("mask_function", masking_utils.causal_mask_function), _Terms())

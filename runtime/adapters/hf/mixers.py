@@ -26,7 +26,7 @@ from runtime.adapters.hf.internals import (
     function_behind,
 )
 from runtime.adapters.hf.regions import LayerRegion
-from runtime.base.patching import Forward, is_wrapped
+from runtime.base.patching import Args, Forward, Kwargs, is_wrapped
 from runtime.base.torch_internals import not_traced
 from runtime.mixers.convolution import causal_conv, last_tokens
 from runtime.mixers.delta_rule import delta_rule
@@ -34,7 +34,7 @@ from runtime.mixers.mamba import selective_scan
 from runtime.mixers.mamba2 import mamba2_scan
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, current_context
-from runtime.wrapper.regions import Args, Kwargs, LocalCall
+from runtime.wrapper.regions import LocalCall
 from runtime.wrapper.stock import class_name, has_transformers_forward, is_tokenwise
 
 # Each would run the convolution and the scan in one kernel. Where it returns None, the module takes them one by one.
@@ -77,7 +77,7 @@ class MixerRegion(LayerRegion):
         shape = ctx.compiled.shapes.get(lead.placement.table.sequence)
         return lead.ndim == 3 and lead.axis == 1 and shape is not None and shape.length == lead.placement.size
 
-    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> object:
         ctx, placement = local.ctx, local.placement
         ctx.monitor.check_in(ctx.monitor.where())
         token = SPLIT.set(Split(self._module, ctx, placement.table.sequence, not placement.count))
@@ -154,7 +154,7 @@ class WithAttributes:
 
 
 @not_traced
-def run_mixer(module: nn.Module, original: Forward, /, *args: object, **kwargs: Any) -> Any:
+def run_mixer(module: nn.Module, original: Forward, /, *args: object, **kwargs: Any) -> object:
     """The override on a mixer's forward."""
     split, ctx = SPLIT.get(), current_context()
     if isinstance(ctx, HFContext) and ctx.replicated and module in ctx.forward.labels:

@@ -12,7 +12,7 @@ from runtime.adapters.hf.internals import is_collecting_hook, is_tested_release
 from runtime.adapters.hf.mixers import MixerRegion, is_mixer
 from runtime.adapters.hf.regions import FeedForwardRegion, LayerRegion, ProjectionRegion
 from runtime.adapters.hf.token_mixing import can_split
-from runtime.base.patching import matching
+from runtime.base.patching import Args, Kwargs, matching
 from runtime.base.torch_internals import uncompiled
 from runtime.base.trees import tensors_in
 from runtime.sharded_tensor.placement import Placement
@@ -22,7 +22,7 @@ from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleRule
 from runtime.wrapper.module_modes import Policy
 from runtime.wrapper.proof import Proof
-from runtime.wrapper.regions import Args, DeclaredRegion, EmbeddingRegion, Kwargs, Region
+from runtime.wrapper.regions import DeclaredRegion, EmbeddingRegion, Region
 from runtime.wrapper.stock import class_name, is_tokenwise
 
 _FEED_FORWARD = ("MLP", "Mlp", "MoE", "Moe", "MoeBlock")

@@ -1,20 +1,18 @@
 """The local regions of transformers models."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from runtime.adapters.hf.chain import Chain
 from runtime.adapters.hf.context import CONTEXT_KEYWORD, HFContext
 from runtime.adapters.hf.masks import LazyMask, note_of
-from runtime.base.patching import Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.readback import first_and_copies, to_device
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
 from runtime.wrapper.context import CPContext
-from runtime.wrapper.regions import Args, Kwargs, LocalCall, Region
+from runtime.wrapper.regions import LocalCall, Region
 
 # What a stack hands each layer beside the hidden states, with the tokens along dim 1.
 _PER_TOKEN = ("position_ids", "position_embeddings", "per_layer_input")
@@ -55,7 +53,7 @@ class LayerRegion(Region):
         local = self.local_call(ctx, lead, args, kwargs)
         return Chain(ctx, ctx.stacks.next_layers, self, lead).begin(module, call, local, (args, kwargs))
 
-    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> object:
         args, kwargs = self.local_arguments(local)
         return local.results(call(*args, **kwargs), attends=True)
 
@@ -85,7 +83,7 @@ class ProjectionRegion(Region):
     def placement(self, ctx: CPContext, lead: ShardedTensor) -> Placement:
         return ctx.placement(ctx.last) if isinstance(ctx, HFContext) and ctx.head.chunked else lead.placement
 
-    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> Any:
+    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> object:
         ctx = local.ctx
         if (
             isinstance(ctx, HFContext)

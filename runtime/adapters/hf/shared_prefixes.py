@@ -85,7 +85,7 @@ class SharedPrefixes:
         """[rows, local tokens], on the host: a number that is equal where the hidden states are."""
         return ctx.local_tokens(torch.from_numpy(self.fold.place).view(ctx.batch.inputs[ctx.last].real.shape))
 
-    def forward(self, ctx: HFContext, original: Forward, arguments: Arguments) -> Any:
+    def forward(self, ctx: HFContext, original: Forward, arguments: Arguments) -> object:
         """The stack's output for the caller's rows."""
         found, size = self.found, ctx.batch.inputs[ctx.last].real.shape
         given = {name: x for name, x in arguments.items() if name not in (*PACKING_KWARGS, "position_ids")}

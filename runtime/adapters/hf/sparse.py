@@ -33,7 +33,7 @@ def can_split_sparse(module: Any) -> bool:
 
 
 @not_traced
-def run_sparse(module: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> Any:
+def run_sparse(module: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> object:
     """The override on the attention module's forward."""
     split = SPLIT.get()
     if split is None or split.module is not module:

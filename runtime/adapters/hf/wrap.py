@@ -14,7 +14,12 @@ from runtime.adapters.hf.find_parts import find_pretrained as find_pretrained
 from runtime.adapters.hf.forward import ModelForward, StackForward
 from runtime.adapters.hf.generation.generate import install_generation
 from runtime.adapters.hf.input_shapes import PER_TOKEN
-from runtime.adapters.hf.internals import TESTED_RELEASES, is_tested_release, takes_any_attention
+from runtime.adapters.hf.internals import (
+    TESTED_RELEASES,
+    is_tested_release,
+    require_no_need_of_a_cache,
+    takes_any_attention,
+)
 from runtime.adapters.hf.multimodal.fusion import install_deepstack
 from runtime.adapters.hf.patches import install_patch
 from runtime.adapters.hf.shared_prefixes import check_sharing
@@ -30,6 +35,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     if others:
         raise ValueError(f"{type(outer).__name__} holds several transformers models. Apply a plan to each of them.")
     _refuse_prefix_tuning(outer)
+    require_no_need_of_a_cache(model.config)
     family = find_family(model)
     if family is not None and not is_tested_release():
         message = (

@@ -1,7 +1,6 @@
 """Read the lengths and documents of a batch from the arguments that the spec's `tensors` describe."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ def token_dims(compiled: Compiled, name: str) -> dict[int, str]:
 def bind(compiled: Compiled, arguments: dict[str, object]) -> Compiled:
     """The plan for a batch. Documents come from the batch where it marks them, and else from the plan."""
     lengths = _lengths(compiled, arguments)
-    given: dict[str, Any] = {}
+    given: dict[str, object] = {}
     for sequence, length in lengths.items():
         bound, rows = compiled.shapes.get(sequence), _documents(compiled, arguments, sequence, length, len(lengths))
         if rows is None and bound is not None and bound.length == length:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from planner.backend import Compiled
+from runtime.base.patching import Args, Kwargs
 from runtime.base.torch_internals import in_backward
 from runtime.base.trees import tensors_in
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
@@ -17,7 +17,7 @@ from runtime.wrapper.sdpa import AttentionCall, SdpaContext
 
 
 class PlainContext(SdpaContext):
-    def attend_to(self, call: AttentionCall) -> Any:
+    def attend_to(self, call: AttentionCall) -> object:
         operands = (call.q, call.k, call.v)
         names = [name for name in self._candidates() if self._joins_its_sequences(name, call)]
         if not names:
@@ -97,7 +97,7 @@ class _WholeAttentionGuard(TorchFunctionMode):
         self._ctx, self._lengths, self._gathered = ctx, lengths, gathered
 
     def __torch_function__(
-        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+        self, func: Callable[..., object], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         if func is F.scaled_dot_product_attention or func is F.multi_head_attention_forward:
             operands = list(tensors_in((args, kwargs)))[:3]

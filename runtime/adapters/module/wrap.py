@@ -10,7 +10,7 @@ from planner.backend import Compiled
 from runtime.adapters.module import inputs
 from runtime.adapters.module.layer_types import PlainContext
 from runtime.adapters.module.match_spec import Structure
-from runtime.base.patching import Forward, override_forward
+from runtime.base.patching import Args, Forward, Kwargs, override_forward
 from runtime.base.torch_internals import in_backward, not_traced
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import as_input, to_whole
@@ -23,7 +23,7 @@ from runtime.wrapper.module_calls import ModuleRule
 from runtime.wrapper.module_modes import Policy
 from runtime.wrapper.multihead import NoWeights
 from runtime.wrapper.proof import Proof
-from runtime.wrapper.regions import Args, DeclaredRegion, Kwargs, Region
+from runtime.wrapper.regions import DeclaredRegion, Region
 
 
 def wrap_plain(compiled: Compiled, model: nn.Module) -> None:

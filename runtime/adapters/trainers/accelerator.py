@@ -123,7 +123,7 @@ class OnReplicas:
     def is_last_process(self) -> bool:
         return bool(self.state.is_last_process)
 
-    def prepare(self, *args: Any, **kwargs: object) -> Any:
+    def prepare(self, *args: Any, **kwargs: object) -> object:
         for model in (each for each in args if isinstance(each, nn.Module)):
             # The script may have seeded each rank since `apply`.
             seed_replicas(self.parallel_dims, self.device)
@@ -137,22 +137,22 @@ class OnReplicas:
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> Any:
+    ) -> object:
         """A wrapped model averages its own gradients, so it is prepared as for evaluation, without DDP."""
         self.split_model(model)
         return self._stock.prepare_model(model, device_placement, evaluation_mode=True)
 
-    def prepare_optimizer(self, optimizer: Optimizer, *args: object, **kwargs: object) -> Any:
+    def prepare_optimizer(self, optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
             self._seqplan_replaced.update(optimizer)
         return self._stock.prepare_optimizer(optimizer, *args, **kwargs)
 
-    def prepare_scheduler(self, scheduler: object) -> Any:
+    def prepare_scheduler(self, scheduler: object) -> object:
         return self._slow_down(self._stock.prepare_scheduler(scheduler))
 
     def prepare_data_loader(
         self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: object = None
-    ) -> Any:
+    ) -> object:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return self._stock.prepare_data_loader(data_loader)
         options, replicas, index = self.dataloader_config, self.num_processes, self.process_index
@@ -244,12 +244,12 @@ class OnReplicas:
         with state.split_between_processes(inputs, apply_padding=apply_padding) as own:
             yield own
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> object:
         if not holds_dtensors(model):
             return self._stock.get_state_dict(model, unwrap)
         return whole_state(self._stock.unwrap_model(model) if unwrap else model, keep=self.state.is_local_main_process)
 
-    def save_state(self, *args: object, **kwargs: object) -> Any:
+    def save_state(self, *args: object, **kwargs: object) -> object:
         """Only a first rank writes an optimizer's state, so where the weights are cut it must get all of it."""
         with ExitStack() as stack:
             for optimizer in self._optimizers if any(map(holds_dtensors, self._models)) else ():
@@ -257,7 +257,7 @@ class OnReplicas:
                 stack.enter_context(patched(optimizer, "state_dict", partial(dict, whole)))
             return self._stock.save_state(*args, **kwargs)
 
-    def load_state(self, *args: object, **kwargs: object) -> Any:
+    def load_state(self, *args: object, **kwargs: object) -> object:
         """safetensors looks for tied weights by their memory, which a cut weight does not show."""
         with ExitStack() as stack:
             for model in filter(holds_dtensors, self._models):
@@ -283,7 +283,7 @@ class OnReplicas:
             override_forward(model, _ShortSteps(self).forward)
         follow_mixed_precision(self._seqplan, model, self.state.mixed_precision)
 
-    def _slow_down(self, scheduler: Any) -> Any:
+    def _slow_down(self, scheduler: Any) -> object:
         if type(scheduler) is AcceleratedScheduler:
             mix_in(scheduler, _OncePerReplica)
             scheduler.replicas = self.num_processes

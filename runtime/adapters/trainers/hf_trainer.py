@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from planner.backend import Compiled, Loss
@@ -122,7 +122,7 @@ class _OnReplicas(Trainer):
         """Trainer divides the accelerator's counts by this, and they are of replicas already."""
         return 1
 
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // self._seqplan_dims.cp_tp.size
 
     def floating_point_ops(self, inputs: dict[str, object]) -> int:

@@ -119,11 +119,11 @@ class _Strategy:
         dims = self.parallel_dims
         return {"num_replicas": dims.dp, "rank": dims.dp_index} if dims.dp > 1 else None
 
-    def process_dataloader(self, dataloader: object) -> Any:
+    def process_dataloader(self, dataloader: object) -> object:
         broadcast_rng_state(self.parallel_dims.cp_tp, self.root_device)
         return self._stock.process_dataloader(dataloader)
 
-    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> Any:
+    def all_gather(self, tensor: Tensor, group: object = None, sync_grads: bool = False) -> object:
         if (group := self._across_replicas(group)) is None:
             return tensor[None] if sync_grads else tensor.detach()[None]
         return self._stock.all_gather(tensor, group=group, sync_grads=sync_grads)
@@ -204,16 +204,16 @@ class _TrainerStrategy(_Strategy):
     def block_backward_sync(self) -> AbstractContextManager[None]:
         return nullcontext() if self._seqplan_has_engine else no_sync_of_parts(self.lightning_module)
 
-    def reduce(self, tensor: object, group: object = None, reduce_op: object = "mean") -> Any:
+    def reduce(self, tensor: object, group: object = None, reduce_op: object = "mean") -> object:
         group = self._across_replicas(group)
         return tensor if group is None else self._stock.reduce(tensor, group, reduce_op)
 
-    def lightning_module_state_dict(self) -> Any:
+    def lightning_module_state_dict(self) -> object:
         if not holds_dtensors(self.lightning_module):
             return self._stock.lightning_module_state_dict()
         return whole_state(self.lightning_module, keep=self.is_global_zero)
 
-    def optimizer_state(self, optimizer: object) -> Any:
+    def optimizer_state(self, optimizer: object) -> object:
         state = self._stock.optimizer_state(optimizer)
         return (
             whole_optimizer_state(state, keep=self.is_global_zero) if holds_dtensors(self.lightning_module) else state
@@ -221,28 +221,28 @@ class _TrainerStrategy(_Strategy):
 
 
 class _FabricStrategy(_Strategy):
-    def setup_module(self, module: nn.Module) -> Any:
+    def setup_module(self, module: nn.Module) -> object:
         self._split(module, is_container=hasattr(module, "training_step"))
         return self._stock.setup_module(module) if self._seqplan_has_engine else module
 
-    def setup_module_and_optimizers(self, module: nn.Module, *args: object, **kwargs: object) -> Any:
+    def setup_module_and_optimizers(self, module: nn.Module, *args: object, **kwargs: object) -> object:
         self._split(module, is_container=hasattr(module, "training_step"))
         return self._stock.setup_module_and_optimizers(module, *args, **kwargs)
 
-    def setup_optimizer(self, optimizer: Any) -> Any:
+    def setup_optimizer(self, optimizer: Any) -> object:
         self._seqplan_replaced.update(optimizer)
         return self._stock.setup_optimizer(optimizer)
 
-    def all_reduce(self, tensor: Any, group: object = None, reduce_op: object = "mean") -> Any:
+    def all_reduce(self, tensor: Any, group: object = None, reduce_op: object = "mean") -> object:
         group = self._across_replicas(group)
         return tensor if group is None else self._stock.all_reduce(tensor, group, reduce_op)
 
-    def get_module_state_dict(self, module: nn.Module) -> Any:
+    def get_module_state_dict(self, module: nn.Module) -> object:
         if not holds_dtensors(module):
             return self._stock.get_module_state_dict(module)
         return whole_state(module, keep=self.is_global_zero)
 
-    def get_optimizer_state(self, optimizer: object) -> Any:
+    def get_optimizer_state(self, optimizer: object) -> object:
         return whole_optimizer_state(self._stock.get_optimizer_state(optimizer), keep=self.is_global_zero)
 
 

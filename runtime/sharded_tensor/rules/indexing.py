@@ -78,7 +78,7 @@ def _local_rows(dim: int, placement: Placement, first: int, block: list[Any]) ->
 
 
 @rule("index index_select")
-def index(op: Operator, x: Any, *args: Any) -> Any:
+def index(op: Operator, x: Any, *args: Any) -> object:
     if not x.ndim:
         return NotImplemented
     indices = args[0] if op is aten.index.Tensor else [None] * (args[0] % x.ndim) + [args[1].reshape(-1)]
@@ -103,7 +103,7 @@ def index(op: Operator, x: Any, *args: Any) -> Any:
 
 
 @rule("index_put _index_put_impl index_add index_copy")
-def index_put(op: Operator, x: Any, *args: Any, **kwargs: object) -> Any:
+def index_put(op: Operator, x: Any, *args: Any, **kwargs: object) -> object:
     schema = op_schema(op)
     if not x.ndim or kwargs:
         return NotImplemented

@@ -40,7 +40,7 @@ def join(op: Operator, tensors: list[Any], dim: int = 0) -> object:
 
 
 @rule("constant_pad_nd")
-def pad(op: object, x: Any, amounts: list[int], value: float = 0) -> Any:
+def pad(op: object, x: Any, amounts: list[int], value: float = 0) -> object:
     if x.axis is None or not x.placement.size:
         return NotImplemented
     amounts, at, placement = list(amounts), 2 * (x.ndim - 1 - x.axis), x.placement

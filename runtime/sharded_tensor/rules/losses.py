@@ -11,7 +11,7 @@ _NONE, _MEAN, _SUM = range(3)
 
 
 @rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
-def nll_loss(op: Operator, *args: Any) -> Any:
+def nll_loss(op: Operator, *args: Any) -> object:
     backward = op_schema(op).name.endswith("backward")
     x, target, weight, reduction, ignored, *total_weight = args[backward:]
     if split_dim(x) in (None, 1) or x.ndim < 2 or target.shape != (x.shape[0], *x.shape[2:]):

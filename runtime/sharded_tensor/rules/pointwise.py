@@ -74,7 +74,7 @@ def new(op: Any, x: ShardedTensor, size: list[int], *args: Any, **kwargs: object
 
 
 @rule("<random> bernoulli uniform_ normal_ exponential_ rand_like randn_like randint_like native_dropout")
-def random(op: Operator, *args: object, **kwargs: object) -> Any:
+def random(op: Operator, *args: object, **kwargs: object) -> object:
     """Each rank draws for its own tokens. With the caller's own generator, all draw the whole tensor."""
     found = first_split(args[:1])
     if found is None or any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):

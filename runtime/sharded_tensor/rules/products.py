@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 
 @rule("mm bmm addmm baddbmm _grouped_mm")
-def matmul(op: Operator, *args: Any, **kwargs: object) -> Any:
+def matmul(op: Operator, *args: Any, **kwargs: object) -> object:
     name = op_schema(op).name
     biased, grouped = "add" in name, name == "_grouped_mm"
     bias, (a, b, *rest) = args[:biased], args[biased:]
@@ -47,7 +47,7 @@ def matmul(op: Operator, *args: Any, **kwargs: object) -> Any:
 
 
 @rule("convolution convolution_backward")
-def convolution(op: Operator, *args: Any) -> Any:
+def convolution(op: Operator, *args: Any) -> object:
     """Local over rows, and over a dim along which the kernel is one element wide."""
     backward = op is aten.convolution_backward.default
     activations, (weight, bias, stride, padding, *options) = args[: 1 + backward], args[1 + backward :]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from runtime.base.patching import Args
 from runtime.base.torch_internals import Operator, op_schema
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.registry import rule
@@ -19,7 +20,7 @@ _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 
 class _LocalView(NamedTuple):
     op: Any
-    args: tuple[Any, ...]
+    args: Args
     dim: int
     placement: Placement
 
@@ -57,7 +58,7 @@ def _outline(x: Tensor) -> Tensor:
     return torch.empty(1 << 48, dtype=x.dtype, device="meta").as_strided(x.shape, x.stride(), x.storage_offset())
 
 
-def _plan(op: Operator, x: ShardedTensor, dim: int, args: tuple[Any, ...]) -> tuple[Tensor, _LocalView | None]:
+def _plan(op: Operator, x: ShardedTensor, dim: int, args: Args) -> tuple[Tensor, _LocalView | None]:
     like, name, placement = op(_outline(x), *args), op_schema(op).name, x.placement
     same_dims = name in ("view", "view_as_complex") and like.dtype != x.dtype and dim < x.ndim - 1
     if name in ("detach", "alias", "view_as_real") or same_dims:

@@ -75,7 +75,7 @@ class _Layer:
     checkpoints_itself: bool
 
     @not_traced
-    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> object:
         if not (self.module.training and torch.is_grad_enabled()):
             return call_traced(original, args, kwargs)
         with ExitStack() as stack:
@@ -97,7 +97,7 @@ def _checkpointed(original: Forward, args: tuple[object, ...], kwargs: dict[str,
     names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
     others, count = {name: value for name, value in kwargs.items() if name not in names}, len(args)
 
-    def run(*values: Any) -> Any:
+    def run(*values: Any) -> object:
         return call_traced(original, values[:count], others | dict(zip(names, values[count:], strict=True)))
 
     return checkpoint(run, *args, *(kwargs[name] for name in names), use_reentrant=False)

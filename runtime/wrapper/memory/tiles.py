@@ -86,7 +86,7 @@ class _InTiles:
     _proof: Proof = field(default_factory=Proof)
 
     @not_traced
-    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> object:
         call = inspect.signature(original).bind(*args, **kwargs)
         if (reason := self._obstacle(call)) is not None:
             warn_once(self.compiled, "mlp_tiles", f"{self.name} runs on all of the rank's tokens at once: {reason}.")
@@ -119,7 +119,7 @@ class _InTiles:
 
     def _in_turn(
         self, original: Forward, context: Callable[[], AbstractContextManager[object]], *tensors: Tensor
-    ) -> Any:
+    ) -> object:
         """The longest dim before the last is cut, which is that of the tokens in all but a tiny batch."""
         x = tensors[0]
         if x.ndim < 2 or isinstance(x, ShardedTensor) or max(x.shape[:-1]) < 2:

@@ -68,3 +68,20 @@ def evaluated_after_a_change():
 
 def test_so_does_one_before_an_evaluation_and_other_modules_are_refused(ranks):
     ranks(2).run(evaluated_after_a_change)
+
+
+def registered_in_the_ranks_own_order(register):
+    model = tiny()
+    for name in ("a", "bb")[:: 1 if dist.get_rank() else -1]:
+        register(model.model.norm, name, torch.nn.Parameter(torch.tensor([float(len(name))])))
+    try:
+        runtime.apply(plan_of(), model)
+    except ValueError as error:
+        return str(error)
+    return float(model.model.norm.a), float(model.model.norm.bb)
+
+
+def test_buffers_are_shared_by_name_and_parameters_in_another_order_are_refused(ranks):
+    assert ranks(2).run(registered_in_the_ranks_own_order, torch.nn.Module.register_buffer) == [(1, 2)] * 2
+    for message in ranks(2).run(registered_in_the_ranks_own_order, torch.nn.Module.register_parameter):
+        assert "in the same order" in message

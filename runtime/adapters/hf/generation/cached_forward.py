@@ -18,10 +18,9 @@ from runtime.adapters.hf.internals import cache_keyword
 from runtime.adapters.hf.mixers import is_mixer
 from runtime.adapters.hf.token_mixing import can_split
 from runtime.attn.decode.kv_cache import KVCache
-from runtime.base.patching import Forward, by_keyword
+from runtime.base.patching import Args, Forward, by_keyword
 from runtime.comm.mesh import parallel_dims_of
 from runtime.wrapper.batch_metadata import check_shape
-from runtime.wrapper.regions import Args
 
 _WHOLE_OUTPUTS = ("output_hidden_states", "output_router_logits")
 _NOT_KEPT = "No cache is kept with labels, or while the model learns. Call model.eval(), and leave out the labels."

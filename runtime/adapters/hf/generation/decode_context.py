@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from planner import Plan
 from planner.backend import Compiled
@@ -21,7 +22,7 @@ class Filling:
     It is no dataclass, since FSDP2's mixed precision would hand each layer a copy.
     """
 
-    def __init__(self, refusal: str | None, states: Any) -> None:
+    def __init__(self, refusal: str | None, states: DynamicCache | None) -> None:
         self.refusal, self.shards, self.states = refusal, list[KVCache](), states
 
 

@@ -1,7 +1,6 @@
 """`generate` of a wrapped model. transformers runs its own loop, and every rank of a CP group takes the same path."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from runtime.adapters.hf.generation.cached_forward import CachedForward
 from runtime.adapters.hf.heads import TokenHead
 from runtime.adapters.hf.internals import STOPPING_CRITERIA
 from runtime.adapters.hf.mixers import is_mixer, takes_split_cache
-from runtime.base.patching import Forward, by_keyword, override_forward
+from runtime.base.patching import Forward, Kwargs, by_keyword, override_forward
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import first_ranks_rng
@@ -67,7 +66,7 @@ class Generation:
         parallel_dims = parallel_dims_of(self.entry.wrapped.compiled)
         with agreement(parallel_dims, with_replicas=False) as agreed:
             arguments = by_keyword(original, args, kwargs)
-            options: dict[str, Any] = {}
+            options: Kwargs = {}
             for config in filter(None, (model.generation_config, arguments.get("generation_config"))):
                 options |= {name: value for name, value in config.to_dict().items() if value is not None}
             options |= arguments

@@ -11,7 +11,8 @@ from transformers import PreTrainedModel
 
 from planner.backend import Ints, Row, expand, ints
 from runtime.adapters.hf.input_shapes import checked, tokens_of_audio
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_packed, call_with_mask
+from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.multimodal.tower_schema import LayerCall, PackedMedia, call_packed, call_with_mask
 from runtime.wrapper.batch_metadata import check_shape
 
 

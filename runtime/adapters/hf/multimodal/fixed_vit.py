@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 
 from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
+from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import image_encoder
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_with_mask
+from runtime.adapters.hf.multimodal.tower_schema import LayerCall, PackedMedia, call_with_mask
 from runtime.wrapper.batch_metadata import check_shape, runs_of
 
 

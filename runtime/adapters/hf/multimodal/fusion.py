@@ -12,9 +12,9 @@ from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.input_shapes import tokens_of_text
-from runtime.adapters.hf.inputs import read_sequences, without_placeholders
+from runtime.adapters.hf.inputs import Arguments, read_sequences, without_placeholders
 from runtime.adapters.hf.internals import ADD_DEEPSTACK
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, Media, PackedMedia, Tower
+from runtime.adapters.hf.multimodal.tower_schema import Media, PackedMedia, Tower
 from runtime.adapters.hf.multimodal.towers import SplitTower
 from runtime.base.patching import Forward, override_forward
 from runtime.comm.collectives import shared_input

@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from planner.backend import Row
 from runtime.adapters.hf.input_shapes import checked
+from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import patch_positions, patch_rotary_tables, patch_windows
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, LayerCall, PackedMedia, call_packed
+from runtime.adapters.hf.multimodal.tower_schema import LayerCall, PackedMedia, call_packed
 
 PLACEHOLDERS = {"image_token_id": "pixel_values", "video_token_id": "pixel_values_videos"}
 GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}

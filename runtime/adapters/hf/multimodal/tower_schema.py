@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from planner.backend import Ints, Row
 from runtime.adapters.hf.context import HFContext
+from runtime.adapters.hf.inputs import Arguments
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.boundary import from_local
 
-Arguments = dict[str, Any]
 LayerCall = Callable[[nn.Module, Tensor, HFContext], Tensor]
 """Run one layer on a shard of [tokens, width]."""
 
@@ -57,8 +58,8 @@ class Tower:
     layers: str
     placeholders: Mapping[str, str]
     others: tuple[str, ...]
-    pack: Callable[[Any, Arguments], PackedMedia | None]
-    blank: Callable[[Any], Arguments]
+    pack: Callable[[PreTrainedModel, Arguments], PackedMedia | None]
+    blank: Callable[[PreTrainedModel], Arguments]
 
 
 @dataclass(frozen=True)

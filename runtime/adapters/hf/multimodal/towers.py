@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from planner.backend import FeatureRouting, Features, Transfer
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.multimodal.tower_schema import Arguments, PackedMedia, Tower
+from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.multimodal.tower_schema import PackedMedia, Tower
 from runtime.comm.collectives import Route, move
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import local_positions
