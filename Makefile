@@ -9,7 +9,7 @@ MINDSPEED ?= .venv-mindspeed
 # Older releases of transformers, each with the packages that a framework pins beside it. See tests/lanes.
 LANES ?= 5.6 5.16 5.19
 
-.PHONY: install demo test test-sweep test-mindspeed test-lanes test-slow lint docs bench gpu
+.PHONY: install demo test test-sweep test-mindspeed test-lanes test-slow frameworks lint docs bench gpu
 
 install: $(INSTALLED)
 
@@ -32,7 +32,7 @@ test: install
 test-sweep: install
 	$(BIN)/python -m pytest -q $(WORKERS) -m 'sweep and not slow'
 
-test-slow: install $(addprefix sweep-models-,4.57 5.2 $(LANES) newest)
+test-slow: install frameworks $(addprefix sweep-models-,4.57 5.2 $(LANES) newest)
 	$(BIN)/python -m pytest -q -m slow
 
 # MindSpeed's Python, torch, transformers and Megatron. seqplan comes last and unpinned, as it does for a user.
@@ -71,6 +71,13 @@ test-lane-%: $(VENV)/lanes/%
 
 sweep-models-%: install $(MINDSPEED)/lanes/5.2 $(addprefix $(VENV)/lanes/,$(LANES))
 	OMP_NUM_THREADS=1 $(call lane_python,$*) -m torch.distributed.run --standalone --nproc-per-node 2 -m benchmarks.model_sweep
+
+frameworks: $(foreach name,ms-swift llamafactory axolotl,.venv-$(name)/.framework)
+
+.venv-%/.framework: tests/frameworks/%.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-deps torch==2.13.0 -r $<
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from planner.binding.mixers import halo_of, pieces_of, states_of
 from planner.binding.prefixes import PADDING, Fold, fold, interleaved_layout, unfold_step
 from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
+from planner.cost.counts import LayerStats, imbalance
 from planner.cost.machine import LARGE_BLOCK, Floats, Work, pair_flops
 from planner.cost.packing import Packer, document_costs
 from planner.errors import SpecError, either, printable, suggest
@@ -13,12 +14,16 @@ from planner.ir.bands import ALL_ROWS
 from planner.ir.batch_shape import Row, Shape
 from planner.ir.ranges import Ints, RangeTable, expand, ints
 from planner.ir.steps import Attend, Expand, Merge, Messages, ShardSpec, Step, Transfer, Value
+from planner.job.as_run import as_run, differences, next_setting, priced
+from planner.job.estimate import Job
+from planner.job.fit import Keys
 from planner.masks.structured import tree_of
 from planner.plan import compiled_of
 from planner.schedule.actions import actions
 from planner.schedule.passes import Pass
 from planner.schedule.pieces import NOWHERE, Pieces
 from planner.spec import values
+from planner.spec.config_sizes import config_sizes, stored_bits
 from planner.spec.files import write_whole
 from planner.spec.hardware import FORMAT, VERSION, Hardware
 from planner.spec.hf_config import describe
@@ -52,6 +57,9 @@ __all__ = [
     "Hardware",
     "Heads",
     "Ints",
+    "Job",
+    "Keys",
+    "LayerStats",
     "Logits",
     "Loss",
     "Merge",
@@ -74,8 +82,11 @@ __all__ = [
     "Work",
     "actions",
     "all_to_all_step",
+    "as_run",
     "compiled_of",
+    "config_sizes",
     "describe",
+    "differences",
     "document_costs",
     "documents_between",
     "either",
@@ -83,15 +94,19 @@ __all__ = [
     "fold",
     "gather_step",
     "halo_of",
+    "imbalance",
     "interleaved_layout",
     "ints",
     "load",
+    "next_setting",
     "owner_of",
     "pair_flops",
     "pair_of",
     "pieces_of",
+    "priced",
     "printable",
     "states_of",
+    "stored_bits",
     "suggest",
     "tree_of",
     "unfold_step",

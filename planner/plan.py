@@ -44,14 +44,15 @@ class Plan:
         bound = self._compiled.bind(lengths, masks or {})
         return bound.derived(Plan)
 
-    def explain(self, *, rank: int | None = None) -> str:
+    def explain(self, *, rank: int | None = None, html: bool = False) -> str:
         """Describe the plan, as `planner explain` does. Not collective.
 
         Args:
             rank: List this CP rank's own steps and messages too.
+            html: Give the page of pictures.
 
         Returns:
-            Plain text.
+            Plain text, or the page.
 
         Raises:
             SpecError: The plan lacks a length or a head count, or has no such rank.
@@ -59,9 +60,15 @@ class Plan:
         Example:
             >>> print(plan.bind({"text": 4096}).explain(rank=0))
         """
-        from planner.explain import as_text  # Training does not need the terminal libraries.
+        from planner.explain import as_text, check_explainable  # Training does not need the terminal libraries.
+        from planner.explain.html import as_html
 
-        return as_text(self._compiled, rank=rank)
+        if not html:
+            return as_text(self._compiled, rank=rank)
+        if rank is not None:
+            raise SpecError("The page shows all ranks. Leave out rank, or html.")
+        check_explainable(self._compiled)
+        return as_html(self._compiled)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, with each `auto` pinned. Not collective.

@@ -6,6 +6,7 @@ from runtime.adapters.megatron.attention import core_attention
 from runtime.adapters.megatron.balanced import shard_megatron_batch
 from runtime.adapters.model_log_probs import model_log_probs
 from runtime.adapters.remove import remove
+from runtime.adapters.stats import last_plan, stats
 from runtime.adapters.without_cp import without_cp
 from runtime.attn.api import attention
 from runtime.attn.decode.kv_cache import KVCache
@@ -37,6 +38,7 @@ __all__ = [
     "delta_rule",
     "gather",
     "kernels_used",
+    "last_plan",
     "log_probs",
     "mamba2_scan",
     "mesh",
@@ -48,6 +50,7 @@ __all__ = [
     "shard",
     "shard_batch",
     "shard_megatron_batch",
+    "stats",
     "to_head_shards",
     "to_token_shards",
     "with_mesh",

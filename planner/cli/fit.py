@@ -13,10 +13,11 @@ from rich.text import Text
 from planner.cli.terminal import show
 from planner.cost.machine import Machine
 from planner.errors import KeyPath, SpecError, printable
-from planner.explain.fit import fit_lines, nothing_fits
+from planner.explain.fit import fit_lines, nothing_fits, trainer_arguments
 from planner.explain.job import figures
 from planner.job.architecture import UnknownSizeError, read_architecture
 from planner.job.fit import MOST_DEVICES, Fitter, Found, with_keys
+from planner.job.limits import learned_positions
 from planner.spec import values
 from planner.spec.files import write_whole
 from planner.spec.hardware import presets
@@ -28,6 +29,7 @@ from planner.spec.yaml_reader import Origin
 # The tokens of a tower or an encoder whose length is not set: about one image.
 _OTHER_TOKENS = 1024
 _SHORT = 1024
+_USUAL_RANK = 16
 _DEFAULTS = {"tp": 1, "keep_attention": False, "offload": False, "mlp_tiles": 1, "head_rounds": 1, "micro_batches": 1}
 
 
@@ -41,7 +43,11 @@ def fit(
     ] = None,
     top: Annotated[int, typer.Option(min=1, max=10, help="The most plans to list.")] = 3,
     json_format: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the best spec.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a plan's spec.")] = None,
+    number: Annotated[
+        int | None, typer.Option("--plan", min=1, max=10, help="Which of the plans --output writes. Default: 1.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page of the plans.")] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Fix a key, like training.lora_rank=16. Repeatable."),
@@ -50,20 +56,39 @@ def fit(
     """Find the dp, cp, tp and memory settings that fit and are fastest. If none fits, the status is 1."""
     if output is not None and output.is_file():
         raise SpecError(printable(f"{output} exists. Remove it, or choose another name."))
+    if number is not None and output is None:
+        raise SpecError("--plan says which plan --output writes. Add --output FILE.")
+    if html is not None and output is not None and html.resolve() == output.resolve():
+        raise SpecError(printable(f"--html and --output both name {html}. Give each its own file."))
+    number, top = number or 1, max(top, number or 1)
     # The spec may be read from another folder.
     is_preset = hardware.strip().lower().replace("_", "-") in presets()
     topology = {"cp": min(devices, values.MAX_RANKS), "hardware": hardware if is_preset else _absolute(hardware)}
     data = with_overrides({"model": _absolute(model), "topology": topology}, overrides or (), origin := Origin())
     fitter, lengths = _fitter(data, overrides or [], origin, batch)
+    if fitter.spec.training.frozen_bits and not fitter.spec.training.lora_rank:
+        # Quantised weights cannot be trained, so there are adapters.
+        overrides = [*(overrides or ()), f"training.lora_rank={_USUAL_RANK}"]
+        data = with_overrides(data, overrides[-1:], origin)
+        fitter, lengths = _fitter(data, overrides, origin, batch)
     tokens = _tokens(length, fitter)
     if not fitter.meshes(devices, tokens or values.MAX_TOKENS):
         raise SpecError(f"No dp x cp x tp of {devices:,} devices agrees with --set and --batch. Leave some out.")
     found = fitter.longest(devices, top) if tokens is None else fitter.best(devices, tokens, top)
     specs = [_spec_of(each, data, _as_read(fitter) | lengths) for each in found]
+    if 0 < len(found) < number:
+        raise SpecError(f"--plan is {number}, but the list ends with plan {len(found)}.")
+    if html is not None and found:
+        from planner.explain.html.job import fit_page  # Only this option pays for the import.
+
+        write_whole(html, fit_page(model, found))
     if output is not None and found:
-        write_whole(output, "# Written by `planner fit`.\n" + yaml.safe_dump(specs[0], sort_keys=False))
+        write_whole(output, "# Written by `planner fit`.\n" + yaml.safe_dump(specs[number - 1], sort_keys=False))
     if json_format:
-        plans = [{"spec": spec, **figures(each.job)} for spec, each in zip(specs, found, strict=True)]
+        plans = [
+            {"spec": spec, "trainer_arguments": trainer_arguments(each.job), **figures(each.job)}
+            for spec, each in zip(specs, found, strict=True)
+        ]
         print(json.dumps({"plans": plans}))
     elif found:
         show(Text("\n").join(fit_lines(model, found, longest=tokens is None)))
@@ -115,6 +140,9 @@ def _tokens(length: str | None, fitter: Fitter) -> int | None:
         raise SpecError(printable(f"--length {error}")) from None
     if shape is not None and tokens not in (None, shape.length):
         raise SpecError(printable(f"--length is {tokens:,}, but sequences.{name} has {shape.length:,}. Give one."))
+    longest = tokens if shape is None else max(size for row in shape.rows for size in row.documents)
+    if (limit := learned_positions(fitter.spec)) and longest and longest > limit:
+        raise SpecError(f"The model has learned {limit:,} positions, and so cannot read a document of {longest:,}.")
     return tokens if shape is None else shape.length
 
 

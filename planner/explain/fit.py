@@ -8,7 +8,10 @@ from planner.explain.formatting import counted, format_bytes, format_seconds, li
 from planner.explain.job import describe_job, job_details, left_out_lines, memory_lines
 from planner.job.estimate import USABLE, Job
 from planner.job.fit import Found, Keys, with_keys
+from planner.job.limits import learned_positions
 from planner.spec.schema import Spec
+
+_OPTIM = {"adamw": "adamw_torch", "adamw_8bit": "adamw_torch_8bit", "adafactor": "adafactor", "sgd": "sgd"}
 
 
 def fit_lines(model: str, found: list[Found], *, longest: bool) -> list[Text]:
@@ -18,11 +21,24 @@ def fit_lines(model: str, found: list[Found], *, longest: bool) -> list[Text]:
     if longest:
         lines.append(line(("The longest context that fits", "bold"), f" is {length:,} tokens."))
     config = spec.config or {}
-    if (
+    if (limit := learned_positions(spec)) is not None:
+        lines.append(line((f"The model has learned {limit:,} positions, which no document can exceed.", "dim")))
+    elif (
         isinstance(trained := config.get("text_config", config).get("max_position_embeddings"), int)
         and trained < length
     ):
         lines.append(line((f"The model's max_position_embeddings is {trained:,}, so scale its positions.", "dim")))
+    lines += [Text(), *table(plan_rows(found), "rrrrllrrrrl"), Text()]
+    for number, each in enumerate(found, 1):
+        lines.append(line(f"  {number}  {' '.join(reasons(each, found))}"))
+    lines += [Text(), line(("The first", "bold")), *job_details(best)]
+    lines += [*(line(f"  {text}") for text in how_to_run(found[0])), *left_out_lines(best)]
+    for text in lines:
+        text.rstrip()
+    return lines
+
+
+def plan_rows(found: list[Found]) -> list[list[str]]:
     rows = [["", "dp", "cp", "tp", "weights", "attention", "memory", "step", "tokens a second", "MFU", "saved by"]]
     for number, each in enumerate(found, 1):
         job, topology = each.job, each.job.work.spec.topology
@@ -30,13 +46,42 @@ def fit_lines(model: str, found: list[Found], *, longest: bool) -> list[Text]:
         cells = (number, topology.dp, topology.cp, topology.tp, topology.weights, strategies if topology.cp > 1 else "")
         figures = (format_bytes(job.peak.total), format_seconds(job.seconds), f"{job.tokens_per_second:,.0f}")
         rows.append([*map(str, cells), *figures, f"{job.mfu:.0%}", ", ".join(_savings(job.work.spec)) or "nothing"])
-    lines += [Text(), *table(rows, "rrrrllrrrrl"), Text()]
-    for number, each in enumerate(found, 1):
-        lines.append(line(f"  {number}  {' '.join(_reasons(each, best))}"))
-    lines += [Text(), line(("The first", "bold")), *job_details(best), *left_out_lines(best)]
-    for text in lines:
-        text.rstrip()
-    return lines
+    return rows
+
+
+def trainer_arguments(job: Job) -> dict[str, int | bool | str]:
+    """Those of transformers' `TrainingArguments` under which a run is the job that was priced."""
+    spec = job.work.spec
+    arguments: dict[str, int | bool | str] = {
+        "per_device_train_batch_size": spec.batch or 1,
+        "gradient_accumulation_steps": spec.training.micro_batches,
+        "gradient_checkpointing": spec.memory.checkpoint == "layers",
+        "bf16": spec.dtype == "bfloat16",
+    }
+    if spec.dtype == "float16":
+        arguments["fp16"] = True
+    if spec.training.optimizer in _OPTIM:
+        arguments["optim"] = _OPTIM[spec.training.optimizer]
+    return arguments
+
+
+def how_to_run(found: Found) -> list[str]:
+    job, spec = found.job, found.job.work.spec
+    loaded = "float32" if spec.training.master_weights else spec.dtype
+    model = [f"load it with dtype={loaded}"]
+    if job.work.frozen_bits:
+        model.append(f"in {job.work.frozen_bits} bits")
+    if job.work.lora:
+        model.append(f'with LoraConfig(r={job.work.lora}, target_modules="all-linear")')
+    lines = [f"Model   {', '.join(model)}"]
+    if loaded in ("bfloat16", "float16") and not job.work.lora:
+        mixed = Job.of(found.bound, with_keys(spec, {("training", "master_weights"): True}), job.work.architecture)
+        size = format_bytes(mixed.peak.total)
+        lines.append(f"        A float32 model would need {size}. To plan for one: --set training.master_weights=true")
+    arguments = [f"{name}={value!r}" for name, value in trainer_arguments(job).items()]
+    if spec.training.optimizer not in _OPTIM:
+        arguments.append(f"and {spec.training.optimizer} as an optimizer of your own")
+    return [*lines, f"Trainer {', '.join(arguments[:3])},", f"        {', '.join(arguments[3:])}"]
 
 
 def nothing_fits(model: str, leanest: Job, more: Job, *, any_length: bool) -> list[Text]:
@@ -88,10 +133,13 @@ def _savings(spec: Spec) -> list[str]:
     return [name for name, on in used.items() if on]
 
 
-def _reasons(found: Found, best: Job) -> Iterator[str]:
-    """Where it loses time, and what it would need without its dearest saving."""
+def reasons(found: Found, listed: list[Found]) -> Iterator[str]:
+    """Where it loses time, and what it would need without its slowest memory option."""
     job, spec = found.job, found.job.work.spec
-    if job is best:
+    best = max((each.job for each in listed), key=lambda each: each.tokens_per_second)
+    if found is listed[0] and job is not best:
+        yield "As fast as any, within the prediction's error, and with more headroom."
+    elif job is best:
         part = max(job.parts, key=job.parts.__getitem__)
         yield f"The fastest, with {job.parts[part] / job.seconds:.0%} of its time in {part}."
     else:

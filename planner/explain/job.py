@@ -72,8 +72,14 @@ def describe_job(job: Job) -> str:
     training = job.work.spec.training
     facts = [f"{format_number(job.work.architecture.parameters).replace('G', 'B')} parameters"]
     facts.append(f"{training.optimizer} on " + (f"LoRA of rank {job.work.lora}" if job.work.lora else "all of them"))
-    facts += ["float32 master weights"] * training.master_weights
-    return ", ".join([*facts, counted(job.devices, "device")])
+    return ", ".join([*facts, _precision(job), counted(job.devices, "device")])
+
+
+def _precision(job: Job) -> str:
+    dtype = job.work.spec.dtype
+    if job.work.frozen_bits:
+        return f"{job.work.frozen_bits}-bit weights and {dtype} compute"
+    return f"float32 master weights and {dtype} compute" if job.work.spec.training.master_weights else f"all in {dtype}"
 
 
 def job_details(job: Job) -> list[Text]:
@@ -83,11 +89,13 @@ def job_details(job: Job) -> list[Text]:
 def memory_lines(job: Job) -> list[Text]:
     shown = {name: size for name, size in job.peak.parts.items() if size >= 0.002 * job.peak.total}
     legend = [f"{_SYMBOLS[name]} {name} {format_bytes(size)}" for name, size in shown.items()]
-    lines = [line("  Memory  ", _bar(job), " ", _verdict(job)), *_wrapped(" " * 10, legend)]
+    lines = [line("  Memory  ", _bar(job), " ", verdict(job)), *_wrapped(" " * 10, legend)]
     if job.host_bytes:
         room = f" of its {format_bytes(job.host_capacity)}" if job.host_capacity else ""
-        verdict = "" if job.fits_host else ", which does not fit"
-        lines.append(line(f"  Host    {format_bytes(job.host_bytes)} of checkpoints on a node{room}", (verdict, "red")))
+        too_large = "" if job.fits_host else ", which does not fit"
+        lines.append(
+            line(f"  Host    {format_bytes(job.host_bytes)} of checkpoints on a node{room}", (too_large, "red"))
+        )
     return lines
 
 
@@ -108,6 +116,7 @@ def left_out(job: Job) -> list[str]:
         items.append(f"the {stack.sequence} " + ("embedding and projector" if ran else "tower's activations and time"))
     config = work.spec.config or {}
     items += ["the indexer, as attention is priced as dense"] * ("index_topk" in config)
+    items += ["the time to dequantise"] * bool(work.frozen_bits)
     items += ["multi-token prediction"] * bool(config.get("num_nextn_predict_layers"))
     items += ["a float32 residual stream"] * (work.spec.training.master_weights and work.shards == 1)
     items += ["other wrappers than fully_shard"] * (work.spec.topology.weights == "external")
@@ -121,7 +130,7 @@ def left_out_lines(job: Job) -> list[Text]:
     return lines
 
 
-def _verdict(job: Job) -> Text:
+def verdict(job: Job) -> Text:
     size = format_bytes(job.peak.total)
     if job.device_bytes is None:
         return line(f"{size}. Set topology.device_memory to see if it fits.")

@@ -17,6 +17,7 @@ from planner.errors import KeyPath, SpecError
 from planner.job.architecture import Architecture
 from planner.job.attention import MOST_WALKED_RANKS, AttentionCost
 from planner.job.estimate import USABLE, Job
+from planner.job.limits import can_cut_weights, can_tile, can_use_tp, learned_positions
 from planner.job.workload import Share
 from planner.spec import values
 from planner.spec.load import located
@@ -27,8 +28,6 @@ from planner.spec.yaml_reader import Origin
 Keys = Mapping[KeyPath, Any]
 """Values for some keys of a spec."""
 
-# The model types whose TP plan in transformers `runtime.apply` carries out.
-TENSOR_PARALLEL = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite", "smollm3", "olmo")
 MOST_DEVICES = 1 << 15
 _CP, _DP, _TP, _WEIGHTS = (("topology", key) for key in ("cp", "dp", "tp", "weights"))
 _CHECKPOINT, _OFFLOAD, _TILES, _ROUNDS = (("memory", k) for k in ("checkpoint", "offload", "mlp_tiles", "head_rounds"))
@@ -37,6 +36,10 @@ _TUNING_KEYS = ("ulysses", "inner_ring", "buffer_tokens", "memory_limit")
 _ATTENTION_KEYS = ("strategy", "layout", *_TUNING_KEYS)
 # A simpler job wins unless another is faster by more than this.
 _TIE = 1.005
+# Within this share of the fastest, which is less than the prediction's error, the job with more headroom wins.
+_ERROR = 1.02
+# Below this share of the memory, more headroom is of no use.
+_ROOMY = 0.75
 # Once a job fits, no more meshes than this are planned in all.
 _MOST_PLANNED = 10
 
@@ -93,17 +96,21 @@ class Fitter:
     batch: int | None = None
 
     def best(self, devices: int, length: int, count: int) -> list[Found]:
-        """At most one job for each mesh, with the most tokens a second first."""
+        """At most one job for each mesh, with the most tokens a second first, unless one as fast has more room."""
         ideal = _Ideal(self, length)
         hopes = {mesh: max(map(_speed, ideal.fitting(mesh)), default=0) for mesh in self.meshes(devices, length)}
         found: list[Found] = []
         for planned, mesh in enumerate(sorted(filter(hopes.get, hopes), key=lambda mesh: -hopes[mesh])):
-            is_hopeless = len(found) >= count and hopes[mesh] < _speed(found[count - 1].job)
+            is_hopeless = len(found) >= count and hopes[mesh] < min(
+                _speed(found[count - 1].job), _speed(found[0].job) / _ERROR
+            )
             if found and (is_hopeless or planned >= _MOST_PLANNED):
                 break
             found += filter(None, [self._best_on(mesh, length)])
             found.sort(key=lambda each: -_speed(each.job))
-        return found[:count]
+        level = [each for each in found if _speed(each.job) * _ERROR >= _speed(found[0].job)]
+        first = sorted(level, key=lambda each: _tightness(each.job))[:1]
+        return [*first, *(each for each in found if each is not first[0])][:count]
 
     def longest(self, devices: int, count: int) -> list[Found]:
         """The best jobs at the longest length that fits, to three digits."""
@@ -116,6 +123,7 @@ class Fitter:
             if hopes[mesh] > length:
                 lean = self._on(mesh, hopes[mesh], self.settings(_LAST_RESORT[-2:]))
                 length = max(length, *(_longest(each.job) for each in lean), 0)
+        length = min(length, learned_positions(self.spec) or length)
         # Attention's memory is not quite in proportion to the length.
         for _ in range(4):
             if length and (found := self.best(devices, length, count)):
@@ -155,7 +163,9 @@ class Fitter:
 
     def settings(self, savings: Iterable[Keys]) -> list[Keys]:
         """Each with either kind of weights, and without the keys that are fixed."""
-        every = ({_WEIGHTS: weights, **each} for each in savings for weights in ("replicated", "sharded"))
+        kinds = ("replicated", "sharded") if can_cut_weights(self.spec) else ("replicated",)
+        untiled: Keys = {} if can_tile(self.architecture) else {_TILES: 1}
+        every = ({_WEIGHTS: weights, **each, **untiled} for each in savings for weights in kinds)
         free = {tuple((key, value) for key, value in each.items() if key not in self.fixed): None for each in every}
         specs = ((dict(keys), with_keys(self.spec, dict(keys))) for keys in free)
         valid = [
@@ -174,7 +184,7 @@ class Fitter:
 
     def _tp_sizes(self) -> list[int]:
         """Within a node, and only where `runtime.apply` can cut the model."""
-        if self.architecture.model_type not in TENSOR_PARALLEL:
+        if not can_use_tp(self.spec, self.architecture):
             return [1]
         kv_heads = [sizes.kv_heads for layer in self.spec.attention.values() if (sizes := heads_of(layer, 1))]
         return [tp for tp in (1, 2, 4, 8) if all(size % tp == 0 for size in kv_heads)]
@@ -198,7 +208,11 @@ class Fitter:
         for savings in (_USUAL, *(_LAST_RESORT[index : index + 2] for index in (0, 2, 4))):
             if fitting := [each for each in self._priced(bound, pins, self.settings(savings)) if each.job.fits]:
                 fastest = min(each.job.seconds for each in fitting)
-                return next(each for each in fitting if each.job.seconds <= _TIE * fastest)
+                level = [each for each in fitting if each.job.seconds <= _ERROR * fastest]
+                roomiest = min(_tightness(each.job) for each in level)
+                level = [each for each in level if _tightness(each.job) == roomiest]
+                fastest = min(each.job.seconds for each in level)
+                return next(each for each in level if each.job.seconds <= _TIE * fastest)
         return None
 
     def _on(self, mesh: Mesh, length: int, settings: list[Keys]) -> list[Found]:
@@ -294,6 +308,11 @@ def _speed(job: Job) -> float:
 def _fill(job: Job) -> float:
     """The fuller of the device and the host."""
     return max(job.peak.total / (job.device_bytes or 1), job.host_bytes / (job.host_capacity or float("inf")))
+
+
+def _tightness(job: Job) -> int:
+    """In twentieths of the memory."""
+    return round(20 * max(_fill(job), _ROOMY))
 
 
 def _longest(job: Job) -> int:

@@ -9,7 +9,7 @@ from planner.job.workload import LayerGroup, Workload
 # The runtime's chunk of the loss, on a CPU and on an accelerator, and its bucket of gradients.
 _LOSS_TOKENS = (256, 2048)
 _BUCKET_ELEMENTS = 1 << 23
-_STATES = {"adamw": 2, "adamw_8bit": 0, "adafactor": 0, "sgd": 0}
+_STATES = {"adamw": 2, "adamw_8bit": 0, "adafactor": 0, "muon": 1, "sgd": 0}
 
 
 class Moment(NamedTuple):
@@ -58,11 +58,14 @@ class _Step:
     def _moment(self, name: str, gradients: float, **others: float) -> Moment:
         work, training = self.work, self.work.spec.training
         weights = (work.weights.frozen * work.item + work.weights.trained * work.trained_item) / work.shards
+        weights += work.quantized_bytes
         if training.master_weights and not self.is_sharded and not work.lora and not work.recomputes:
             # Autocast's rounded copies are saved for backward.
             weights += work.weights.trained * work.item * (work.item < work.trained_item)
         state = _STATES[training.optimizer] * self.all_gradients
         state += 2 * work.weights.trained / work.shards * (training.optimizer == "adamw_8bit")
+        if training.optimizer == "muon":  # The embedding and the head are left to AdamW.
+            state += self._gradients(work.root)
         gradients = self.all_gradients if training.micro_batches > 1 else gradients
         parts = {"weights": weights, "gradients": gradients, "optimizer": state}
         for label, size in others.items():

@@ -37,7 +37,21 @@ def step_parts(work: Workload) -> dict[str, float]:
         seconds["weights and gradients"] = last + rates.exposed(every - last, backward)
     trained = work.weights.trained * work.trained_item / work.shards
     seconds["optimizer"] = rates.copy(trained * (3 if work.spec.training.optimizer == "sgd" else _OPTIMIZER_PASSES))
+    if work.spec.training.optimizer == "muon":
+        seconds["optimizer"] += rates.matmul(_newton_schulz_flops(work))
     return {name: each for name, each in seconds.items() if each > 0}
+
+
+def _newton_schulz_flops(work: Workload) -> float:
+    """Muon takes five rounds of three products for each trained matrix, on every rank."""
+    total = 0.0
+    for run in work.runs:
+        for linear in (linear for block in run.layer for linear in block.linears()):
+            shapes = [(linear.inputs, linear.outputs)] * linear.copies
+            if work.lora:
+                shapes = [(work.lora, size) for size in (linear.inputs, linear.outputs) if linear.copies == 1]
+            total += run.count * sum(5 * (4 * min(shape) ** 2 * max(shape) + 2 * min(shape) ** 3) for shape in shapes)
+    return total
 
 
 def model_flops(work: Workload) -> float:

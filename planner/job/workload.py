@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from planner.job.architecture import Architecture, Layer, LayerStack
@@ -95,8 +96,25 @@ class Workload:
         for stack in self.architecture.stacks:
             at, is_unit = self.setting(stack), stack is self.architecture.decoder
             for count, layer in stack.runs:
-                found.append(LayerGroup(count, layer, at, weights_of(layer, tp=at.tp, lora=self.lora), is_unit))
+                weights = weights_of(layer, tp=at.tp, lora=self.lora)
+                weights = weights._replace(frozen=weights.frozen - self._quantized(layer, at))
+                found.append(LayerGroup(count, layer, at, weights, is_unit))
         return found
+
+    @property
+    def frozen_bits(self) -> int | None:
+        return self.spec.training.frozen_bits if self.lora else None
+
+    @cached_property
+    def quantized_bytes(self) -> float:
+        """They stay whole on each rank. Below 8 bits, each block of 64 has a float32 scale."""
+        bits = self.frozen_bits or 0
+        return sum(run.count * self._quantized(run.layer, run.at) for run in self.runs) * (bits / 8 + (bits < 8) / 16)
+
+    def _quantized(self, layer: Layer, at: Setting) -> float:
+        """The weights of its linear layers. Routed experts are tensors of their own, which stay as they are."""
+        linears = (linear for block in layer for linear in block.linears() if linear.copies == 1)
+        return sum(prod(linear.on_rank(at.tp)) for linear in linears) if self.frozen_bits else 0
 
     @cached_property
     def head(self) -> ParameterCounts:

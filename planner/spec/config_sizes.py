@@ -18,6 +18,15 @@ def config_sizes(config: Any) -> dict[str, Any]:
     return _section(config, _DEPTH)
 
 
+def stored_bits(config: Mapping[str, Any]) -> int | None:
+    """Of weights that stay quantised while adapters train. Checkpoints in float8 or MXFP4 are widened to train."""
+    section = config.get("quantization_config")
+    if not isinstance(section, Mapping):
+        return None
+    bits = 4 if section.get("load_in_4bit") else 8 if section.get("load_in_8bit") else section.get("bits")
+    return bits if isinstance(bits, int) and 2 <= bits <= 16 else None
+
+
 def overlaid(config: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
     """`config` with the typed values, section by section."""
     sections = (key for key, value in typed.items() if isinstance(value, dict) and isinstance(config.get(key), dict))

@@ -8,7 +8,7 @@ from typing import Any
 
 from planner.errors import Problem, ProblemsError, SpecError, printable
 from planner.spec import saved, yaml_reader
-from planner.spec.config_sizes import config_sizes, overlaid
+from planner.spec.config_sizes import config_sizes, overlaid, stored_bits
 from planner.spec.files import find_spec, read_text
 from planner.spec.hardware import inline_hardware
 from planner.spec.hf_config import assumptions, fill_from_config, read_config
@@ -60,7 +60,10 @@ def load(source: Source, overrides: Iterable[str] = ()) -> tuple[Spec, Origin]:
 
 
 def _filled(spec: Spec, config: Mapping[str, Any]) -> Spec:
-    return fill_from_config(spec, config).model_copy(update={"config": config_sizes(config)})
+    training = spec.training
+    if training.frozen_bits is None and (bits := stored_bits(config)):
+        training = training.model_copy(update={"frozen_bits": bits})
+    return fill_from_config(spec, config).model_copy(update={"config": config_sizes(config), "training": training})
 
 
 def with_overrides(data: Any, overrides: Iterable[str], origin: Origin) -> Any:

@@ -34,7 +34,7 @@ _Reduction = Literal["token_mean", "sample_mean", "sum"]
 _Hooks = Literal["whole", "local"]
 _Padding = Literal["left", "right"]
 _Checkpoint = Literal["none", "layers"]
-_Optimizer = Literal["adamw", "adamw_8bit", "adafactor", "sgd"]
+_Optimizer = Literal["adamw", "adamw_8bit", "adafactor", "muon", "sgd"]
 _MixerKind = Literal["convolution", "delta_rule", "mamba2", "mamba", "sparse_attention"]
 
 Strategy = Annotated[
@@ -273,6 +273,8 @@ class Training(Section):
     """Its state has the dtype of the weights, as in torch."""
     lora_rank: Size | None = None
     """Only float32 adapters of this rank are trained, on every linear layer but the head and the routed experts."""
+    frozen_bits: Annotated[int, _count(16, 2)] | None = None
+    """Under LoRA, the bits in which the layers' quantised weights are stored. Default: as the model's config says."""
     master_weights: bool = False
     """Weights, gradients and optimizer state are float32, and only the computation is in dtype."""
     micro_batches: Size = 1

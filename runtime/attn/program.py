@@ -41,7 +41,7 @@ class Program:
     def run(self, steps: Pass, frame: Frame) -> dict[Value, Tensor]:
         """The one loop that runs every strategy, forward and backward."""
         device, direction = self.traits.device, "backward" if steps is self.schedule.backward else "forward"
-        with frame.wire.turn(), ExitStack() as context:
+        with frame.wire.turn(), frame.wire.meter.in_attention(device), ExitStack() as context:
             if device.type != "meta" and torch.is_autocast_enabled(device.type):
                 context.enter_context(torch.autocast(device.type, enabled=False))
             if device.type == "cuda":  # Triton launches on the current device.

@@ -12,6 +12,8 @@ from runtime.comm.connection import Failure, FailureDomain
 from runtime.comm.consistency import meet_for_backward
 from runtime.comm.mesh import ParallelDims
 
+_Listener = Callable[[], Callable[[BaseException], None] | None]
+
 
 @contextmanager
 def guarded_forward(parallel_dims: ParallelDims, *, with_replicas: bool) -> Iterator[None]:
@@ -48,6 +50,11 @@ class BackwardGuard:
     def __init__(self) -> None:
         # The engine drops the callbacks of a backward that has failed, and this reference then dies with them.
         self._running: Callable[[], object] = lambda: None
+        self.on_error: _Listener = lambda: None
+        """A weak reference to a method, which is shown the error of a backward that has failed."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
 
     def enter(self, parallel_dims: ParallelDims, *, with_replicas: bool, meets: bool) -> None:
         """Call this from the hooks of a backward. The first call counts.
@@ -66,24 +73,29 @@ class BackwardGuard:
                 if meets:
                     _meet(parallel_dims, "end backward", with_replicas=with_replicas)
             except BaseException:
-                _backward_failed(domain, with_replicas)
+                _backward_failed(domain, with_replicas, self.on_error)
                 raise
             domain.steps -= 1
 
         domain.steps += 1
-        self._running = weakref.ref(finish, partial(_backward_failed, domain, with_replicas))
+        self._running = weakref.ref(finish, partial(_backward_failed, domain, with_replicas, self.on_error))
         # Queued three times over, so that it runs after the averaging of the gradients.
         after_backward(partial(after_backward, partial(after_backward, finish)))
 
 
-def _backward_failed(domain: FailureDomain, with_replicas: bool, *_: object) -> None:
+def _backward_failed(domain: FailureDomain, with_replicas: bool, on_error: _Listener, *_: object) -> None:
     def tell(failure: Failure) -> None:
         try:
             _give_up(domain, failure, in_backward=True)
         finally:
             domain.steps -= 1
 
-    if not on_backward_error(lambda error: tell(Failure.of(error, with_replicas=with_replicas))):
+    def seen(error: BaseException) -> None:
+        tell(Failure.of(error, with_replicas=with_replicas))
+        if (listener := on_error()) is not None:
+            listener(error)
+
+    if not on_backward_error(seen):
         text = f"The backward of rank {dist.get_rank()} failed, and its own error says why."
         tell(Failure.unseen(text, with_replicas=with_replicas))
 

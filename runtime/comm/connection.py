@@ -22,6 +22,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
+from runtime.base.meter import Meter
 from runtime.base.process_groups import backends_of, gloo_batch_scheduling, new_group_of_members, store
 
 # How long a rank that has failed waits for the others to fail at the same point, on gloo and on a device's backend.
@@ -94,6 +95,7 @@ class Connection:
     closed_by: Failure | None = None
     before_turn: Callable[[], None] | None = None
     """Called before each transfer or `turn`. All members get here at the same place among the group's transfers."""
+    meter: Meter = field(default_factory=Meter)
     _epoch: int = 0
     _waiter: ThreadPoolExecutor | None = None
 
@@ -127,6 +129,7 @@ class Connection:
 
     def attempt(self, step: str, peers: Iterable[int], call: Callable[..., Any], *arguments: Any) -> Any:
         """Start or await a transfer. If that fails, the error names the rank that caused it."""
+        began = time.perf_counter()
         try:
             return call(*arguments)
         except RuntimeError as error:
@@ -141,6 +144,8 @@ class Connection:
         except (KeyboardInterrupt, SystemExit) as error:
             self._fail(Failure.of(error, with_replicas=True))
             raise
+        finally:
+            self.meter.add(host_waiting=time.perf_counter() - began)
 
     def wait_for_collective(self, work: Any) -> None:
         """For gloo. Python handles a signal only between two calls of C++."""
@@ -219,7 +224,7 @@ class Connection:
     def detached(self: Own) -> Own:
         """The same group for a background thread, which must not open it again, nor close the others."""
         self.reopen("average gradients")
-        return replace(self, domain=None)
+        return replace(self, domain=None, meter=Meter())
 
     @property
     def _torch_uses_device(self) -> bool:
@@ -286,11 +291,13 @@ class FailureDomain:
 
     def __init__(self) -> None:
         self.steps = 0
+        self.meter = Meter()
         self.given_up: set[Connection] = set()
         self.models: WeakSet[Recovering] = WeakSet()
         self._within_replica: dict[Connection, bool] = {}
 
     def add(self, connection: Connection, *, within_replica: bool) -> None:
+        connection.meter = self.meter
         if connection.size > 1:
             connection.domain, self._within_replica[connection] = self, within_replica
 

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from runtime.base.meter import Meter
 from runtime.base.online_softmax import Partial
 from runtime.base.torch_internals import copy_each
 from runtime.comm.transport import Message, Wait
@@ -26,6 +27,8 @@ Finish = Callable[[Sequence[Tensor]], None]
 
 class Wire(Protocol):
     """What a transfer needs of a process group."""
+
+    meter: Meter
 
     def turn(self) -> AbstractContextManager[None]: ...
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from runtime.base.meter import Meter
 from runtime.comm.transport import Message, Wait
 from runtime.comm.wire import BYTE
 
@@ -18,6 +19,7 @@ class Loopback:
     def __init__(self, noise: Tensor, *, records: bool = False) -> None:
         self._noise, self._records = noise.view(-1).view(BYTE), records
         self.sent: list[Tensor] = []
+        self.meter = Meter()
 
     def turn(self) -> nullcontext[None]:
         return nullcontext()

@@ -101,14 +101,16 @@ class Group(Connection):
         on_gloo = self._begin(step, wire)
         operations = [dist.P2POp(dist.irecv, t, self.members[peer], self.handle) for peer, t in landing]
         operations += [dist.P2POp(dist.isend, t.to(wire), self.members[peer], self.handle) for peer, t in sends]
+        self.meter.add(bytes_sent=sum(t.nbytes for _, t in sends))
         peers = [operation.peer for operation in operations]
         # torch_npu replaces this function, so it is looked up at each call.
         handles = self.attempt(step, peers, dist.batch_isend_irecv, operations) if operations else []
 
         def wait() -> None:
-            for index, handle in enumerate(handles):
-                awaited = peers[index : index + 1] if len(handles) == len(peers) else peers
-                self.attempt(step, awaited, partial(self.wait_for_message, handle) if on_gloo else handle.wait)
+            with self.meter.stalled(wire):
+                for index, handle in enumerate(handles):
+                    awaited = peers[index : index + 1] if len(handles) == len(peers) else peers
+                    self.attempt(step, awaited, partial(self.wait_for_message, handle) if on_gloo else handle.wait)
             self.pending -= 1
             operations.clear()
             for (_, tensor), (_, landed) in zip(receives, landing, strict=True):
@@ -122,12 +124,14 @@ class Group(Connection):
         wire = self._wire_device(sent.device, point_to_point=True)
         landing = received if wire == received.device else torch.empty_like(received, device=wire)
         on_gloo = self._begin(step, wire)
+        self.meter.add(bytes_sent=(sum(sends) - sends[self.index]) * sent.itemsize)
         start = partial(dist.all_to_all_single, group=self.handle, async_op=True)
         handles = [self.attempt(step, self.peers, start, landing, sent.to(wire), receives, sends)]
 
         def wait() -> None:
             handle = handles.pop()
-            self.attempt(step, self.peers, partial(self.wait_for_collective, handle) if on_gloo else handle.wait)
+            with self.meter.stalled(wire):
+                self.attempt(step, self.peers, partial(self.wait_for_collective, handle) if on_gloo else handle.wait)
             self.pending -= 1
             if landing is not received:
                 received.copy_(landing)

@@ -87,7 +87,7 @@ class Averager:
         self._failed: Reduction | None = None
         self._queued_for = -1
         # A model that `apply` has wrapped runs each backward on all ranks of a replica, even under `no_sync`.
-        self._guard, self._is_wrapped = BackwardGuard(), False
+        self.guard, self._is_wrapped = BackwardGuard(), False
         self._handled = id(None)
         # Under ZeRO 2 and 3: the parameters whose gradients this backward has made, in their order.
         self._taken: list[int] | None = None
@@ -257,7 +257,7 @@ class Averager:
     def _enter_backward(self, *_: object) -> None:
         model = self._model.get()
         with_replicas = not self._paused or (model is not None and model.training)
-        self._guard.enter(parallel_dims_of(self._compiled), with_replicas=with_replicas, meets=self._is_wrapped)
+        self.guard.enter(parallel_dims_of(self._compiled), with_replicas=with_replicas, meets=self._is_wrapped)
 
     def _on_output(self, gradient: Tensor) -> None:
         if self._queued() is None or self._queued_for != backward_id():

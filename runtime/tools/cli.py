@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TextIO
 
@@ -100,9 +101,32 @@ def calibrate(
         print(printable(f"Wrote {output}. Name it in a spec as topology.hardware."))
 
 
+@app.command(
+    context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False},
+    options_metavar="[--cp N] [--set KEY=VALUE]...",
+)
+def run(
+    context: typer.Context,
+    words: Annotated[list[str], typer.Argument(metavar="[SPEC] (SCRIPT | -m MODULE) [ARGUMENT]...")],
+) -> None:
+    """Run an unedited program, and apply the plan to the trainer or accelerator that it makes.
+
+    --cp N will do in place of SPEC, and --set overrides a key of it.
+    """
+    from runtime.tools.launch.program import Program
+
+    context.obj.append(Program.read(words).run)
+
+
 def main() -> None:
+    """A program runs after the command has ended, so that its errors and its exit status stay its own."""
+    programs: list[Callable[[], None]] = []
     try:
-        app(prog_name="torchrun ... -m runtime")
+        app(prog_name="torchrun ... -m runtime", obj=programs)
+    except SystemExit:
+        if not programs:
+            raise
     except ValueError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+    programs[0]()

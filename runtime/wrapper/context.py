@@ -25,6 +25,7 @@ from runtime.sharded_tensor.monitor import Event, Monitor
 from runtime.sharded_tensor.placement import Placement, Placements
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.rng_streams import Streams
+from runtime.wrapper.steps import Step
 
 _RUNNING: "ContextVar[CPContext | None]" = ContextVar("seqplan_context", default=None)
 
@@ -101,6 +102,7 @@ class ForwardState:
     """Each module's name and class."""
     parameters: Parameters
     after_backward: Callable[["ForwardState"], None]
+    step: Step
     modules: list[nn.Module] = field(default_factory=list)
     """Those that are running and see shards."""
     attended: set[nn.Module | None] = field(default_factory=set)
@@ -219,6 +221,7 @@ class CPContext(ShardContext):
         self.monitor.check_in(f"the attention of {self.forward.labels.get(module, 'the model')}")  # type: ignore[arg-type]
         attend: Any = latent_attention if "up_projection" in options else attention
         out: Tensor = attend(Plan(compiled), q, k, v, name=name, keep=self._keep(module), **options)
+        self.forward.step.attention[name] = compiled
         self.forward.attended.update((module, *self.forward.modules))
         return out
 
@@ -241,6 +244,7 @@ class CPContext(ShardContext):
         forward, running = self.forward, self.compiled.plan_state.get(RunningForward)
         if forward.backward == -1:
             forward.backward = backward_id()
+            self.group.meter.start(forward.step.costs)
             after_backward(_EndOfBackward(forward, running))
         # A checkpoint inside a region runs its hooks again, past every interceptor.
         running.compiled = self.compiled
@@ -276,3 +280,5 @@ class _EndOfBackward:
 
     def __del__(self) -> None:
         self.forward.backward, self.running.compiled = -1, None
+        if (meter := self.forward.monitor.group.meter).costs is self.forward.step.costs:
+            meter.stop()

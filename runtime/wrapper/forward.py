@@ -3,17 +3,18 @@
 import copy
 import dataclasses
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakMethod
 
 import torch
 from torch import Tensor, nn
 
-from planner.backend import Compiled
+from planner.backend import Compiled, Keys
 from runtime.base.patching import remove_overrides
 from runtime.base.torch_internals import (
     compiler_stance,
@@ -37,10 +38,12 @@ from runtime.wrapper.context import CPContext, ForwardState, Parameters, current
 from runtime.wrapper.module_modes import ModuleModes, Policy
 from runtime.wrapper.offload import saving_local_parts
 from runtime.wrapper.parameter_hooks import refuse_parameter_hooks, remove_parameter_hooks, serve_parameter_hooks
+from runtime.wrapper.prediction import add_memory_note, disagreement, is_out_of_memory, plan_as_run
 from runtime.wrapper.proof import Proof
 from runtime.wrapper.replicated import compare_ranks
 from runtime.wrapper.report import logger, report
 from runtime.wrapper.rng_streams import Streams
+from runtime.wrapper.steps import Step, StepLog
 
 _ATTRIBUTE = "_seqplan_wrapper"
 
@@ -55,6 +58,7 @@ class _State:
         self.plumbing_hooks: set[int] = set()
         self.is_fresh = False
         self.reported = False
+        self.steps = StepLog()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
@@ -107,6 +111,10 @@ class Wrapper:
         """The module in the model whose code meets shards."""
         self.state = _State()
         self.weights = WeightSync(compiled, model)
+        self.written = compiled
+        """The plan as the caller gave it, before the model filled it in."""
+        self.trainer_keys: Keys = {}
+        """What a trainer's arguments say of the spec's `training` section."""
 
     def forward(self, call: ModelCall[Context]) -> object:
         """Collective."""
@@ -120,6 +128,8 @@ class Wrapper:
             agreed.facts |= {"the plan": self.fingerprint, **call.read_inputs()}
         with self._forward_state(call, agreed.seed) if outer is None else nullcontext(outer.forward) as forward:
             ctx = call.make_context(forward)
+            if ctx.compiled.shapes:
+                self._note_batch(forward.step, ctx.compiled)
             with self.using(ctx):
                 return call.finish(ctx, call.call_model(ctx))
 
@@ -162,6 +172,29 @@ class Wrapper:
             self.refresh()
             self.state.is_fresh = True
 
+    def job_keys(self) -> Keys:
+        """The keys of a spec that describe this model and how it is trained."""
+        return self.trainer_keys
+
+    def plan_as_run(self, step: Step) -> Compiled | None:
+        sizes: Counter[torch.dtype] = Counter()
+        for parameter in self.model.parameters():
+            sizes[parameter.dtype] += parameter.numel() * parameter.is_floating_point()
+        return plan_as_run(step, max(sizes, key=sizes.__getitem__, default=torch.float32), self.job_keys())
+
+    def _note_batch(self, step: Step, bound: Compiled) -> None:
+        is_first = step.batch is None and step.is_training and self.state.steps.trained == 1
+        step.batch = bound
+        if is_first and parallel_dims_of(bound).world.index == 0:
+            real = self.plan_as_run(step)
+            if real is not None and (text := disagreement(self.written, real)):
+                logger.warning(text)
+
+    def _note_failure(self, error: BaseException) -> None:
+        steps = self.state.steps.recent
+        if steps and is_out_of_memory(error) and (real := self.plan_as_run(steps[-1])) is not None:
+            add_memory_note(error, real)
+
     def running(self) -> CPContext | None:
         """The context of this model's unfinished forward, if the caller is inside one."""
         ctx = current_context()
@@ -190,10 +223,14 @@ class Wrapper:
             parallel_dims.cp, guarded=compared.has_user_code, sequence=next(iter(self.compiled.spec.sequences))
         )
         streams = Streams(seed, parallel_dims.dp_cp.index, device)
-        forward = ForwardState(self, monitor, streams, found.labels, Parameters(self.model), self._report)
+        autocast = torch.get_autocast_dtype(device.type) if _is_autocast_on(device) else None
+        step, meter = Step(device, autocast, training), parallel_dims.cp.meter
+        forward = ForwardState(self, monitor, streams, found.labels, Parameters(self.model), self._report, step)
         monitor.on_mixing = forward.note_mixing
         try:
             with guarded_forward(parallel_dims, with_replicas=with_replicas), ExitStack() as stack:
+                self.state.steps.begin(step, parallel_dims.cp_tp)
+                meter.start(step.costs)
                 if compared.generators_differ and (compared.has_user_code or self.draws_elsewhere):
                     stack.enter_context(first_ranks_rng(parallel_dims.cp_tp, device))
                 stack.enter_context(streams.shared())
@@ -203,7 +240,11 @@ class Wrapper:
                 yield forward
                 monitor.check_in("the end of forward")
                 monitor.check_lent()
+        except RuntimeError as error:
+            self._note_failure(error)
+            raise
         finally:
+            meter.stop()
             monitor.finished, monitor.on_mixing, monitor.on_row_position = True, None, None
             monitor.mean_losses.clear()
         if not training:
@@ -242,9 +283,11 @@ class Wrapper:
         """The graph keeps the context alive, for the recomputations that look it up."""
         for node in {x.grad_fn for x in outputs} - {None}:
             node.metadata[ctx] = None  # type: ignore[union-attr,index]
+        self.averager.guard.on_error = WeakMethod(self._note_failure)
         self.averager.watch_outputs(outputs)
 
     def _report(self, forward: ForwardState) -> None:
+        forward.step.is_finished = True
         parallel_dims = parallel_dims_of(self.compiled)
         if (
             not self.state.reported
@@ -253,6 +296,10 @@ class Wrapper:
         ):
             logger.warning(report(self.root, self.state.modes, forward.monitor, forward.saw_shards))
         self.state.reported = True
+
+
+def _is_autocast_on(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def facts_of(model: nn.Module, arguments: Mapping[str, object]) -> dict[str, object]:

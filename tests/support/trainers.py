@@ -84,7 +84,7 @@ def texts(count, seed, longest=12):
 
 def logs_of(trainer):
     """All that it has logged, but for times and speeds."""
-    timed = ("runtime", "second", "time", "flos", "mfu")
+    timed = ("runtime", "second", "time", "flos", "mfu", "seqplan/")
     entries = (sorted(entry.items()) for entry in trainer.state.log_history)
     return [(key, x) for entry in entries for key, x in entry if x is not None and not any(w in key for w in timed)]
 

@@ -1,4 +1,4 @@
-"""A plan as one HTML file. It has no script, and its policy forbids the browser to load anything."""
+"""A plan as one HTML file."""
 
 from collections.abc import Iterator
 
@@ -9,57 +9,25 @@ from planner.explain.choices import alternatives, cells, columns, why
 from planner.explain.feature_routing import ASSUMED, handover_rows, handover_title
 from planner.explain.formatting import format_bytes, format_seconds
 from planner.explain.html import heatmaps
+from planner.explain.html.job import job_figures
 from planner.explain.html.markup import Markup, tag
+from planner.explain.html.page import page
 from planner.explain.html.timeline import timeline
-from planner.explain.job import job_lines
+from planner.explain.job import describe_job, job_of
 from planner.explain.mixers import mixer_rows, mixer_summary, mixer_title
 from planner.explain.overview import attention_title, sequence_title, title
 from planner.explain.predictions import describe_choice, describe_hardware, describe_step
-
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { max-width: 1140px; margin: 20px auto; padding: 0 16px; background: #fff; color: #1c2128;
-  font: 14px/1.4 system-ui, sans-serif; overflow-wrap: anywhere }
-h1 { font-size: 20px; margin: 0 }
-h2 { font-size: 16px; margin: 16px 0 4px; padding-top: 10px; border-top: 1px solid #d8dce2 }
-p { margin: 4px 0 }
-pre { margin: 4px 0; font-size: 13px; white-space: pre-wrap }
-figure { margin: 6px 0 }
-figcaption, .legend, .note, th { color: #57606a; font-size: 13px }
-figcaption b { color: #1c2128 }
-.row { display: flex; flex-wrap: wrap; gap: 0 10px }
-.row figure { width: 372px }
-svg { display: block; max-width: 100% }
-text { font-size: 11px; fill: #57606a }
-.sharp { image-rendering: pixelated }
-.frame, .boundary, .turn, .critical { fill: none; stroke: #c4c9d1; pointer-events: none }
-.boundary { stroke: #1c2128; stroke-opacity: .25 }
-.turn { stroke: #1c2128; stroke-dasharray: 4 3 }
-.critical { stroke: #111; stroke-width: 1.2 }
-.hint { fill: transparent }
-.bars { fill: #8294ab }
-.legend { margin: 0 0 0 58px }
-.legend span { margin-right: 10px; white-space: nowrap }
-.legend i { display: inline-block; width: 11px; height: 11px; margin-right: 4px; vertical-align: middle }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: 2px 12px; text-align: right; font-weight: normal }
-tr > :nth-child(-n + 2), tr > :nth-last-child(-n + 2) { text-align: left }
-tbody tr:first-child td { background: #e6f3e9; font-weight: 600 }
-td i { display: block; height: 9px; background: #8294ab }
-</style>
-"""
+from planner.job.estimate import Job
 
 
 def as_html(compiled: Compiled) -> str:
     heading = title(compiled).plain
     total = f"{describe_step(compiled)}."
-    parts = [tag("h1", heading), tag("p", tag("b", f"Predicted on {describe_hardware(compiled)}: "), total)]
-    if lines := job_lines(compiled)[1:]:
-        parts += [tag("h2", lines[0].plain), tag("pre", "\n".join(each.plain for each in lines[1:]))]
+    parts = [tag("p", tag("b", f"Predicted on {describe_hardware(compiled)}: "), total)]
+    if isinstance(job := job_of(compiled), Job):
+        parts += [tag("h2", f"The whole job, predicted: {describe_job(job)}"), job_figures(job)]
+    elif job:
+        parts.append(tag("p", f"The whole job is not priced: {job}"))
     for name in compiled.spec.sequences:
         parts += [tag("h2", sequence_title(compiled, name).plain), heatmaps.token_layout(compiled, name)]
     for name in compiled.spec.attention:
@@ -70,7 +38,7 @@ def as_html(compiled: Compiled) -> str:
         parts += _handover(compiled, name)
     for name in compiled.choices:
         parts += _alternatives(compiled, name)
-    return "\n".join([_HEAD + tag("title", heading), "<body>", *parts, "</body>", "</html>", ""])
+    return page(heading, parts)
 
 
 def _attention(compiled: Compiled, name: str) -> Iterator[Markup]:

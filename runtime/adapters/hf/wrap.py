@@ -42,7 +42,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
             "seqplan has not been tested with this transformers, so layers see shards, and the loss is not chunked."
         )
         warn_once(compiled, "release", f"{message} For full speed, install {either(TESTED_RELEASES)}.")
-    compiled = _with_config(compiled, model, family)
+    written, compiled = compiled, _with_config(compiled, model, family)
     stacks = find_stacks(compiled.spec, model, family)
     _check_tensors(compiled, model, family, stacks)
     check_sharing(compiled, stacks)
@@ -52,6 +52,7 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     # The readers of configs have done their work, and cannot be pickled with the model.
     family = family and replace(family, read=None, towers={})
     wrapped = HFWrapper(compiled, outer, model, family, stacks, head, fusion)
+    wrapped.written = written
     wrapped.install()
     install_token_mixing(model)
     switched = [found.module for found in stacks if takes_any_attention(found.module)]

@@ -9,7 +9,7 @@ from itertools import pairwise
 from torch import nn
 from transformers import PreTrainedModel
 
-from planner.backend import Compiled, Family, Row, Shape
+from planner.backend import Compiled, Family, Keys, Row, Shape, config_sizes, stored_bits
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.configs import Configs
 from runtime.adapters.hf.find_parts import find_gathered, find_layer_types, find_local, stock_name
@@ -78,6 +78,18 @@ class HFWrapper(Wrapper):
             return
         for found in self.stacks:
             found.next_layers = self._next_layers(found)
+
+    def job_keys(self) -> Keys:
+        config, adapters = self.pretrained.config.to_dict(), getattr(self.model, "peft_config", {}).values()
+        rank = max((getattr(adapter, "r", 0) for adapter in adapters), default=0)
+        recomputes = any(getattr(module, "gradient_checkpointing", False) for module in self.pretrained.modules())
+        return {
+            ("config",): config_sizes(config),
+            ("training", "lora_rank"): rank or None,
+            ("training", "frozen_bits"): stored_bits(config),
+            ("memory", "checkpoint"): "layers" if recomputes else self.compiled.spec.memory.checkpoint,
+            **self.trainer_keys,
+        }
 
     def _find_switched(self) -> list[nn.Module]:
         """One module of each class and config whose attention function seqplan's stands in for."""

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from planner.backend import Compiled, Loss
+from planner.backend import Compiled, Keys, Loss
+from runtime.adapters.stats import measured
 from runtime.adapters.trainers.accelerator import accelerator_refusals, fit_accelerator
 from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.loaders import ReplicaStream, Sizes, current_sizes
@@ -26,6 +27,8 @@ from runtime.parallel.state_dict import whole_state
 from runtime.wrapper.forward import Wrapper
 
 _IGNORED = -100
+# By a word in its name, what the spec calls an optimizer.
+_OPTIMIZERS = {"8bit": "adamw_8bit", "adafactor": "adafactor", "muon": "muon", "sgd": "sgd", "adam": "adamw"}
 
 
 def check_trainer(compiled: Compiled, trainer: Any, refusals: dict[str, object] | None = None) -> None:
@@ -45,6 +48,7 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
         wrap(compiled, trainer.model)
     for wrapper in Wrapper.within(trainer.model):
         vars(wrapper)["ranks_read_together"] = True
+        wrapper.trainer_keys = _training_keys(trainer)
     fit_accelerator(compiled, trainer.accelerator, wrap)
     trainer.accelerator.weighs_short_steps = False
     trainer.accelerator.split_model(trainer.model)
@@ -61,6 +65,17 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
     trainer.training_step = Override(trainer.training_step, trainer._seqplan_training_step)
     trainer.prediction_step = Override(trainer.prediction_step, trainer._seqplan_prediction_step)
     trainer.compute_loss = Override(trainer.compute_loss, trainer._seqplan_compute_loss)
+
+
+def _training_keys(trainer: Trainer) -> Keys:
+    keys: Keys = {("training", "micro_batches"): trainer.args.gradient_accumulation_steps}
+    name = _optimizer_name(trainer)
+    kind = next((kind for word, kind in _OPTIMIZERS.items() if word in name), None)
+    return keys if kind is None else {**keys, ("training", "optimizer"): kind}
+
+
+def _optimizer_name(trainer: Trainer) -> str:
+    return str(trainer.args.optim if trainer.optimizer is None else type(trainer.optimizer).__name__).lower()
 
 
 def _use_liger_now(trainer: Trainer) -> None:
@@ -94,6 +109,9 @@ def _refusals(compiled: Compiled, trainer: Trainer, is_wrapped: bool) -> dict[st
         "has an optimizer of weights that are about to be cut. Apply the plan to the model before you make it.": (
             cuts and not is_wrapped and trainer.optimizer is not None
         ),
+        "has Adafactor, which cannot step weights that are cut. Use another optim, or replicated weights and tp 1.": (
+            cuts and trainer.optimizer is None and "adafactor" in _optimizer_name(trainer)
+        ),
         f"would copy the model to {args.n_gpu} devices. Start one process for each, with torchrun.": args.n_gpu > 1,
     } | accelerator_refusals(compiled, trainer.accelerator)
 
@@ -117,6 +135,12 @@ class _OnReplicas(Trainer):
     def _seqplan_dims(self) -> ParallelDims:
         parallel_dims: ParallelDims = self.accelerator.parallel_dims
         return parallel_dims
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        wrappers = Wrapper.within(self.model)
+        if "loss" in logs and wrappers and (step := wrappers[0].state.steps.last(training=True)) is not None:
+            logs = logs | {f"seqplan/{name}": value for name, value in measured(step).items()}
+        super().log(logs, *args, **kwargs)
 
     def get_tp_size(self) -> int:
         """Trainer divides the accelerator's counts by this, and they are of replicas already."""

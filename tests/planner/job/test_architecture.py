@@ -6,7 +6,7 @@ import transformers
 
 import planner
 from planner.job.architecture import read_architecture
-from planner.job.fit import TENSOR_PARALLEL
+from planner.job.limits import TENSOR_PARALLEL
 from planner.plan import compiled_of
 from runtime.parallel.tensor_parallel import read_styles
 
