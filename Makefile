@@ -77,6 +77,8 @@ frameworks: $(foreach name,ms-swift llamafactory axolotl,.venv-$(name)/.framewor
 .venv-%/.framework: tests/frameworks/%.txt
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-deps torch==2.13.0 -r $<
+	@# LLaMA-Factory imports torchaudio, which works without its compiled parts. Those need a CUDA build of torch.
+	rm -f $(@D)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 lint: install

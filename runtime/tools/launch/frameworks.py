@@ -61,3 +61,5 @@ def _count_replicas(compiled: Compiled, original: Forward, config: Any) -> None:
     original(config)
     if config.ddp:
         config.batch_size //= compiled.spec.topology.cp * compiled.spec.topology.tp
+    if config.device == "cpu":  # It would give each rank a GPU all the same.
+        config.device_map = {"": "cpu"}
