@@ -32,8 +32,9 @@ test: install
 test-sweep: install
 	$(BIN)/python -m pytest -q $(WORKERS) -m 'sweep and not slow'
 
-test-slow: install frameworks $(addprefix sweep-models-,4.57 5.2 $(LANES) newest)
+test-slow: install frameworks
 	$(BIN)/python -m pytest -q -m slow
+	$(MAKE) --keep-going $(addprefix sweep-models-,4.57 5.2 $(LANES) newest)
 
 # MindSpeed's Python, torch, transformers and Megatron. seqplan comes last and unpinned, as it does for a user.
 $(MINDSPEED)/.installed: pyproject.toml constraints-mindspeed.txt

@@ -26,6 +26,10 @@ class Problem:
         return printable(f"{dotted(self.path) or 'The spec'} {self.text}")
 
 
+class TooLargeError(SpecError):
+    """A plan whose tables would fill the memory."""
+
+
 class ProblemsError(SpecError):
     """Faults known by their keys. Whoever knows the file adds the lines."""
 

@@ -174,7 +174,7 @@ def spec_under(page, heading):
 # The ranks and the names that a fragment assumes. One that is not listed goes on from its page's first block.
 FRAGMENTS = {
     "checks: A bad step": (2, loop),
-    "long-context: 1. Add the line": (2, trainer),
+    "long-context: 2. Run it": (2, trainer),
     "trainers: Trainer": (2, trainer),
     "trainers: TRL": (2, with_trl),
     "trainers: accelerate": (2, lambda: loop() | {"Accelerator": Accelerator, "on_cpu": True}),

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from planner.errors import SpecError
+from planner.errors import TooLargeError
 
 Ints = NDArray[np.int64]
 
@@ -22,7 +22,7 @@ MAX_TABLE = 1 << 24
 def check_table_size(entries: int) -> None:
     """Refuse a plan before its tables fill the memory."""
     if entries > MAX_TABLE:
-        raise SpecError(
+        raise TooLargeError(
             f"The plan needs more than {MAX_TABLE:,} ranges or tiles, which is the limit. Use `layout: balanced` with "
             "`strategy: direct`, which keep each document on few ranks, or fewer documents, chunks or ranks."
         )

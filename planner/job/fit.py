@@ -5,6 +5,7 @@ flatter it, and the meshes are then planned in that order until no other can be 
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from planner.auto.choice import Choice
 from planner.auto.options import Option, layer_types_of
 from planner.compiled import Compiled
-from planner.errors import KeyPath, SpecError
+from planner.errors import KeyPath, SpecError, TooLargeError
 from planner.job.architecture import Architecture
 from planner.job.attention import MOST_WALKED_RANKS, AttentionCost
 from planner.job.estimate import USABLE, Job
@@ -136,9 +137,11 @@ class Fitter:
         ideal = _Ideal(self, length)
         jobs = [(job, mesh) for mesh in self.meshes(devices, length) for job in ideal.leanest(mesh)]
         job, mesh = min(jobs, key=lambda each: _fill(each[0]))
-        if _fill(job) > 1.5 * USABLE:
+        if _fill(job) > (1.5 if mesh.cp <= MOST_WALKED_RANKS else 1) * USABLE:
             return job
-        return min((each.job for each in self._on(mesh, length, self.settings(_LAST_RESORT[-2:]))), key=_fill)
+        return min(
+            (each.job for each in self._on(mesh, length, self.settings(_LAST_RESORT[-2:]))), key=_fill, default=job
+        )
 
     def on_more_devices(self, devices: int, length: int) -> Job:
         """The best job on twice the devices, or four times, and so on. If none fits, the leanest on the most."""
@@ -219,8 +222,11 @@ class Fitter:
         return [each for bound, pins in self._plans(mesh, length) for each in self._priced(bound, pins, settings)]
 
     def _priced(self, bound: Compiled, pins: Keys, settings: list[Keys]) -> list[Found]:
-        jobs = (Job.of(bound, with_keys(bound.spec, keys), self.architecture) for keys in settings)
-        return [Found({**pins, **keys}, job, bound) for keys, job in zip(settings, jobs, strict=True)]
+        """Empty for a mesh that is too large to plan."""
+        with suppress(TooLargeError):
+            jobs = [Job.of(bound, with_keys(bound.spec, keys), self.architecture) for keys in settings]
+            return [Found({**pins, **keys}, job, bound) for keys, job in zip(settings, jobs, strict=True)]
+        return []
 
     def _plans(self, mesh: Mesh, length: int) -> Iterator[tuple[Compiled, Keys]]:
         """What `auto` chooses, and then its leanest option with another all-to-all degree, whose buffers differ.

@@ -1,12 +1,15 @@
 """The mask that a spec describes, as bands."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 
 from planner.errors import Problem, ProblemsError
 from planner.ir.bands import ALL_ROWS, UNBOUNDED, Bands
 from planner.ir.batch_shape import Row, Shape
 from planner.ir.ranges import Ints, RangeTable, expand, ints
-from planner.ir.trees import Tree
+from planner.ir.trees import ROOT, Tree
 from planner.spec.schema import Attention
 
 # A band takes about a kilobyte by the time that its tiles are priced.
@@ -43,6 +46,13 @@ def mask_bands(name: str, layer: Attention, queries: Shape, keys: Shape) -> Band
 
 
 def _row_bands(layer: Attention, query_row: Row, key_row: Row) -> Bands:
+    if (
+        layer.mask == "causal"
+        and query_row.parents
+        and key_row.parents == query_row.parents
+        and not (query_row.blocks or query_row.chunks)
+    ):
+        query_row, key_row = _with_chains_joined(query_row), _with_chains_joined(key_row)
     tree = tree_of(query_row)
     (q0, q1), (k0, k1) = (tree.start, tree.stop), _extents(key_row)
     diagonal, (behind, ahead) = q0 - k0, (UNBOUNDED if side is None else side for side in layer.reach)
@@ -67,6 +77,22 @@ def _row_bands(layer: Attention, query_row: Row, key_row: Row) -> Bands:
             RangeTable.whole(1, sum(key_row.documents)) - RangeTable.from_lists([key_row.unseen])
         )
     return bands.restrict_to_keys(_real(key_row)) if key_row.padding else bands
+
+
+def _with_chains_joined(row: Row) -> Row:
+    """Under a causal mask, a document and the only child that follows it are one document, and need far fewer bands."""
+    tree, children = tree_of(row), Counter(row.parents)
+    documents: list[int] = []
+    parents: list[int] = []
+    joined_to = {ROOT: ROOT}
+    for index, (length, parent) in enumerate(zip(row.documents, row.parents, strict=True)):
+        if index and parent == index - 1 and children[parent] == 1 and tree.start[index] == tree.stop[parent]:
+            documents[-1] += length
+        else:
+            documents.append(length)
+            parents.append(joined_to[parent])
+        joined_to[index] = len(documents) - 1
+    return replace(row, documents=tuple(documents), parents=tuple(parents), prefixes=())
 
 
 def _on_ancestors(tree: Tree, reach: int, chunk: int | None) -> Bands:

@@ -4,7 +4,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
 from itertools import chain, repeat
@@ -405,6 +405,16 @@ def on_backward_error(tell: Callable[[BaseException], None]) -> bool:
     frame.f_trace, frame.f_trace_lines = trace, False
     sys.settrace(lambda *_: None)
     return True
+
+
+@contextmanager
+def vmap_allowed() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, torch has turned off the dispatch keys on which `vmap` runs."""
+    core: Any = torch._C
+    with ExitStack() as stack:
+        for key in ("FuncTorchBatched", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"):
+            stack.enter_context(core._SetExcludeDispatchKeyGuard(getattr(core.DispatchKey, key), False))
+        yield
 
 
 def graph_is_retained() -> bool:

@@ -20,20 +20,33 @@ class Deferred(Tensor):
 
     __torch_function__ = no_torch_function()
     read: Callable[[], Tensor]
+    best: Callable[[], Tensor] | None
+    """The argmax over the last dim, where that can be had without all values. Trainers log an accuracy from it."""
 
     @staticmethod
-    def of(make: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Deferred":
+    def of(
+        make: Callable[[], Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        best: Callable[[], Tensor] | None = None,
+    ) -> "Deferred":
         x = wrapper_tensor(Deferred, shape, dense_strides(shape), 0, dtype, device)
-        x.read = cache(lambda: make().to(dtype).contiguous())
+        x.read = read = cache(lambda: make().to(dtype).contiguous())
+        # Once the values exist, they may have been changed in place.
+        x.best = best and (lambda: read().argmax(-1) if read.cache_info().currsize else best())
         return x
 
     @classmethod
     def __torch_dispatch__(cls, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:  # type: ignore[override]
         x, kwargs = args[0] if args else None, kwargs or {}
         if isinstance(x, Deferred) and op in (aten.detach.default, aten.alias.default):
-            return Deferred.of(x.read, x.shape, x.dtype, x.device)
+            return Deferred.of(x.read, x.shape, x.dtype, x.device, x.best)
         if isinstance(x, Deferred) and op is aten._to_copy.default and kwargs.keys() == {"dtype"}:
-            return Deferred.of(x.read, x.shape, kwargs["dtype"], x.device)
+            is_exact = torch.promote_types(x.dtype, kwargs["dtype"]) == kwargs["dtype"]
+            return Deferred.of(x.read, x.shape, kwargs["dtype"], x.device, x.best if is_exact else None)
+        if isinstance(x, Deferred) and op is aten.argmax.default and args[1:] in ((-1,), (x.ndim - 1,)) and not kwargs:
+            return x.read().argmax(-1) if x.best is None else x.best()
         args, kwargs = map_tensors(lambda y: y.read() if isinstance(y, Deferred) else y, (args, kwargs))
         out = op(*args, **kwargs)
         return x if isinstance(x, Deferred) and out is args[0] else out

@@ -15,6 +15,9 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+import planner
+from planner.plan import compiled_of
+from runtime.tools.launch.frameworks import _count_replicas
 from tests.support.launch import ROOT
 from tests.support.models import tiny
 from tests.support.trainers import texts, word_tokenizer
@@ -162,11 +165,17 @@ def test_losses_and_weights_are_those_of_one_process(inputs, framework, changes,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("framework", "key"), [(axolotl, "context_parallel_size"), (swift, "sequence_parallel_size")])
-def test_a_frameworks_own_sequence_parallelism_is_refused(inputs, framework, key):
-    done = run(framework, inputs, "ranks", {key: 2}, 2)
+def test_swifts_own_sequence_parallelism_is_refused(inputs):
+    done = run(swift, inputs, "ranks", {"sequence_parallel_size": 2}, 2)
     assert done.returncode
-    assert f"own {key} is 2. Remove it" in done.stderr, done.stderr[-4000:]
+    assert "own sequence_parallel_size is 2. Remove it" in done.stderr, done.stderr[-4000:]
+
+
+def test_so_is_axolotls():
+    """Without a GPU, Axolotl refuses such a file before seqplan sees it."""
+    compiled = compiled_of(planner.compile({"topology": {"cp": 2}}))
+    with pytest.raises(ValueError, match="own context_parallel_size is 2"):
+        _count_replicas(compiled, print, {"context_parallel_size": 2})
 
 
 def test_the_manual_has_the_command_of_each():

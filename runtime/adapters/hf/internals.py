@@ -28,7 +28,7 @@ else:
 TESTED_RELEASES: dict[str, tuple[str, ...]] = {
     "4.57": ("bert", "modernbert", "olmoe"),
     "5.2": ("ministral3",),
-    "5.6": (),
+    "5.6": ("modernvbert",),
     "5.16": (),
     "5.19": (),
     "5.27": (),

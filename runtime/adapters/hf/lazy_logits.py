@@ -18,6 +18,7 @@ from runtime.wrapper.deferred import Deferred
 from runtime.wrapper.report import logger
 
 _SAMPLED = 1024
+_CHUNK = 2048
 
 Project = Callable[..., Tensor]
 """From hidden states and some weights to logits."""
@@ -65,18 +66,28 @@ class _LazyLogits(torch.autograd.Function):
         kept = [each.detach().clone() if is_freed else each.detach() for each in weights]
         samples = [_sample(each).clone() for each in kept]
 
-        @torch.no_grad()
-        def build() -> Tensor:
+        def check_weights() -> None:
             if not all(torch.allclose(_sample(a), b, 0, 0, equal_nan=True) for a, b in zip(kept, samples, strict=True)):
                 raise ValueError(
                     "The logits are built when they are first read, but the head's weights have changed since their "
                     "forward. Read them before the optimizer's step, as `logits.clone()` does."
                 )
-            _log_cost(ctx, like.element_size() * torch.Size(shape).numel())
-            logits = recipe(hidden, kept)
-            return logits if read_alone else whole(from_local(ctx, logits, 1, placement), "reading the logits")
 
-        return Deferred.of(build, shape, like.dtype, hidden.device)
+        def of_all_tokens(x: Tensor) -> Tensor:
+            return x if read_alone else whole(from_local(ctx, x, 1, placement), "reading the logits")
+
+        @torch.no_grad()
+        def build() -> Tensor:
+            check_weights()
+            _log_cost(ctx, like.element_size() * torch.Size(shape).numel())
+            return of_all_tokens(recipe(hidden, kept))
+
+        @torch.no_grad()
+        def best() -> Tensor:
+            check_weights()
+            return of_all_tokens(torch.cat([recipe(x, kept).argmax(-1) for x in hidden.split(_CHUNK, 1)], 1))
+
+        return Deferred.of(build, shape, like.dtype, hidden.device, best)
 
     @staticmethod
     @first_order_only

@@ -13,7 +13,7 @@ from transformers import masking_utils
 from planner.backend import Row, Shape
 from runtime.adapters.hf.internals import mask_function_parts, query_span
 from runtime.base.patching import Forward, Kwargs
-from runtime.base.torch_internals import Operator, no_torch_function, wrapper_tensor
+from runtime.base.torch_internals import Operator, no_torch_function, vmap_allowed, wrapper_tensor
 from runtime.base.trees import map_tensors
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.wrapper.batch_metadata import runs_of
@@ -97,7 +97,9 @@ class MaskNote:
     def visible(self) -> Tensor:
         """The mask itself: bool [rows, 1, queries, keys]."""
         skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        mask: Any = masking_utils.sdpa_mask(**map_tensors(to_whole, self._arguments) | skips)
+        arguments = map_tensors(to_whole, self._arguments) | skips
+        with vmap_allowed():
+            mask: Any = masking_utils.sdpa_mask(**arguments)
         return to_whole(mask)
 
     @cached_property

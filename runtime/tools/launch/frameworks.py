@@ -18,7 +18,7 @@ def patch_frameworks(launcher: Launcher, program: str, arguments: list[str]) -> 
     compiled, arguments = compiled_of(launcher.plan), list(arguments)
     register_post_import_hook(partial(_patch_swifts_sampler, compiled), "swift.dataloader.shard")
     register_post_import_hook(partial(_patch_axolotls_config, compiled), "axolotl.utils.config")
-    launcher.before_apply.append(_check_swifts_trainer)
+    launcher.before_apply.append(_fit_swifts_trainer)
     if program.startswith("swift.cli."):
         # The `swift` command turns a YAML file into flags before it starts this module.
         import_module("swift.cli.main").parse_yaml_args(arguments)
@@ -42,12 +42,15 @@ def _seed_workers_by_replica(compiled: Compiled, original: Forward, *args: objec
     original(*args, **options)
 
 
-def _check_swifts_trainer(trainer: Any) -> None:
+def _fit_swifts_trainer(trainer: Any) -> None:
     if not any(cls.__module__.startswith("swift.") for cls in type(trainer).__mro__):
         return
     _refuse_own_parallelism("ms-swift", "sequence_parallel_size", trainer.template.sequence_parallel_size)
     if trainer.train_dataset is not None and not hasattr(trainer.train_dataset, "__len__"):
         raise ValueError("ms-swift deals a stream out to ranks, and not to replicas. Turn off streaming.")
+    if getattr(trainer.args, "use_logits_to_keep", False) is None:
+        # It would keep the logits of all targets on each rank. The chunked loss builds none.
+        trainer.args.use_logits_to_keep = False
 
 
 def _patch_axolotls_config(compiled: Compiled, module: ModuleType) -> None:

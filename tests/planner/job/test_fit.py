@@ -119,3 +119,75 @@ def test_bad_input_is_named(fit, options, message):
     status, _, errors = fit("--devices", 8, *options)
     assert status == 2
     assert message in errors
+
+
+def test_it_states_its_precision_and_the_trainers_arguments(fit):
+    options = ("--devices", 8, "--length", "32k", "--batch", 16, "--set", "topology.dp=2")
+    out = fit(*options)[1]
+    assert all(
+        words in out for words in ("all in bfloat16", "gradient_accumulation_steps=8", "A float32 model would need")
+    )
+    out = fit(*options, "--set", "training.master_weights=true")[1]
+    assert all(words in out for words in ("float32 master weights and bfloat16 compute", "dtype=float32", "bf16=True"))
+
+
+@pytest.mark.parametrize(
+    ("stored", "item"),
+    [({"load_in_4bit": True}, 0.5625), ({"load_in_8bit": True}, 1), ({"quant_method": "gptq", "bits": 4}, 0.5625)],
+)
+def test_a_quantised_model_is_priced_as_it_is_stored(fit, stored, item):
+    options = ("--devices", 1, "--length", "2k", "--hardware", "rtx4090", "--json", "-o", "best.yaml")
+    (plan,) = plans_of(fit(*options, config=LLAMA_8B | {"quantization_config": stored}))
+    tables, adapters = 2 * 128256 * 4096, 41_943_040
+    expected = (plan["parameters"] - tables) * item + 2 * tables + 4 * adapters
+    assert plan["memory_parts"]["weights"] == pytest.approx(expected)
+    assert explained("best.yaml")["job"]["memory_bytes"] == plan["memory_bytes"]
+
+
+def test_muon_has_half_the_state_and_takes_longer_and_neither_it_nor_adafactor_is_cut(fit):
+    def best(optimizer, devices):
+        options = ("--devices", devices, "--length", "1k", "--hardware", "b200", "--json")
+        return plans_of(fit(*options, "--set", f"training.optimizer={optimizer}"))
+
+    (muon,), (adamw,) = best("muon", 1), best("adamw", 1)
+    assert 2 * muon["parameters"] < muon["memory_parts"]["optimizer"] < 2.7 * muon["parameters"]
+    assert muon["step_parts"]["optimizer"] > 2 * adamw["step_parts"]["optimizer"]
+    for plan in (*best("muon", 4), *best("adafactor", 4)):
+        assert (plan["spec"]["topology"]["weights"], plan["spec"]["topology"].get("tp")) == ("replicated", None)
+
+
+def test_a_table_of_learned_positions_is_the_limit(fit):
+    gpt2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "n_positions": 1024, "vocab_size": 50257}
+    out = fit("--devices", 2, config=gpt2)[1]
+    assert "is 1,024 tokens" in out
+    assert "has learned 1,024 positions" in out
+    status, _, errors = fit("--devices", 2, "--length", "2k", config=gpt2)
+    assert (status, "has learned 1,024 positions" in errors) == (2, True)
+
+
+def test_within_the_error_of_the_prediction_headroom_wins(fit):
+    options = ("--devices", 4, "--length", "192k", "--set", "topology.cp=4", "--set", "topology.tp=1", "--json")
+    (chosen,) = plans_of(fit(*options))
+    # The same job, on a device that its peak nearly fills.
+    tight = f"topology.device_memory={int(chosen['memory_bytes'] / 0.895)}"
+    (leaner,) = plans_of(fit(*options, "--set", tight))
+    assert leaner["memory_bytes"] < 0.95 * chosen["memory_bytes"]
+    assert leaner["step_seconds"] < 1.02 * chosen["step_seconds"]
+
+
+def test_it_writes_any_of_its_plans_and_a_page_of_them(fit):
+    options = ("--devices", 8, "--length", "64k", "--json")
+    plans = plans_of(fit(*options, "--plan", 2, "-o", "second.yaml", "--html", "plans.html"))
+    assert yaml.safe_load(Path("second.yaml").read_text()) == plans[1]["spec"]
+    assert Path("plans.html").read_text().count('class="stack"') == 2 * len(plans)
+    assert "Add --output" in fit(*options, "--plan", 2)[2]
+    assert (
+        "the list ends with plan 1"
+        in fit("--devices", 1, "--hardware", "b200", "--length", "1k", "--plan", 2, "-o", "other.yaml")[2]
+    )
+
+
+def test_the_page_of_a_plan_draws_its_job(run):
+    assert run("explain", "whole-job", "--html", "job.html")[0] == 0
+    page = Path("job.html").read_text()
+    assert (page.count('class="stack"'), "\\n" in page) == (2, False)

@@ -124,3 +124,16 @@ def test_a_million_tokens_are_balanced_and_verified_in_little_memory(as_slices):
     assert sum(work) == 64 * (8192 * 8193 // 2 + 8 * (1024 * 8192 + 1024 * 1025 // 2))
     assert imbalance(work) < 1.01
     assert peak < 30e6
+
+
+@pytest.mark.parametrize("window", [None, 4096])
+def test_a_deep_chain_takes_as_little_memory_to_plan_as_a_pack(window):
+    def peak(parents):
+        spec = {"topology": {"cp": 64}, "attention": {"decoder": {"heads": 8, "head_dim": 64, "window": window}}}
+        tracemalloc.start()
+        planner.compile(spec).bind({"text": {"documents": [8] * 1000, "parents": parents}}).explain()
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found
+
+    assert peak(list(range(-1, 999))) < 2 * peak(None)
