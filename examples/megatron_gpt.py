@@ -24,7 +24,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import get_batch_on_this_cp_rank
-from megatron_on_cpu import pretend_cuda
+from megatron_on_cpu import layer_spec_without_attention, pretend_cuda
 
 import planner
 import runtime
@@ -33,7 +33,8 @@ VOCABULARY, LENGTH, MICROBATCHES = 64, 256, 2
 
 
 def model_provider(config, args):
-    model = GPTModel(config, get_gpt_layer_local_spec(), VOCABULARY, LENGTH, position_embedding_type="rope")
+    layer_spec = get_gpt_layer_local_spec() if args.stock else layer_spec_without_attention()
+    model = GPTModel(config, layer_spec, VOCABULARY, LENGTH, position_embedding_type="rope")
     if args.stock:
         return model
     return runtime.apply(planner.compile({"topology": {"cp": config.context_parallel_size}}), model)  # seqplan

@@ -22,6 +22,16 @@ def pretend_cuda() -> None:
     random._set_cuda_rng_state = lambda state, *args, **options: torch.set_rng_state(state)
 
 
+def layer_spec_without_attention():
+    """It stands for TransformerEngine's or MindSpeed's layer spec. Megatron's local attention refuses a cp above 1."""
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer.identity_op import IdentityOp
+
+    layer_spec = get_gpt_layer_local_spec()
+    layer_spec.submodules.self_attention.submodules.core_attention = IdentityOp
+    return layer_spec
+
+
 def _on_cpu(factory):
     def make(*args, pin_memory=False, **options):
         if options.get("device") == "cuda":

@@ -9,9 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from runtime.wrapper.memory import host_copies
 
-ACCELERATOR = pytest.param(
-    "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-)
+ACCELERATOR = pytest.param("cuda", marks=[pytest.mark.cuda, pytest.mark.hardware])
 
 
 class LateStream(host_copies._AtOnce):
