@@ -36,6 +36,9 @@ def torchao(model, name, granularity=None):
     from torchao import quantization
 
     options = {"granularity": getattr(quantization, granularity)()} if granularity else {}
+    if "Activation" in name:
+        # A symmetric scale puts the most negative value at -127.5, where the last bit decides how it is rounded.
+        options["act_mapping_type"] = quantization.MappingType.ASYMMETRIC
     quantization.quantize_(model.model.layers, getattr(quantization, name)(**options, set_inductor_config=False))
 
 

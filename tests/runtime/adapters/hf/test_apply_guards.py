@@ -144,7 +144,7 @@ def test_a_model_without_dropout_leaves_the_callers_random_stream_alone():
 def test_a_transformers_that_is_too_old_is_named():
     model, plan = tiny(), planner.compile({"topology": {"cp": 1}})
     with (
-        patch.object(sys.modules["transformers"], "__version__", "5.17.0.dev0"),
-        pytest.raises(ValueError, match=r"needs transformers 5\.27 or later, but 5\.17\.0\.dev0"),
+        patch.object(sys.modules["transformers"], "__version__", "4.56.0.dev0"),
+        pytest.raises(ValueError, match=r"needs transformers 4\.57 or later, but 4\.56\.0\.dev0"),
     ):
         runtime.apply(plan, model)

@@ -32,7 +32,7 @@ def test_a_model_says_whether_it_calls_the_attention_interface():
 
 def test_hidden_states_are_collected_by_hooks_into_lists_that_can_be_found():
     model, counts = tiny(), []
-    model.model.norm.register_forward_hook(lambda *_: counts.extend(map(len, internals.collected_outputs())))
+    model.model.norm.register_forward_hook(lambda *_: counts.extend(map(len, internals.collected_outputs(model))))
     model(token_ids(1, 4), output_hidden_states=True)
     assert counts == [3]
     assert [*map(internals.is_collecting_hook, model.model.layers[0]._forward_hooks.values())] == [True]
