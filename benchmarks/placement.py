@@ -21,6 +21,7 @@ import numpy as np
 
 import planner
 from benchmarks.sizes import near
+from planner.compiled import Compiled
 from planner.cost.counts import LayerStats, imbalance
 from planner.ir.bands import Bands
 from planner.ir.batch_shape import Row, Shape
@@ -102,12 +103,17 @@ def placement() -> None:
 
 def rebind_seconds(ranks: int, documents: list[int], rank: int) -> float:
     """From a new pack to all of one rank's tiles and messages, forward and backward."""
-    from runtime.attn.rank_schedule import RankSchedule  # Only this part needs torch.
-
     plan = planner.compile(spec(ranks, None))
     start = time.perf_counter()
-    compiled = compiled_of(plan.bind({"text": documents}))
-    rows = RankSchedule(compiled, "decoder", compiled.heads("decoder"), rank)
+    prepare_rank(compiled_of(plan.bind({"text": documents})), rank)
+    return time.perf_counter() - start
+
+
+def prepare_rank(compiled: Compiled, rank: int) -> None:
+    from runtime.attn.rank_schedule import RankSchedule  # Only this part needs torch.
+
+    (name,) = compiled.spec.attention
+    rows = RankSchedule(compiled, name, compiled.heads(name), rank)
     compiled.layout("text").positions(rank)
     for each in (rows.schedule.forward, rows.schedule.backward):
         for _, step, _ in actions(each):
@@ -115,7 +121,6 @@ def rebind_seconds(ranks: int, documents: list[int], rank: int) -> float:
                 rows.transfer(step)
             elif isinstance(step, Attend) and not step.backward:
                 rows.tiles(step)
-    return time.perf_counter() - start
 
 
 def rebind() -> None:

@@ -2,11 +2,13 @@
 
 from planner.binding.feature_routing import FeatureRouting, Features
 from planner.binding.mixers import halo_of, pieces_of, states_of
+from planner.binding.moves import home_layout, moved_tokens
 from planner.binding.prefixes import PADDING, Fold, fold, interleaved_layout, unfold_step
 from planner.binding.reshard import all_to_all_step, gather_step
 from planner.compiled import Compiled
 from planner.cost.counts import LayerStats, imbalance
 from planner.cost.machine import LARGE_BLOCK, Floats, Work, pair_flops
+from planner.cost.moves import on_device
 from planner.cost.packing import Packer, document_costs
 from planner.errors import SpecError, either, printable, suggest
 from planner.handles import owner_of
@@ -33,7 +35,7 @@ from planner.spec.lengths import documents_between
 from planner.spec.load import load
 from planner.spec.resolve import DEFAULT_SEQUENCE, Heads
 from planner.spec.schema import ITEM_BYTES, Attention, Loss, Sequence, Spec, Topology
-from planner.verify import verify_layer_type
+from planner.verify import verify_layer_type, verify_moves
 
 __all__ = [
     "ALL_ROWS",
@@ -94,11 +96,14 @@ __all__ = [
     "fold",
     "gather_step",
     "halo_of",
+    "home_layout",
     "imbalance",
     "interleaved_layout",
     "ints",
     "load",
+    "moved_tokens",
     "next_setting",
+    "on_device",
     "owner_of",
     "pair_flops",
     "pair_of",
@@ -112,5 +117,6 @@ __all__ = [
     "unfold_step",
     "values",
     "verify_layer_type",
+    "verify_moves",
     "write_whole",
 ]

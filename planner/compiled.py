@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 from planner.auto import AutoResolver
 from planner.auto.choice import Choice
 from planner.binding.bound_plan import BoundPlan, batch_size_of
+from planner.cost.moves import local_layout
 from planner.errors import Problem, ProblemsError
 from planner.handles import new_handle
 from planner.ir.batch_shape import Shape
@@ -14,8 +15,9 @@ from planner.ir.ranges import RangeTable
 from planner.masks import BoundMask, GeneralMask, Slices
 from planner.spec.hf_config import fill_from_config
 from planner.spec.hf_text import Config
-from planner.spec.lengths import read_lengths, shape_of
+from planner.spec.lengths import read_lengths
 from planner.spec.load import located
+from planner.spec.local_inputs import at_home, batch_of
 from planner.spec.resolve import cp_of, heads_of, resolve
 from planner.spec.schema import Lengths, Spec
 from planner.spec.yaml_reader import Origin
@@ -47,16 +49,18 @@ class CompiledSpec:
     spec: with its defaults, and with `auto` resolved for the sequences whose lengths the spec itself gives.
     choices: how each of those was resolved.
     state: shared with the variants that are made from this spec.
+    is_home: under `inputs: local`, it plans what one rank does alone with its own batch.
     """
 
-    def __init__(self, user_spec: Spec, origin: Origin, state: RuntimeState | None = None) -> None:
-        self.user_spec, self.origin, self.state = user_spec, origin, state or RuntimeState()
-        self.auto = AutoResolver(user_spec, origin)
+    def __init__(self, user_spec: Spec, origin: Origin, state: RuntimeState | None, is_home: bool) -> None:
+        self.user_spec, self.origin, self.state, self.is_home = user_spec, origin, state or RuntimeState(), is_home
+        spec = at_home(user_spec) if is_home else user_spec
+        self.auto = AutoResolver(spec, origin)
         with located(origin):
-            spec = resolve(user_spec)
-            shapes = {name: shape_of(sequence, ("sequences", name)) for name, sequence in spec.sequences.items()}
+            spec = resolve(spec)
+            shapes = {name: batch_of(spec, sequence, ("sequences", name)) for name, sequence in spec.sequences.items()}
             self.shapes = {name: shape for name, shape in shapes.items() if shape is not None}
-            _check_trees(spec, self.shapes)
+            _check_shapes(spec, self.shapes)
             self.spec, self.choices = self.auto.resolve(spec, self.shapes, by_bucket=False)
         self.bindings: OrderedDict[Hashable, Compiled] = OrderedDict()
 
@@ -64,13 +68,14 @@ class CompiledSpec:
         self, shapes: Mapping[str, Shape], masks: Mapping[str, BoundMask], lengths: Mapping[str, Lengths]
     ) -> "Compiled":
         batch_size_of(shapes, masks)  # Refuse a batch whose rows disagree before any search runs on it.
-        _check_trees(self.spec, shapes)
+        _check_shapes(self.spec, shapes)
         spec, choices = self.spec, self.choices
         if shapes != self.shapes:
             with located(self.origin):
                 spec, for_this_batch = self.auto.resolve(spec, shapes, masks, by_bucket=True)
             choices = choices | for_this_batch
-        return Compiled(self, spec, choices, shapes, masks, lengths)
+        layouts = {name: local_layout(spec, shape) for name, shape in shapes.items() if shape.homes}
+        return Compiled(self, spec, choices, shapes, masks, lengths, layouts)
 
     def cached(self, key: Hashable, make: Callable[[], "Compiled"]) -> "Compiled":
         if key not in self.bindings:
@@ -106,8 +111,10 @@ class Compiled(BoundPlan):
         self.handle = new_handle(self)
 
     @classmethod
-    def of(cls, user_spec: Spec, origin: Origin, state: RuntimeState | None = None) -> "Compiled":
-        source = CompiledSpec(user_spec, origin, state)
+    def of(
+        cls, user_spec: Spec, origin: Origin, state: RuntimeState | None = None, *, is_home: bool = False
+    ) -> "Compiled":
+        source = CompiledSpec(user_spec, origin, state, is_home)
         with located(origin):
             return source.bound_to(source.shapes, {}, {})
 
@@ -122,14 +129,22 @@ class Compiled(BoundPlan):
 
     def with_spec(self, user_spec: Spec) -> "Compiled":
         """A variant of the user's spec. It is not bound, and runs on the same ranks."""
-        return Compiled.of(user_spec, self.origin, self.plan_state)
+        return Compiled.of(user_spec, self.origin, self.plan_state, is_home=self.source.is_home)
+
+    def at_home(self) -> "Compiled":
+        """The plan that a model and its trainer see. Under `inputs: local` it has cp 1, and each rank is a replica."""
+        if self.spec.inputs != "local" or self.source.is_home:
+            return self
+        return self.source.cached(
+            "home", lambda: Compiled.of(self.user_spec, self.origin, self.plan_state, is_home=True)
+        )
 
     def __deepcopy__(self, memo: object) -> "Compiled":
         """A copied model keeps its plan's state, which says on what mesh it runs."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.user_spec, self.origin, self.shapes, self.masks, self.lengths)
+        return _rebuild, (self.user_spec, self.origin, self.source.is_home, self.shapes, self.masks, self.lengths)
 
     def bind(self, given: Mapping[str, Any], masks: Mapping[str, Any]) -> "Compiled":
         """Bind what a user gives to `Plan.bind`."""
@@ -140,7 +155,7 @@ class Compiled(BoundPlan):
             default_prefix = self.source.spec.sequences[name].prefix
             if read.prefix is None and isinstance(default_prefix, int):
                 read = read.model_copy(update={"prefix": default_prefix})
-            lengths[name], shapes[name] = read, cast(Shape, shape_of(read, at))
+            lengths[name], shapes[name] = read, cast(Shape, batch_of(self.spec, read, at))
         return self.bind_shapes(shapes, masks, lengths)
 
     def bind_shapes(
@@ -174,7 +189,8 @@ class Compiled(BoundPlan):
             name: sequence.model_copy(update=dict(self.lengths[name])) if name in self.lengths else sequence
             for name, sequence in self.spec.sequences.items()
         }
-        return self.spec.model_copy(update={"sequences": sequences, "batch": self.batch_size or self.spec.batch})
+        rows = None if self.spec.inputs == "local" else self.batch_size
+        return self.spec.model_copy(update={"sequences": sequences, "batch": rows or self.spec.batch})
 
     def _read_mask(self, name: str, mask: Any, shapes: Mapping[str, Shape]) -> BoundMask:
         name = self.attention_name(name)
@@ -188,12 +204,15 @@ class Compiled(BoundPlan):
         return GeneralMask.read(name, mask, queries=queries.length, keys=keys.length, heads=heads)
 
 
-def _check_trees(spec: Spec, shapes: Mapping[str, Shape]) -> None:
+def _check_shapes(spec: Spec, shapes: Mapping[str, Shape]) -> None:
     for name, shape in shapes.items():
+        if shape.homes and len(spec.sequences) > 1:
+            text = f"is local, which moves the tokens of one sequence, but the spec has {len(spec.sequences)}."
+            raise ProblemsError(Problem(("inputs",), f"{text} Use shared."))
         if shape.is_tree and (cp_of(spec, name) < spec.topology.cp or spec.sequences[name].feeds):
             text = "join documents, but `cp` or `feeds` puts each on ranks of its own. Remove one or the other."
             raise ProblemsError(Problem(("sequences", name, "parents"), text))
 
 
-def _rebuild(user_spec: Spec, origin: Origin, *binding: Any) -> Compiled:
-    return CompiledSpec(user_spec, origin).bound_to(*binding)
+def _rebuild(user_spec: Spec, origin: Origin, is_home: bool, *binding: Any) -> Compiled:
+    return CompiledSpec(user_spec, origin, None, is_home).bound_to(*binding)

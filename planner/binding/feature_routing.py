@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from planner.binding.bound_plan import BoundPlan
+from planner.binding.reshard import token_transfer
 from planner.errors import Problem, SpecError
-from planner.ir.ranges import Ints, RangeTable, distinct, expand, ints, overlapping, total_by
-from planner.ir.steps import Links, ShardSpec, Transfer
+from planner.ir.ranges import Ints, RangeTable, expand, ints, total_by
+from planner.ir.steps import Transfer
 from planner.spec.schema import ITEM_BYTES, Feeds
 
 
@@ -49,8 +50,8 @@ class FeatureRouting:
         )
         return cls(
             src_rank,
-            _transfer(f"collect {sequence}", "collect", tokens, merged),
-            _transfer(f"deliver {sequence}", "deliver", made, placed),
+            token_transfer(f"collect {sequence}", "collect", tokens, merged),
+            token_transfer(f"deliver {sequence}", "deliver", made, placed),
         )
 
     @property
@@ -111,20 +112,3 @@ def _spread(bound: BoundPlan, towers: list[str], target: str) -> dict[str, Featu
 def _holders(layout: RangeTable, positions: Ints) -> Ints:
     order = np.argsort(layout.start)
     return layout.row[order][layout.start[order].searchsorted(positions, "right") - 1]
-
-
-def _transfer(name: str, kind: str, source: RangeTable, target: RangeTable) -> Transfer:
-    heads = np.tile([0, 1], (source.rows, 1))
-    ends = ShardSpec(f"before {name}", source.take, heads), ShardSpec(f"after {name}", target.take, heads)
-    return Transfer(name, kind, ("x",), *ends, _where_they_meet(source, target))
-
-
-def _where_they_meet(source: RangeTable, target: RangeTable) -> Links:
-    ours, theirs = overlapping(source.start, source.stop, target.start, target.stop)
-    sender, receiver = np.divmod(distinct(source.row[ours] * source.rows + target.row[theirs]), source.rows)
-
-    def links(rank: int | None) -> tuple[Ints, Ints]:
-        own = slice(None) if rank is None else (sender == rank) | (receiver == rank)
-        return sender[own], receiver[own]
-
-    return links

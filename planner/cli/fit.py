@@ -15,13 +15,16 @@ from planner.cost.machine import Machine
 from planner.errors import KeyPath, SpecError, printable
 from planner.explain.fit import fit_lines, nothing_fits, trainer_arguments
 from planner.explain.job import figures
+from planner.ir.ranges import ints
 from planner.job.architecture import UnknownSizeError, read_architecture
+from planner.job.corpus import CorpusFitter
 from planner.job.fit import MOST_DEVICES, Fitter, Found, with_keys
 from planner.job.limits import learned_positions
 from planner.spec import values
 from planner.spec.files import write_whole
 from planner.spec.hardware import presets
 from planner.spec.lengths import shape_of
+from planner.spec.lengths_file import read_document_lengths
 from planner.spec.load import load, with_overrides
 from planner.spec.resolve import resolve
 from planner.spec.yaml_reader import Origin
@@ -38,6 +41,9 @@ def fit(
     devices: Annotated[int, typer.Option(min=1, max=MOST_DEVICES, help="How many there are.")],
     hardware: Annotated[str, typer.Option(help="A preset, or a file that `runtime calibrate` wrote.")] = "h100",
     length: Annotated[str | None, typer.Option(help="Tokens, like 256k. Default: the longest that fits.")] = None,
+    dataset: Annotated[
+        Path | None, typer.Option("--lengths", metavar="FILE", help="Plan for documents of the lengths in this file.")
+    ] = None,
     batch: Annotated[
         int | None, typer.Option(min=1, max=1 << 16, help="Sequences in a step. Default: one for each replica.")
     ] = None,
@@ -71,6 +77,11 @@ def fit(
         overrides = [*(overrides or ()), f"training.lora_rank={_USUAL_RANK}"]
         data = with_overrides(data, overrides[-1:], origin)
         fitter, lengths = _fitter(data, overrides, origin, batch)
+    if dataset is not None:
+        fitter = _for_dataset(fitter, dataset, has_size=length is not None or batch is not None)
+        length = str(fitter.lengths.max())
+    elif fitter.spec.inputs == "local":
+        raise SpecError("`inputs: local` evens out batches of different sizes. Give their documents with --lengths.")
     tokens = _tokens(length, fitter)
     if not fitter.meshes(devices, tokens or values.MAX_TOKENS):
         raise SpecError(f"No dp x cp x tp of {devices:,} devices agrees with --set and --batch. Leave some out.")
@@ -97,6 +108,16 @@ def fit(
         leanest, more = fitter.leanest(devices, at), fitter.on_more_devices(devices, at)
         show(Text("\n").join(nothing_fits(model, leanest, more, any_length=tokens is None)), stderr=json_format)
         raise typer.Exit(1)
+
+
+def _for_dataset(fitter: Fitter, path: Path, *, has_size: bool) -> CorpusFitter:
+    sequence = fitter.spec.sequences[fitter.architecture.decoder.sequence]
+    if has_size or sequence.length or sequence.documents:
+        raise SpecError(
+            "--lengths gives the documents, so leave out --length, --batch and the sequence's lengths. "
+            "--set batch=N gives each rank N documents."
+        )
+    return CorpusFitter(**vars(fitter), lengths=ints(read_document_lengths(path)))
 
 
 def _absolute(name: str) -> str:

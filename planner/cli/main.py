@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from math import prod
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -17,12 +18,17 @@ from planner.compiled import Compiled
 from planner.errors import SpecError, VerificationError, printable
 from planner.explain import check_explainable, render
 from planner.explain.export import as_dot, as_json
+from planner.ir.ranges import ints
+from planner.job.corpus import batch_keys
+from planner.job.fit import with_keys
 from planner.spec import values
 from planner.spec.files import write_whole
 from planner.spec.hf_config import read_config
+from planner.spec.lengths_file import read_document_lengths
 from planner.spec.load import load
+from planner.spec.resolve import DEFAULT_SEQUENCE
 from planner.spec.saved import dump_plan
-from planner.spec.schema import Spec
+from planner.spec.schema import Sequence, Spec
 from planner.verify import verify
 
 app = typer.Typer(
@@ -59,10 +65,14 @@ def explain(
     json_format: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page of pictures.")] = None,
     dot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the graph for Graphviz.")] = None,
+    dataset: Annotated[
+        Path | None, typer.Option("--lengths", metavar="FILE", help="Take the batch from this file of lengths.")
+    ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Verify a plan and show it: who holds which tokens, the steps, the mask, the balance and the predicted cost."""
-    compiled = Compiled.of(*load(spec, overrides or ()))
+    typed, origin = load(spec, overrides or ())
+    compiled = Compiled.of(typed if dataset is None else _with_first_batch(typed, dataset), origin)
     check_explainable(compiled, rank)
     verify(compiled)
     if html is not None and dot is not None and html.resolve() == dot.resolve():
@@ -77,6 +87,16 @@ def explain(
         print(json.dumps(as_json(compiled, rank=rank)))
     else:
         show(render(compiled, rank=rank))
+
+
+def _with_first_batch(spec: Spec, path: Path) -> Spec:
+    """Each CP rank takes the file's next `batch` documents."""
+    lengths, size = read_document_lengths(path), (spec.topology.cp, spec.batch or 1)
+    if len(lengths) < prod(size):
+        raise SpecError(printable(f"{path} has {len(lengths):,} lengths, but cp x batch is {prod(size):,}. Add more."))
+    spec = spec.model_copy(update={"sequences": spec.sequences or {DEFAULT_SEQUENCE: Sequence()}})
+    decoder = [name for name, sequence in spec.sequences.items() if not sequence.feeds][-1]
+    return with_keys(spec, batch_keys(spec, decoder, ints(lengths[: prod(size)]).reshape(size)))
 
 
 @app.command("compile")

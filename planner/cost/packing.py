@@ -7,6 +7,8 @@ So a whole epoch is packed at once, and rows of like cost share a step.
 import heapq
 from bisect import bisect_left
 from functools import cached_property
+from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,26 +24,46 @@ _ASSUMED = Attention(heads=32, head_dim=128, mask="causal")
 _JITTERS = (0.2, 0.05, 0.0)
 
 
+class Decoder(NamedTuple):
+    """The attention layers over the decoder's tokens. Costs are in pairs of one head's one dim."""
+
+    layers: list[tuple[Attention, Heads]]
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Decoder":
+        layers = [
+            layer
+            for layer in spec.attention.values()
+            if layer.sequence == layer.kv_sequence and not spec.sequences[str(layer.sequence)].feeds
+        ]
+        return cls([(layer, heads_of(layer, 1) or Heads(32, 32, 128, 128)) for layer in layers or [_ASSUMED]])
+
+    @property
+    def pair_costs(self) -> list[int]:
+        return [(layer.layers or 1) * size.heads * (size.head_dim + size.value_dim) for layer, size in self.layers]
+
+    @property
+    def token_cost(self) -> int:
+        """In the linear layers."""
+        widths = (size.heads * size.head_dim for _, size in self.layers)
+        return PAIRS_A_WIDTH * sum(map(mul, self.pair_costs, widths))
+
+    def attention_costs(self, lengths: Ints) -> Floats:
+        tokens, costs = lengths.astype(np.float64), np.zeros(len(lengths))
+        for (layer, _), cost in zip(self.layers, self.pair_costs, strict=True):
+            reach = np.minimum(tokens, reach_of(layer))
+            costs += cost * reach * (tokens - reach / 2) * (2 if layer.mask == "full" else 1)
+        return costs
+
+
+def reach_of(layer: Attention) -> float:
+    return min(layer.window_size or np.inf, layer.chunk or np.inf)
+
+
 def document_costs(spec: Spec, lengths: Ints) -> Floats:
     """The predicted work of each document in the decoder's layers, attention and linear, in arbitrary units."""
-    layers = [
-        layer
-        for layer in spec.attention.values()
-        if layer.sequence == layer.kv_sequence and not spec.sequences[str(layer.sequence)].feeds
-    ]
-    tokens, costs = lengths.astype(np.float64), np.zeros(len(lengths))
-    for layer in layers or [_ASSUMED]:
-        sizes = heads_of(layer, 1) or Heads(32, 32, 128, 128)
-        reach = np.minimum(tokens, min(layer.window_size or np.inf, layer.chunk or np.inf))
-        pairs = reach * (tokens - reach / 2) * (2 if layer.mask == "full" else 1)
-        width = sizes.heads * sizes.head_dim
-        costs += (
-            (layer.layers or 1)
-            * sizes.heads
-            * (sizes.head_dim + sizes.value_dim)
-            * (pairs + PAIRS_A_WIDTH * width * tokens)
-        )
-    return costs
+    decoder = Decoder.of(spec)
+    return decoder.attention_costs(lengths) + float(decoder.token_cost) * lengths
 
 
 class Packer:

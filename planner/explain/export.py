@@ -12,6 +12,7 @@ from planner.explain.choices import choice_json
 from planner.explain.feature_routing import routing_json
 from planner.explain.job import job_json
 from planner.explain.mixers import mixers_json
+from planner.explain.moves import moves_json
 from planner.explain.predictions import prediction_json, step_seconds
 from planner.explain.steps import step_line
 from planner.ir.bands import Bands
@@ -33,6 +34,7 @@ def as_json(compiled: Compiled, *, rank: int | None = None) -> dict[str, Any]:
             "ranges": [compiled.layout(name).ranges(each) for each in range(compiled.spec.topology.cp)],
             **choice_json(compiled, name),
             **routing_json(compiled, name),
+            **moves_json(compiled, name),
         }
         for name, sequence in compiled.spec.sequences.items()
     }

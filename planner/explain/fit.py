@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from rich.text import Text
 
 from planner.explain.formatting import counted, format_bytes, format_seconds, line, table
 from planner.explain.job import describe_job, job_details, left_out_lines, memory_lines
+from planner.job.corpus import SampledJob
 from planner.job.estimate import USABLE, Job
 from planner.job.fit import Found, Keys, with_keys
 from planner.job.limits import learned_positions
@@ -43,6 +45,7 @@ def plan_rows(found: list[Found]) -> list[list[str]]:
     for number, each in enumerate(found, 1):
         job, topology = each.job, each.job.work.spec.topology
         strategies = "/".join(dict.fromkeys(str(layer.strategy) for layer in job.work.spec.attention.values()))
+        strategies = "local inputs" if job.work.spec.inputs == "local" else strategies
         cells = (number, topology.dp, topology.cp, topology.tp, topology.weights, strategies if topology.cp > 1 else "")
         figures = (format_bytes(job.peak.total), format_seconds(job.seconds), f"{job.tokens_per_second:,.0f}")
         rows.append([*map(str, cells), *figures, f"{job.mfu:.0%}", ", ".join(_savings(job.work.spec)) or "nothing"])
@@ -53,7 +56,7 @@ def trainer_arguments(job: Job) -> dict[str, int | bool | str]:
     """Those of transformers' `TrainingArguments` under which a run is the job that was priced."""
     spec = job.work.spec
     arguments: dict[str, int | bool | str] = {
-        "per_device_train_batch_size": spec.batch or 1,
+        "per_device_train_batch_size": job.documents if isinstance(job, SampledJob) else spec.batch or 1,
         "gradient_accumulation_steps": spec.training.micro_batches,
         "gradient_checkpointing": spec.memory.checkpoint == "layers",
         "bf16": spec.dtype == "bfloat16",
@@ -78,21 +81,23 @@ def how_to_run(found: Found) -> list[str]:
         mixed = Job.of(found.bound, with_keys(spec, {("training", "master_weights"): True}), job.work.architecture)
         size = format_bytes(mixed.peak.total)
         lines.append(f"        A float32 model would need {size}. To plan for one: --set training.master_weights=true")
+    if isinstance(job, SampledJob):
+        lines.append("Batches packed without padding, as by DataCollatorWithFlattening")
     arguments = [f"{name}={value!r}" for name, value in trainer_arguments(job).items()]
     if spec.training.optimizer not in _OPTIM:
         arguments.append(f"and {spec.training.optimizer} as an optimizer of your own")
     return [*lines, f"Trainer {', '.join(arguments[:3])},", f"        {', '.join(arguments[3:])}"]
 
 
-def nothing_fits(model: str, leanest: Job, more: Job, *, any_length: bool) -> list[Text]:
+def nothing_fits(model: str, leanest: Job, more: Job | None, *, any_length: bool) -> list[Text]:
     """more: the job on the fewest devices that would do, or else the leanest on the most."""
     where = "at any length" if any_length else f"at {_length(leanest):,} tokens"
     devices = f"{counted(leanest.devices, 'device')} ({leanest.work.hardware.name})"
     lines = [line((f"{model} does not fit", "bold"), f" on {devices} {where}.")]
     lines += [line(f"Too large: {_cause(leanest)}. The leanest job is predicted to need:"), *memory_lines(leanest)]
-    if more.fits:
+    if more is not None and more.fits:
         lines.append(line(f"{more.devices:,} devices would do."))
-    else:
+    elif more is not None:
         lines.append(line(f"No number of devices would do. Too large even on {more.devices:,}: {_cause(more)}."))
     if _state(leanest) > leanest.peak.total / 2 and not leanest.work.lora:
         lines.append(line("LoRA needs less: try --set training.lora_rank=16."))
@@ -118,7 +123,10 @@ def _cause(job: Job) -> str:
 
 
 def _length(job: Job) -> int:
-    return job.work.spec.sequences[job.work.architecture.decoder.sequence].length or 0
+    """Of a row, or for a dataset of its longest document."""
+    spec = job.fullest.spec if isinstance(job, SampledJob) else job.work.spec
+    sequence = spec.sequences[job.work.architecture.decoder.sequence]
+    return sequence.length or int(np.max(sequence.documents or 0))
 
 
 def _savings(spec: Spec) -> list[str]:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from planner.binding.feature_routing import assumed_routings, feeds_of
+from planner.binding.moves import moved_sequence
 from planner.compiled import Compiled
 from planner.schedule.actions import predecessors
 
@@ -23,7 +24,10 @@ def plan_graph(compiled: Compiled) -> "nx.DiGraph[Node]":
     import networkx as nx  # It takes longer to import than a small plan takes to explain.
 
     graph: nx.DiGraph[Node] = nx.DiGraph()
-    splits = {name: Node(None, f"split {name}", "split") for name in compiled.spec.sequences}
+    is_local = moved_sequence(compiled) is not None
+    splits = {
+        name: Node(None, f"{'move' if is_local else 'split'} {name}", "split") for name in compiled.spec.sequences
+    }
     graph.add_nodes_from(splits.values())
     collects = {}
     for name, routing in assumed_routings(compiled).items():
@@ -41,6 +45,8 @@ def plan_graph(compiled: Compiled) -> "nx.DiGraph[Node]":
         ends: tuple[Node, ...] = (Node(None, f"gather {queries}", "gather"), Node(None, "reduce loss", "reduce"))
         if queries in collects:
             ends = (collects[queries],)
+        elif is_local:
+            ends = (Node(None, f"move {queries} back", "gather"),)
         for step, node in nodes.items():
             inputs = (value for value in step.reads if value in schedule.forward.inputs)
             graph.add_edges_from((sources[value.shard_spec], node) for value in inputs)

@@ -13,6 +13,7 @@ from planner.explain.feature_routing import handover_lines
 from planner.explain.formatting import colour, counted, few, format_bytes, format_number, line, table
 from planner.explain.job import job_lines
 from planner.explain.mixers import mixer_lines
+from planner.explain.moves import move_lines
 from planner.explain.predictions import predictions
 from planner.explain.steps import step_line
 from planner.masks import BoundMask, Slices
@@ -91,7 +92,7 @@ def sequence_title(compiled: Compiled, name: str) -> Text:
     facts[-1] += " in a tree" * shape.is_tree
     facts += ["padded"] * any(row.padding for row in shape.rows)
     cp, degree = cp_of(compiled.spec, name), sequence.ulysses or 1
-    how = sequence.layout + f" over a ring of {cp // degree}" * (degree > 1)
+    how = ("local inputs" if shape.homes else sequence.layout) + f" over a ring of {cp // degree}" * (degree > 1)
     how += f" in each of {layout.rows // cp} teams of {counted(cp, 'rank')}" * (cp < layout.rows)
     return line((f"Sequence {name}", "bold"), f": {', '.join(facts)}, ", (how, "bold"))
 
@@ -106,7 +107,7 @@ def _sequence(compiled: Compiled, name: str) -> list[Text]:
         for rank in _shown(sizes)
     ]
     lines = [sequence_title(compiled, name)]
-    lines += table(rows, "llr", header=False)
+    lines += [*table(rows, "llr", header=False), *move_lines(compiled)]
     if sequence.modules:
         lines.append(line(f"  Split only inside {few(sequence.modules)}."))
     if sequence.gather:
@@ -121,13 +122,15 @@ def _steps(compiled: Compiled, name: str, stats: LayerStats) -> list[Text]:
     sequence = compiled.sequences_of(name)[0]
     most, length = compiled.layout(sequence).sizes().max(), compiled.shape(sequence).length
     rows: list[list[str]] = [["step", "what, on the busiest rank", "[batch, heads, tokens, dim]", "sends or computes"]]
-    rows.append(["split", f"{most:,} of {counted(length, 'token')}, once a batch", "", ""])
+    is_local = bool(compiled.shape(sequence).homes)
+    rows.append(["move" if is_local else "split", f"{most:,} of {counted(length, 'token')}, once a batch", "", ""])
     if len(steps) > head + tail + 1:
         rows += [list(step_line(stats, step)) for step in steps[:head]]
         rows.append([f"... {len(steps) - head - tail:,} more steps, up to '{steps[-tail - 1].name}'"])
         steps = steps[-tail:]
     rows += [list(step_line(stats, step)) for step in steps]
-    rows += [["gather, reduce", "outputs and loss, once a batch", "", ""]] * (not compiled.in_tower(name))
+    last = ("move back", "the last layer's result") if is_local else ("gather, reduce", "outputs and loss")
+    rows += [[last[0], f"{last[1]}, once a batch", "", ""]] * (not compiled.in_tower(name))
     return table(rows, "lllr")
 
 

@@ -10,6 +10,7 @@ from planner.cost.counts import LayerStats
 from planner.explain.feature_routing import handover_lines
 from planner.explain.formatting import counted, format_bytes, format_number, line, spans, table
 from planner.explain.mixers import mixer_lines
+from planner.explain.moves import move_lines
 from planner.explain.overview import attention_title, title
 from planner.explain.steps import step_line
 from planner.ir.bands import ALL_ROWS
@@ -32,7 +33,7 @@ def rank_steps(compiled: Compiled, rank: int) -> list[Text]:
         for label, plan in (("forward", stats.schedule.forward), ("backward", stats.schedule.backward)):
             sent = format_bytes(stats.sent_bytes(plan)[rank])
             lines += table([[label, "", f"sends {sent}"], *_rows(stats, plan, rank)], "lll")
-    return [*lines, *mixer_lines(compiled, rank), *handover_lines(compiled, rank)]
+    return [*lines, *mixer_lines(compiled, rank), *handover_lines(compiled, rank), *move_lines(compiled, rank)]
 
 
 def _rows(stats: LayerStats, plan: Pass, rank: int) -> Iterator[list[str]]:

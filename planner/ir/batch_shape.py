@@ -31,10 +31,27 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """`rows` has one entry where all rows are alike. `batch` is None where any number of rows fits."""
+    """`rows` has one entry where all rows are alike. `batch` is None where any number of rows fits.
+
+    homes: where each rank has brought its own batch, the tokens of each. They lie end to end in the one row.
+    """
 
     rows: tuple[Row, ...]
     batch: int | None = None
+    homes: tuple[int, ...] = ()
+
+    @classmethod
+    def of_ranks(cls, batches: Sequence["Shape"]) -> "Shape":
+        rows = [row for each in batches for row in each.rows * ((each.batch or 1) // len(each.rows))]
+        starts = accumulate((sum(row.documents) for row in rows), initial=0)
+        placed = list(zip(rows, starts, strict=False))
+        padding, unseen, blocks = (
+            tuple((at + start, at + stop) for row, at in placed for start, stop in getattr(row, key))
+            for key in ("padding", "unseen", "blocks")
+        )
+        documents, prefixes = (tuple(n for row in rows for n in getattr(row, key)) for key in ("documents", "prefixes"))
+        homes = tuple(each.length * (each.batch or 1) for each in batches)
+        return cls((Row(documents, padding, prefixes, unseen, blocks=blocks),), 1, homes)
 
     @classmethod
     def of_rows(cls, rows: Sequence[Row]) -> "Shape":

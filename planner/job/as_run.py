@@ -47,8 +47,10 @@ def differences(written: Spec, real: Compiled) -> list[str]:
     if (written.config or written.batch) and real.batch_rows() > (written.batch or 1):
         found.append(f"batch is {real.batch_rows()}, not {written.batch or 1}")
     for name, sequence in written.sequences.items():
-        if sequence.length and name in real.shapes and real.shape(name).length > sequence.length:
-            found.append(f"sequences.{name}.length is {real.shape(name).length:,}, not {sequence.length:,}")
+        shape = real.shapes.get(name)
+        length = 0 if shape is None else shape.length // (len(shape.homes) * (written.batch or 1) or 1)
+        if sequence.length and length > sequence.length:
+            found.append(f"sequences.{name}.length is {length:,}, not {sequence.length:,}")
     return found
 
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from planner.binding.bound_plan import BoundPlan
+from planner.binding.moves import moved_sequence
 from planner.cost.machine import machine_of
+from planner.cost.moves import move_seconds
 from planner.job.architecture import Architecture, read_architecture
 from planner.job.attention import attention_cost, sparse_cost
 from planner.job.memory import Moment, host_bytes, peak_moment
@@ -27,12 +29,16 @@ class Job:
         spec, shares = spec or bound.spec, {}
         for name, shape in bound.shapes.items():
             rows = 1 if spec.sequences[name].feeds else bound.batch_rows()
-            shares[name] = Share(rows * float(bound.layout(name).sizes().max()), rows * shape.length)
+            shares[name] = Share(
+                rows * float(bound.layout(name).sizes().max()), rows * shape.length, max(shape.homes, default=None)
+            )
         priced = (name for name in spec.attention if set(bound.sequences_of(name)) <= set(shares))
         costs = {name: attention_cost(bound, name, spec.memory.head_rounds) for name in priced}
         sparse = (name for name, mixer in spec.mixers.items() if mixer.kind == "sparse_attention")
         costs |= {name: sparse_cost(bound, name) for name in sparse}
-        return cls(Workload(spec, architecture or read_architecture(spec), machine_of(bound).hardware, shares, costs))
+        architecture, moved = architecture or read_architecture(spec), moved_sequence(bound)
+        moving = 0 if moved is None else bound.derived(move_seconds, moved, architecture.decoder.width)
+        return cls(Workload(spec, architecture, machine_of(bound).hardware, shares, costs, moving))
 
     @cached_property
     def peak(self) -> Moment:

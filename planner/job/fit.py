@@ -58,6 +58,7 @@ _USUAL = [
     *(_savings(keep, offload, tiles) for keep in (True, False) for offload in (False, True) for tiles in (1, 4, 16)),
 ]
 _LAST_RESORT = [_savings(False, offload, 16, rounds) for rounds in (2, 4, 8) for offload in (False, True)]
+LEANEST = _LAST_RESORT[-2:]
 
 
 class Mesh(NamedTuple):
@@ -122,7 +123,7 @@ class Fitter:
         length = 0
         for mesh in sorted(hopes, key=lambda mesh: -hopes[mesh]):
             if hopes[mesh] > length:
-                lean = self._on(mesh, hopes[mesh], self.settings(_LAST_RESORT[-2:]))
+                lean = self._on(mesh, hopes[mesh], self.settings(LEANEST))
                 length = max(length, *(_longest(each.job) for each in lean), 0)
         length = min(length, learned_positions(self.spec) or length)
         # Attention's memory is not quite in proportion to the length.
@@ -139,11 +140,9 @@ class Fitter:
         job, mesh = min(jobs, key=lambda each: _fill(each[0]))
         if _fill(job) > (1.5 if mesh.cp <= MOST_WALKED_RANKS else 1) * USABLE:
             return job
-        return min(
-            (each.job for each in self._on(mesh, length, self.settings(_LAST_RESORT[-2:]))), key=_fill, default=job
-        )
+        return min((each.job for each in self._on(mesh, length, self.settings(LEANEST))), key=_fill, default=job)
 
-    def on_more_devices(self, devices: int, length: int) -> Job:
+    def on_more_devices(self, devices: int, length: int) -> Job | None:
         """The best job on twice the devices, or four times, and so on. If none fits, the leanest on the most."""
         most = devices
         while (devices := 2 * devices) <= MOST_DEVICES and self.meshes(devices, length):
@@ -281,7 +280,7 @@ class _Ideal:
         free |= {("sequences", name, key): None for name in fitter.spec.sequences for key in ("cp", "ulysses")}
         spec = with_keys(fitter.spec, {**fitter.mesh_keys(Mesh(1, 1, 1), length), **free, _ROUNDS: 1})
         self._alone = Job.of(Compiled.of(spec, fitter.origin), architecture=fitter.architecture)
-        self._usual, self._lean = fitter.settings(_USUAL), fitter.settings(_LAST_RESORT[-2:])
+        self._usual, self._lean = fitter.settings(_USUAL), fitter.settings(LEANEST)
         self.leanest = cache(lambda mesh: self._jobs(mesh, self._lean))
 
     def fitting(self, mesh: Mesh) -> list[Job]:

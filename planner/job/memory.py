@@ -99,7 +99,7 @@ class _Step:
     def _loss(self, saved: float) -> Iterator[Moment]:
         """The loss takes the gradients of its input and of the head in forward, in float32."""
         work, stack = self.work, self.work.architecture.decoder
-        at, root = work.setting(stack), self._gathered(work.root)
+        at, root = work.at_head, self._gathered(work.root)
         hidden, norm = at.size(stack.width), stack.norm.held(at)
         whole_head = work.architecture.embedding
         head_gradient = 0 if work.lora else whole_head * at.accum_item

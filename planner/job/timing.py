@@ -1,6 +1,6 @@
 """The seconds of a step, by part."""
 
-from collections import Counter
+from collections import defaultdict
 from math import log2
 
 from planner.job.blocks import Block, ParameterCounts, Setting, forward_flops
@@ -16,14 +16,15 @@ _QUEUE_SECONDS = 100e-6
 
 def step_parts(work: Workload) -> dict[str, float]:
     """A transfer counts only where no computation hides it."""
-    rates, parts = _Rates(work), Counter[str]()
+    rates, parts = _Rates(work), defaultdict[str, float](float)
     forward, backward = 0.0, 0.0
     for run in work.runs:
         if run.at.tokens:
             own, passes = _layer(work, rates, run)
             forward, backward = forward + run.count * passes[0], backward + run.count * passes[1]
-            parts.update({name: run.count * seconds for name, seconds in own.items()})
-    at = work.setting(work.architecture.decoder)
+            for name, each in own.items():
+                parts[name] += run.count * each
+    at, parts["moves"] = work.at_head, work.move_seconds
     logits = at.tokens * work.architecture.vocabulary
     loss = rates.matmul(2 * at.tokens * work.architecture.embedding * (2 if work.lora else 3))
     seconds = dict[str, float](parts) | {"loss": loss + rates.copy(logits * (3 * at.item + 6 * at.accum_item))}

@@ -1,7 +1,7 @@
 """A model, the spec's keys and a rank's tokens: all that the memory and the time of a job follow from."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -14,10 +14,14 @@ from planner.spec.schema import ITEM_BYTES, Spec
 
 
 class Share(NamedTuple):
-    """Of one sequence, over all rows of a batch. tokens: on the fullest rank. total: on all CP ranks."""
+    """Of one sequence, over all rows of a batch. tokens: on the fullest rank. total: on all CP ranks.
+
+    brought: under `inputs: local`, the most that a rank brings.
+    """
 
     tokens: float
     total: float
+    brought: float | None = None
 
 
 class LayerGroup(NamedTuple):
@@ -48,6 +52,7 @@ class Workload:
     hardware: Hardware
     shares: Mapping[str, Share]
     attention: Mapping[str, AttentionCost]
+    move_seconds: float = 0
 
     @property
     def item(self) -> int:
@@ -89,6 +94,12 @@ class Workload:
         gathered = share.total if sequence is not None and sequence.gather else share.tokens
         tp = self.spec.topology.tp if stack is self.architecture.decoder else 1
         return Setting(share.tokens, gathered, self.item, tp, self.lora, self.spec.memory.mlp_tiles, self.attention)
+
+    @property
+    def at_head(self) -> Setting:
+        """Under `inputs: local` the last norm, the head and the loss take the tokens that a rank has brought."""
+        at, brought = self.setting(self.architecture.decoder), self.shares[self.architecture.decoder.sequence].brought
+        return at if brought is None else replace(at, tokens=brought)
 
     @cached_property
     def runs(self) -> list[LayerGroup]:

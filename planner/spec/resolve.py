@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from planner.errors import KeyPath, Problem, ProblemsError, either, suggest
-from planner.spec.lengths import shape_of
+from planner.spec.local_inputs import batch_of, between_the_moves, local_problems, moves_tokens
 from planner.spec.schema import Attention, Sequence, Spec, Topology
 
 DEFAULT_SEQUENCE = "text"
@@ -95,9 +95,10 @@ def resolve(spec: Spec) -> Spec:
     for name in mixers:
         problems += _mixer_problems(resolved, name)
     problems += _tensor_problems(resolved, named=bool(spec.sequences))
+    problems += local_problems(resolved) if spec.inputs == "local" else ()
     if problems:
         raise ProblemsError(*problems)
-    return resolved
+    return between_the_moves(resolved) if moves_tokens(spec) else resolved
 
 
 def _looks_ahead(layer: Attention) -> bool:
@@ -163,11 +164,11 @@ def _sequence_problems(spec: Spec, name: str) -> Iterator[Problem]:
     if sequence.prefix is not None and not any(layer.mask == "prefix_lm" for layer in layers):
         yield Problem((*at, "prefix"), "has no effect without `mask: prefix_lm`. Add that to a layer type.")
     try:
-        shape = shape_of(sequence, at)
+        shape = batch_of(spec, sequence, at)
     except ProblemsError as error:
         yield from error.problems
         return
-    if shape is not None and None not in (spec.batch, shape.batch) and spec.batch != shape.batch:
+    if shape is not None and not shape.homes and None not in (spec.batch, shape.batch) and spec.batch != shape.batch:
         yield Problem((*at, "documents"), f"list {shape.batch} rows, but batch is {spec.batch}. Make them agree.")
 
 

@@ -32,6 +32,7 @@ _Kernel = Literal["auto", "cpu", "cuda", "cuda-flash", "npu", "blockwise"]
 _Weights = Literal["replicated", "sharded", "external"]
 _Reduction = Literal["token_mean", "sample_mean", "sum"]
 _Hooks = Literal["whole", "local"]
+_Inputs = Literal["shared", "local"]
 _Padding = Literal["left", "right"]
 _Checkpoint = Literal["none", "layers"]
 _Optimizer = Literal["adamw", "adamw_8bit", "adafactor", "muon", "sgd"]
@@ -298,6 +299,8 @@ class Spec(Section):
     """Rows in a batch, for the estimates. Default: 1, or the rows that the documents list."""
     hooks: Annotated[_Hooks, _choice(_Hooks)] | None = None
     """What a caller's module hooks are shown: whole tensors, or the rank's tokens. Default: whole."""
+    inputs: Annotated[_Inputs, _choice(_Inputs)] | None = None
+    """Whether a CP group is given one batch, or each rank its own, as under DDP. Default: shared."""
     topology: Topology
     sequences: dict[str, Sequence] = Field(default_factory=dict)
     attention: dict[str, Attention] = Field(default_factory=dict)

@@ -1,11 +1,13 @@
 """Prove a plan right from its tables alone, knowing nothing of the strategy that made them."""
 
 from collections import Counter
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from planner.binding.bound_plan import BoundPlan
 from planner.binding.feature_routing import assumed_routings
+from planner.binding.moves import move_steps, moved_sequence
 from planner.errors import VerificationError
 from planner.ir.bands import Bands
 from planner.ir.ranges import RangeTable
@@ -23,6 +25,8 @@ def verify(bound: BoundPlan) -> None:
     """Raise `VerificationError` unless every layout and every layer type is right."""
     for name in bound.spec.sequences:
         check_layout(name, bound.layout(name), bound.shape(name).length)
+    if (sequence := moved_sequence(bound)) is not None:
+        verify_moves(bound, sequence)
     for routing in assumed_routings(bound).values():
         check_transfers(Pass(routing.steps, (), ()), Tables(bound.spec.topology.cp))
     for name in bound.spec.attention:
@@ -32,6 +36,17 @@ def verify(bound: BoundPlan) -> None:
             check_mixer(bound, name)
         except VerificationError as error:
             raise VerificationError(f"mixers.{name}: {error}") from None
+
+
+def verify_moves(bound: BoundPlan, sequence: str) -> None:
+    """Each token reaches one rank, and comes back to the rank that brought it."""
+    shape, layout, (out, back) = bound.shape(sequence), bound.layout(sequence), move_steps(bound, sequence)
+    check_layout(sequence, layout, shape.length)
+    check_transfers(Pass((out, back), (), ()), Tables(layout.rows))
+    brought = RangeTable.from_lists([[span] for span in pairwise(accumulate(shape.homes, initial=0))])
+    ends = ((out.source, brought), (out.target, layout), (back.source, layout), (back.target, brought))
+    if not all(shards.table().same(table) for shards, table in ends):
+        raise VerificationError(f"The moves of {sequence} do not lead from each rank's batch to the layout, and back.")
 
 
 def verify_layer_type(bound: BoundPlan, name: str, heads: Heads) -> None:

@@ -37,8 +37,8 @@ def apply(plan: Plan, model: object = None) -> object:
     """Make a model, or the models of a trainer, context-parallel in place.
 
     The model then takes the whole batch on every rank of a CP group, and gives the loss, outputs and gradients of one
-    device. All ranks get the first rank's weights, cut as `topology.tp` and `topology.weights` ask. Collective over all
-    ranks.
+    device. Under `inputs: local` each rank passes its own batch, and gets what DDP would give it. All ranks get the
+    first rank's weights, cut as `topology.tp` and `topology.weights` ask. Collective over all ranks.
 
     Args:
         plan: From `planner.compile`. It need not be bound: each batch binds it.
@@ -55,10 +55,11 @@ def apply(plan: Plan, model: object = None) -> object:
     Example:
         >>> model = runtime.apply(planner.compile({"topology": {"cp": 2}}), model)
     """
-    compiled = compiled_of(plan)
+    compiled = compiled_of(plan).at_home()
     if model is None:
         return partial(apply, plan)
     if slots := attention_slots(model):
+        _refuse_local_inputs(compiled, "a Megatron model")
         wrap_megatron(compiled, slots)
     elif isinstance(model, nn.Module):
         _wrap(compiled, model)
@@ -115,6 +116,10 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
         from runtime.adapters.hf.wrap import find_pretrained, wrap_pretrained
 
         pretrained = next(iter(find_pretrained(model)), None)
+    if find_diffusion_model(compiled, model) is not None:
+        _refuse_local_inputs(compiled, f"the diffusers model {type(model).__name__}")
+    if pretrained is None:
+        _refuse_local_inputs(compiled, f"the plain module {type(model).__name__}")
     _refuse_other_parallelism(compiled, model)
     if pretrained is None and (towers := [name for name, each in compiled.spec.sequences.items() if each.feeds]):
         raise ValueError(
@@ -133,6 +138,14 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
     if cut is not None:
         cut()
     save_memory()
+
+
+def _refuse_local_inputs(compiled: Compiled, model: str) -> None:
+    if compiled.spec.inputs == "local":
+        raise ValueError(
+            f"`inputs: local` moves tokens between the layers of a transformers language model, and not in {model}. "
+            "Use `inputs: shared`."
+        )
 
 
 def _refuse_other_parallelism(compiled: Compiled, model: nn.Module) -> None:

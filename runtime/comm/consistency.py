@@ -15,6 +15,7 @@ from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
 
 _COMPARE = "compare the batch"
+_OWN_BATCHES = "wait for a batch on every rank, whose data must not end early"
 
 
 @dataclass
@@ -60,7 +61,8 @@ def agreement(parallel_dims: ParallelDims, *, with_replicas: bool, within_cp: bo
         elif not any(in_backward) and len(set(overall)) > 1:
             verdict = _difference(own, digests)
         if asks_replicas := any(together) and everyone is not own:
-            in_backward, failed = zip(*everyone.all_gather([False, verdict is not None], _COMPARE), strict=True)
+            step = _OWN_BATCHES if parallel_dims.is_local else _COMPARE
+            in_backward, failed = zip(*everyone.all_gather([False, verdict is not None], step), strict=True)
         # Ranks that began the last batch's backward without this one now raise, and come here with their next batch.
         if not any(in_backward):
             break

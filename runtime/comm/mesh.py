@@ -47,16 +47,31 @@ class ParallelDims:
     world: all of dp x cp x tp, which under pipeline parallelism is one stage.
     grid: the global ranks, as [dp, cp, tp]. given: the caller's mesh, from which it was read.
     lockstep: every forward has collectives over all replicas.
+    is_local: under `inputs: local`, each of the grid's dp x cp ranks is a replica, and `cp` is this rank alone.
     """
+
+    is_local = False
 
     domain: FailureDomain | None = None
     """The groups that are closed when a step fails. None where they belong to another library."""
 
-    def __init__(self, grid: torch.Tensor, rank: int, timeout: timedelta, given: DeviceMesh | None = None) -> None:
+    def __init__(
+        self,
+        grid: torch.Tensor,
+        rank: int,
+        timeout: timedelta,
+        given: DeviceMesh | None = None,
+        *,
+        is_local: bool = False,
+    ) -> None:
         self.rank, self.lockstep, self.domain, self.losses = rank, False, FailureDomain(), LossContext()
         self._timeout, self._grid, self._given = timeout, grid, given
         self._groups: dict[tuple[str, ...], Group] = {}
         self._meshes: dict[str, DeviceMesh] = {}
+        if is_local:
+            self.is_local = True
+            self._movers = self._new_group("cp")
+            self._grid = grid = grid.reshape(-1, 1, grid.shape[2])
         self.dp, self.dp_index = len(grid), int((grid == rank).nonzero()[0, 0])
         self.cp, self.tp, self.cp_tp = self._group("cp"), self._group("tp"), self._group("cp", "tp")
         self.dp_cp, self.world = self._group("dp", "cp"), self._group(*_AXES)
@@ -67,6 +82,23 @@ class ParallelDims:
         """The same groups and meshes."""
         twin = copy.copy(self)
         twin.lockstep = True
+        return twin
+
+    @property
+    def movers(self) -> Group:
+        """The ranks between which tokens and keys travel."""
+        return self._movers if self.is_local else self.cp
+
+    @property
+    def loss_group(self) -> Group:
+        """The ranks whose targets make one loss."""
+        return self.cp if self.is_local else self.dp_cp
+
+    @cached_property
+    def between_the_moves(self) -> "ParallelDims":
+        """Under `inputs: local`, the groups as the layers have them that compute on moved tokens."""
+        twin = copy.copy(self)
+        twin.is_local, twin.cp, twin.dp = False, self.movers, self.dp // self.movers.size
         return twin
 
     @property
@@ -133,8 +165,12 @@ class ParallelDims:
         handle = self._handle(*axes) if len(members) > 1 else None
         group = Group(tuple(members), members.index(self.rank), handle, self._timeout)
         if self.domain is not None:
-            self.domain.add(group, within_replica="dp" not in axes or self.dp == 1)
+            self.domain.add(group, within_replica=self._is_one_replica(axes))
         return group
+
+    def _is_one_replica(self, axes: tuple[str, ...]) -> bool:
+        crossing = ("dp", "cp") if self.is_local else ("dp",)
+        return all(self._grid.shape[_AXES.index(axis)] == 1 for axis in axes if axis in crossing)
 
     def _group(self, *axes: str) -> Group:
         key = tuple(axis for axis in axes if self._grid.shape[_AXES.index(axis)] > 1)
@@ -163,25 +199,31 @@ _made: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[object, ...], ParallelDim
 def parallel_dims_of(compiled: Compiled) -> ParallelDims:
     """Start the process group if need be. The first call for a topology is collective over all ranks."""
     parallel_dims = compiled.plan_state.get(PlanGroups).given or _standard_dims(compiled)
+    if parallel_dims.is_local and compiled.spec.topology.cp > 1:
+        raise ValueError(
+            "`inputs: local` moves tokens inside a transformers language model, under runtime.apply. This function "
+            "splits one batch over a CP group. Give it a plan with `inputs: shared`."
+        )
     return parallel_dims.in_lockstep if compiled.spec.topology.weights == "sharded" else parallel_dims
 
 
 def _standard_dims(compiled: Compiled) -> ParallelDims:
-    topology = compiled.spec.topology
+    is_local = compiled.spec.inputs == "local"
+    topology = (compiled.user_spec if is_local else compiled.spec).topology
     timeout = timedelta(seconds=topology.timeout)
     if not dist.is_initialized():
         sizes = _sizes(topology, int(os.environ.get("WORLD_SIZE", 1)))
         if sizes == (1, 1, 1):
             groups = compiled.plan_state.get(PlanGroups)
-            groups.lone = groups.lone or ParallelDims(_grid(sizes), 0, timeout)
+            groups.lone = groups.lone or ParallelDims(_grid(sizes), 0, timeout, is_local=is_local)
             return groups.lone
         _start(timeout)
     sizes = _sizes(topology, dist.get_world_size())
     assert dist.group.WORLD is not None, "the default group was just started"
     made = _made.setdefault(dist.group.WORLD, {})
-    if (sizes, timeout) not in made:
-        made[sizes, timeout] = ParallelDims(_grid(sizes), dist.get_rank(), timeout)
-    return made[sizes, timeout]
+    if (key := (sizes, timeout, is_local)) not in made:
+        made[key] = ParallelDims(_grid(sizes), dist.get_rank(), timeout, is_local=is_local)
+    return made[key]
 
 
 def _grid(sizes: tuple[int, int, int]) -> torch.Tensor:
@@ -215,7 +257,8 @@ def with_mesh(plan: Plan, mesh: DeviceMesh | dist.ProcessGroup) -> Plan:
     for axis, size in zip(_AXES, grid.shape, strict=True):
         if getattr(topology, axis) not in (None, size):
             raise ValueError(f"topology.{axis} is {getattr(topology, axis)}, but the mesh has {size}. Make them equal.")
-    parallel_dims = ParallelDims(grid, dist.get_rank(), timedelta(seconds=topology.timeout), mesh)
+    timeout, is_local = timedelta(seconds=topology.timeout), compiled.spec.inputs == "local"
+    parallel_dims = ParallelDims(grid, dist.get_rank(), timeout, mesh, is_local=is_local)
     other_plan = Compiled.of(compiled.user_spec, compiled.origin)
     other_plan.plan_state.get(PlanGroups).given = parallel_dims
     masks = compiled.masks
@@ -254,7 +297,8 @@ def mesh(plan: Plan) -> DeviceMesh:
         plan: Any plan.
 
     Returns:
-        A mesh with the axes `dp`, `cp` and `tp`, or the one that `with_mesh` gave the plan.
+        A mesh with the axes `dp`, `cp` and `tp`, or the one that `with_mesh` gave the plan. Under `inputs: local`
+        each rank is a replica, so `cp` has one.
 
     Raises:
         ValueError: The topology does not fit the world size.
@@ -262,7 +306,7 @@ def mesh(plan: Plan) -> DeviceMesh:
     Example:
         >>> replica = runtime.mesh(plan)["dp"].get_local_rank()
     """
-    return started(compiled_of(plan)).mesh
+    return started(compiled_of(plan).at_home()).mesh
 
 
 def started(compiled: Compiled) -> ParallelDims:

@@ -13,9 +13,12 @@ from runtime.loss.cross_entropy import Count
 def joined_mean(compiled: Compiled, losses: Tensor, count: Count) -> Tensor:
     """losses: one for each target of this replica, the same on all ranks of its CP group."""
     parallel_dims = parallel_dims_of(compiled)
-    losses, parallel_dims.losses.was_joined = losses.flatten()[: 0 if parallel_dims.losses.is_filler else None], True
-    items = int(parallel_dims.dp_cp.all_reduce(torch.tensor([losses.numel()], device="cpu"))) // parallel_dims.cp.size
-    total = summed(parallel_dims.dp_cp, losses.sum()) / parallel_dims.cp.size
+    parallel_dims.losses.was_joined = not parallel_dims.is_local
+    losses = losses.flatten()[: 0 if parallel_dims.losses.is_filler else None]
+    items = (
+        int(parallel_dims.loss_group.all_reduce(torch.tensor([losses.numel()], device="cpu"))) // parallel_dims.cp.size
+    )
+    total = summed(parallel_dims.loss_group, losses.sum()) / parallel_dims.cp.size
     if compiled.spec.loss.reduction == "sum":
         return total
     count = count.item() if isinstance(count, Tensor) else count

@@ -114,17 +114,20 @@ def global_loss(
 
     same: shaped like the targets, a number that is equal where `x` is. Equal predictions are then made once.
     """
-    options, group = compiled.spec.loss, parallel_dims_of(compiled).dp_cp
+    parallel_dims = parallel_dims_of(compiled)
+    options, group, context = compiled.spec.loss, parallel_dims.loss_group, parallel_dims.losses
     targets, count = read_back({"targets": targets.long(), "count": count}).values()
-    context = parallel_dims_of(compiled).losses
-    counted, context.was_joined = (targets != options.ignore_index) & (not context.is_filler), True
+    counted, context.was_joined = (
+        (targets != options.ignore_index) & (not context.is_filler),
+        not parallel_dims.is_local,
+    )
     if options.reduction == "sample_mean":
         weights, items = _document_weights(compiled, sequence, counted, accum_dtype(x.dtype))
     else:
         weights, items = counted.to(accum_dtype(x.dtype)), counted.sum()
     out_of_range = count_out_of_range(targets, classes, options.ignore_index)
     total, all_out_of_range = group.all_reduce(torch.stack([items, out_of_range])).tolist()
-    if all_out_of_range and head is None and (tp := parallel_dims_of(compiled).tp.size) > 1:
+    if all_out_of_range and head is None and (tp := parallel_dims.tp.size) > 1:
         raise ValueError(
             f"{all_out_of_range} targets are not among the {classes} classes of x. If the vocabulary is cut over the "
             f"{tp} tensor-parallel ranks, pass vocab_parallel=True. Otherwise fix the labels."

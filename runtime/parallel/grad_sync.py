@@ -62,7 +62,7 @@ def average_gradients(plan: Plan, model: Model) -> Model:
     if (weights := compiled_of(plan).spec.topology.weights) != "replicated":
         raise ValueError(f"topology.weights is {weights}, so another engine averages the gradients. Use replicated.")
     is_new = isinstance(model, nn.Module) and Averager.plan_of(model) is None
-    averager = Averager.of(compiled_of(plan), model)
+    averager = Averager.of(compiled_of(plan).at_home(), model)
     if is_new and not overrides_in(model):
         averager.watch_for_errors(model)
     averager.watch_parameters()
@@ -140,6 +140,10 @@ class Averager:
             yield
         finally:
             self._paused -= 1
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused > 0
 
     def watch_parameters(self) -> None:
         """Hook those that are new or newly unfrozen, for a backward that passes through no output."""

@@ -77,7 +77,7 @@ class Reduction:
         self._turn = 0
         self._turn_of: dict[str, int] = {}
         if self.sends_early:
-            parallel_dims.cp.before_turn = self._end_turn
+            parallel_dims.movers.before_turn = self._end_turn
 
     def before_store(self, parameter_id: int) -> None:
         """A gradient is about to be added to a parameter's. All hooks of the earlier ones have run by now."""
@@ -125,8 +125,8 @@ class Reduction:
         self._turn += 1
 
     def _stop_listening(self) -> None:
-        if self._parallel_dims.cp.before_turn == self._end_turn:
-            self._parallel_dims.cp.before_turn = None
+        if self._parallel_dims.movers.before_turn == self._end_turn:
+            self._parallel_dims.movers.before_turn = None
 
     def _is_due(self) -> bool:
         return self._sent < len(self._buckets) and self._buckets[self._sent].turn <= self._turn

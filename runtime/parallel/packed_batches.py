@@ -51,7 +51,7 @@ def packed_batches(
         >>> for batch in batches.loader(dataset):
         ...     model(**batch).loss.backward()
     """
-    compiled = compiled_of(plan)
+    compiled = compiled_of(plan).at_home()
     parallel_dims = parallel_dims_of(compiled)
     sizes, tokens, seed = _read_lengths(lengths), _read_number("tokens", tokens, 1), _read_number("seed", seed, 0)
     if not cut and len(long := np.flatnonzero(sizes > tokens)):

@@ -35,7 +35,7 @@ def sampler(
             f"dataset is {type(dataset).__name__}, which has no length to sample from. "
             'Split a stream by runtime.mesh(plan)["dp"].get_local_rank().'
         )
-    parallel_dims = parallel_dims_of(compiled_of(plan))
+    parallel_dims = parallel_dims_of(compiled_of(plan).at_home())
     return DistributedSampler(
         dataset, parallel_dims.dp, parallel_dims.dp_index, shuffle=shuffle, seed=seed, drop_last=drop_last
     )

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from planner import Plan
-from planner.backend import Compiled
+from planner.backend import Compiled, RangeTable
 from runtime.attn.api import attention
 from runtime.attn.latent import latent_attention
 from runtime.base.patching import Args, Forward
@@ -90,6 +90,16 @@ class LayerChain(Protocol):
     def end(self) -> None: ...
 
 
+class LayerMover(Protocol):
+    """Under `inputs: local`, it runs layers on other ranks' tokens."""
+
+    def takes(self, module: nn.Module) -> bool: ...
+
+    def call(
+        self, ctx: "CPContext", module: nn.Module, call: Forward, args: Args, kwargs: dict[str, object]
+    ) -> object: ...
+
+
 @dataclass(eq=False)
 class ForwardState:
     """What changes during one forward of a wrapped model, and its backward. All contexts of that forward share it."""
@@ -144,6 +154,8 @@ class CPContext(ShardContext):
     It is no frozen dataclass, since FSDP2's mixed precision copies each dataclass among a module's arguments.
     """
 
+    mover: LayerMover | None = None
+
     def __init__(self, forward: ForwardState, compiled: Compiled, layer_types: Mapping[nn.Module, str]) -> None:
         super().__init__(forward.monitor, tuple(shape.length for shape in compiled.shapes.values()))
         self.forward: Final = forward
@@ -161,10 +173,12 @@ class CPContext(ShardContext):
         """The plan's layout of a sequence."""
         layouts = self.compiled.binding_state.get(_Layouts)
         if sequence not in layouts or layouts[sequence].table.group is not self.group:
-            table = self.compiled.layout(sequence)
-            order = np.argsort(table.start)
-            layouts[sequence] = self.placements(sequence).of(table.row[order].repeat((table.stop - table.start)[order]))
+            layouts[sequence] = self.placement_of(sequence, self.compiled.layout(sequence))
         return layouts[sequence]
+
+    def placement_of(self, sequence: str, table: RangeTable) -> Placement:
+        order = np.argsort(table.start)
+        return self.placements(sequence).of(table.row[order].repeat((table.stop - table.start)[order]))
 
     def distribute(self, x: Tensor, dim: int, sequence: str) -> Tensor:
         """A whole tensor as a shard."""

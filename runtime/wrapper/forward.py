@@ -57,7 +57,7 @@ class _State:
         """For each context that a graph keeps alive, the numbers of the autograd nodes that were made in it."""
         self.plumbing_hooks: set[int] = set()
         self.is_fresh = False
-        self.reported = False
+        self.reported = self.is_predicted = False
         self.steps = StepLog()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -119,6 +119,9 @@ class Wrapper:
     def forward(self, call: ModelCall[Context]) -> object:
         """Collective."""
         parallel_dims, outer = parallel_dims_of(self.compiled), call.outer
+        if parallel_dims.is_local:
+            # As under DDP, a rank may evaluate alone.
+            call.with_replicas = torch.is_grad_enabled()
         with agreement(parallel_dims, with_replicas=call.with_replicas and outer is None) as agreed:
             if outer is None and not self.state.is_fresh:
                 self.refresh()
@@ -129,7 +132,7 @@ class Wrapper:
         with self._forward_state(call, agreed.seed) if outer is None else nullcontext(outer.forward) as forward:
             ctx = call.make_context(forward)
             if ctx.compiled.shapes:
-                self._note_batch(forward.step, ctx.compiled)
+                self.note_batch(forward.step, ctx.compiled)
             with self.using(ctx):
                 return call.finish(ctx, call.call_model(ctx))
 
@@ -182,10 +185,13 @@ class Wrapper:
             sizes[parameter.dtype] += parameter.numel() * parameter.is_floating_point()
         return plan_as_run(step, max(sizes, key=sizes.__getitem__, default=torch.float32), self.job_keys())
 
-    def _note_batch(self, step: Step, bound: Compiled) -> None:
-        is_first = step.batch is None and step.is_training and self.state.steps.trained == 1
-        step.batch = bound
-        if is_first and parallel_dims_of(bound).world.index == 0:
+    def note_batch(self, step: Step, bound: Compiled) -> None:
+        step.batch, parallel_dims = bound, parallel_dims_of(bound)
+        # What a rank needs follows from its group's batches, which are noted later.
+        if self.state.is_predicted or not step.is_training or parallel_dims.movers is not parallel_dims.cp:
+            return
+        self.state.is_predicted = True
+        if parallel_dims.world.index == 0:
             real = self.plan_as_run(step)
             if real is not None and (text := disagreement(self.written, real)):
                 logger.warning(text)

@@ -121,6 +121,8 @@ class ModuleCall:
     _intercept_untraced = not_traced(_intercept)
 
     def _run(self, ctx: CPContext, call: Forward, args: Args, kwargs: Kwargs) -> object:
+        if ctx.mover is not None and ctx.mover.takes(self.module):
+            return ctx.mover.call(ctx, self.module, self, args, kwargs)
         rule = self.rule
         cut = (
             [(each[0], distribute(ctx, *each)) for each in rule.shard_inputs(ctx, args, kwargs)]

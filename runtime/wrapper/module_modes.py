@@ -67,6 +67,8 @@ class ModuleModes:
     outside_hooks: set[nn.Module] = field(default_factory=set)
     """The regions whose own hooks do so too."""
     on_shards: list[nn.Module] = field(default_factory=list)
+    movable: set[nn.Module] = field(default_factory=set)
+    """These, with all that they hold, give a token the same result beside any other documents."""
     has_user_code: bool = False
     """Some code that sees shards is the caller's own."""
     reads_padding: bool = False
@@ -136,6 +138,15 @@ class _ModeFinder:
         ModuleCall(self.owner, module, modes.labels[module], rule)
         for child in _children(module) if rule.run is None else ():
             self.visit(child, seen)
+        if self._is_movable(module, region, rule):
+            modes.movable.add(module)
+
+    def _is_movable(self, module: nn.Module, region: Region | None, rule: ModuleRule) -> bool:
+        if region is not None:
+            return region.is_movable and not rule.inside_hooks
+        is_known = self.policy.is_local(module) or is_tokenwise(module)
+        is_stock = rule.run is None and is_known and self.modes.proof(module) and not self._needs_shards(module)
+        return is_stock and self.modes.movable.issuperset(_children(module))
 
     def _region(self, module: nn.Module) -> Region | None:
         if is_compiled_wrapper(module):

@@ -45,6 +45,8 @@ def takes_extremes(module: nn.Module) -> bool:
 
 
 class ExtremesRegion(Region):
+    is_movable = False
+
     def __init__(self, module: nn.Module) -> None:
         self._scales_gradients = class_name(module) == _FLOAT8_TRAINING
 

@@ -95,6 +95,8 @@ class Region:
     attends = False
     draws = False
     """It may draw random numbers."""
+    is_movable = True
+    """Its result for a document does not depend on the rest of the batch, nor on where in it the document lies."""
     hooked = False
     """A caller's hook in it may, and perhaps on some ranks only."""
 

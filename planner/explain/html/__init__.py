@@ -15,6 +15,7 @@ from planner.explain.html.page import page
 from planner.explain.html.timeline import timeline
 from planner.explain.job import describe_job, job_of
 from planner.explain.mixers import mixer_rows, mixer_summary, mixer_title
+from planner.explain.moves import move_sentences
 from planner.explain.overview import attention_title, sequence_title, title
 from planner.explain.predictions import describe_choice, describe_hardware, describe_step
 from planner.job.estimate import Job
@@ -30,6 +31,7 @@ def as_html(compiled: Compiled) -> str:
         parts.append(tag("p", f"The whole job is not priced: {job}"))
     for name in compiled.spec.sequences:
         parts += [tag("h2", sequence_title(compiled, name).plain), heatmaps.token_layout(compiled, name)]
+    parts += [tag("p", sentence) for sentence in move_sentences(compiled)]
     for name in compiled.spec.attention:
         parts += _attention(compiled, name)
     for name in compiled.spec.mixers:

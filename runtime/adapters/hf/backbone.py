@@ -21,7 +21,7 @@ from runtime.sharded_tensor.monitor import Event
 from runtime.sharded_tensor.tensor import split_dim
 from runtime.wrapper.batch_metadata import PACKING_KWARGS
 
-_COLLECTED = ("output_hidden_states", "output_router_logits")
+COLLECTED = ("output_hidden_states", "output_router_logits")
 
 
 @dataclass(eq=False)
@@ -59,9 +59,9 @@ class SplitStack:
         if ctx.replicated:
             return original(**given)
         # Collected outputs, DeepStack's features and some checkpoints come between the layers.
-        collects = any(given.get(name, getattr(self.module.config, name, False)) for name in _COLLECTED)
+        collects = any(given.get(name, getattr(self.module.config, name, False)) for name in COLLECTED)
         adds_features = "deepstack_visual_embeds" in (*ctx.stacks.extras, *given)
-        is_interrupted = collects or adds_features or any(map(checkpoints_outside, self.next_layers))
+        is_interrupted = collects or adds_features or ctx.mover or any(map(checkpoints_outside, self.next_layers))
         ctx.stacks.next_layers = {} if is_interrupted else self.next_layers
         try:
             output = original(**given | self._shards(ctx, given) | ctx.stacks.extras)

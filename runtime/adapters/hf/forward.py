@@ -10,6 +10,7 @@ from runtime.adapters.hf.calls import Entry, KnownCall, Mode, OwnCodeCall
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.heads import leaves_loss_to_model
 from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.moves import moving
 from runtime.base.patching import Args, Forward, by_keyword
 from runtime.base.torch_internals import not_traced
 from runtime.base.trees import tensors_in
@@ -86,6 +87,8 @@ class StackForward(ModelForward):
         output: Any = None
         if ctx.stacks.run_folded is not None:
             output, event = ctx.stacks.run_folded(ctx, original, arguments), None
+        elif event is None and ctx.compiled.spec.inputs == "local":
+            output, event = self._with_moves(ctx, original, arguments)
         elif event is None:
             output, event = found.crossing_documents(ctx, partial(found.forward, ctx, original, arguments))
         if ctx.stacks.unserved is not None:
@@ -100,6 +103,15 @@ class StackForward(ModelForward):
         if found.known and found.stack.sequence == ctx.last:
             output["last_hidden_state"] = ctx.result(output["last_hidden_state"])
         return output
+
+    def _with_moves(self, ctx: HFContext, original: Forward, arguments: Arguments) -> tuple[object, Event | None]:
+        found, family = self.stacks[0], self.wrapped.family
+        with moving(self.wrapped, found, ctx, arguments) as mover:
+            run = partial(found.forward, ctx, original, arguments)
+            if not found.known or (family and family.mixing):
+                return found.crossing_documents(ctx, run)
+            # The caller's own code may look across a rank's documents, as it does under DDP.
+            return run() if mover is None else mover.finish(run()), None
 
     def _by_document(self, ctx: HFContext, original: Forward, arguments: Arguments, event: Event) -> object:
         """Unknown code that looks across tokens is given one packed document at a time."""

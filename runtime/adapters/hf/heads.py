@@ -225,7 +225,7 @@ class TokenHead:
         routers = to_local(ctx, [x.flatten(0, -2) for x in routers], [(0, flat)] * len(routers))
         top_k = getattr(model, "num_experts_per_tok", None) or model.config.get_text_config().num_experts_per_tok
         logits = [select_rows(layer, real.flatten()) for layer in routers]
-        return balance_loss(parallel_dims.dp_cp if joined else parallel_dims.cp, logits, top_k)
+        return balance_loss(parallel_dims.loss_group if joined else parallel_dims.cp, logits, top_k)
 
 
 @dataclass(frozen=True)

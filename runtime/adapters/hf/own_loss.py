@@ -88,7 +88,7 @@ class OwnLoss:
             return output
         self._check(is_stock=is_stock)
         parallel_dims = parallel_dims_of(self._ctx.compiled)
-        if parallel_dims.dp_cp.size == parallel_dims.cp.size or parallel_dims.losses.averages_replicas:
+        if parallel_dims.loss_group.size == parallel_dims.cp.size or parallel_dims.losses.averages_replicas:
             return output
         means = self._ctx.monitor.mean_losses
         count = next((count for mean, count in means if mean.is_set_to(loss) and not write_count(loss)), None)

@@ -15,7 +15,7 @@ from runtime.wrapper.context import CPContext
 from runtime.wrapper.regions import LocalCall, Region
 
 # What a stack hands each layer beside the hidden states, with the tokens along dim 1.
-_PER_TOKEN = ("position_ids", "position_embeddings", "per_layer_input")
+PER_TOKEN = ("position_ids", "position_embeddings", "per_layer_input")
 
 
 class LayerRegion(Region):
@@ -33,7 +33,7 @@ class LayerRegion(Region):
         sequence = lead.placement.table.sequence
         if lead.axis != lead.ndim - 2 or sequence not in ctx.compiled.shapes:
             return False
-        others = (args, {name: x for name, x in kwargs.items() if name not in _PER_TOKEN})
+        others = (args, {name: x for name, x in kwargs.items() if name not in PER_TOKEN})
         unknown = any(x.ndim in (2, 3) and not is_sharded(x) for x in tensors_in(others))
         changed = any(isinstance(x, LazyMask) and note_of(x) is None for x in tensors_in(others))
         return lead.placement.size == ctx.compiled.shape(sequence).length and not (unknown or changed)
@@ -42,7 +42,7 @@ class LayerRegion(Region):
         return ctx.placement(lead.placement.table.sequence)
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
-        tensors = tensors_in([kwargs.get(name) for name in _PER_TOKEN])
+        tensors = tensors_in([kwargs.get(name) for name in PER_TOKEN])
         dims = ((x, 1 if x.is_floating_point() or x.is_complex() else x.ndim - 1) for x in tensors if not is_sharded(x))
         return [(x, dim) for x, dim in dims if x.shape[dim] == lead.placement.size]
 

@@ -97,13 +97,14 @@ class HFWrapper(Wrapper):
         self._switched = list({(type(each), id(each.config)): each for each in modules}.values())
         return self._switched
 
+    def has_stock_loop(self, found: SplitStack) -> bool:
+        loops = found.module, found.module.get_submodule(".".join(found.stack.layers.split(".")[:-2]))
+        return all(has_transformers_forward(each) and self.state.modes.proof(each) for each in loops)
+
     def _next_layers(self, found: SplitStack) -> dict[nn.Module, nn.Module]:
         """Layers are chained in a decoder whose own code is stock, where no hook of theirs needs a shard."""
         module, pattern = found.module, found.stack.layers
-        if self.stacks[1:] or not found.known:
-            return {}
-        loops = module, module.get_submodule(".".join(pattern.split(".")[:-2]))
-        if not all(has_transformers_forward(each) and self.state.modes.proof(each) for each in loops):
+        if self.stacks[1:] or not found.known or not self.has_stock_loop(found):
             return {}
         layers = list(module.get_submodule(pattern.removesuffix(".*")))
         fitting = {layer for layer in layers if layer in self.state.modes.outside_hooks}

@@ -51,10 +51,16 @@ def accelerator_refusals(compiled: Compiled, accelerator: Accelerator) -> dict[s
         "wraps no model for topology.weights: external. Use replicated or sharded.": (
             topology.weights == "external" and not has_deepspeed
         ),
-        "has dispatch_batches, which gives each rank its own batch. Remove it.": accelerator.dispatch_batches,
+        "has dispatch_batches, which gives each rank its own batch. Remove it.": (
+            accelerator.dispatch_batches and not _loads_by_rank(compiled)
+        ),
         f"sees {seen} of the {ranks} ranks. Without an accelerator, pass use_cpu=True, or cpu=True.": seen < ranks,
         f"runs on {seen} ranks, but the plan's mesh has only {ranks}. Give the plan all of them.": seen > ranks,
     }
+
+
+def _loads_by_rank(compiled: Compiled) -> bool:
+    return compiled.spec.inputs == "local" and compiled.spec.topology.tp == 1
 
 
 def apply_to_accelerator(compiled: Compiled, accelerator: Accelerator, wrap: Wrap) -> None:
@@ -74,7 +80,7 @@ def apply_to_accelerator(compiled: Compiled, accelerator: Accelerator, wrap: Wra
 def fit_accelerator(compiled: Compiled, accelerator: Accelerator, wrap: Wrap) -> None:
     mix_in(accelerator, OnReplicas)
     accelerator._seqplan, accelerator._seqplan_wrap, accelerator._seqplan_replaced = compiled, wrap, Replaced()
-    accelerator._seqplan_watched = set()
+    accelerator._seqplan_watched, accelerator.pads_batches = set(), compiled.spec.inputs == "local"
     seed_replicas(parallel_dims_of(compiled), accelerator.device)
 
 
@@ -153,8 +159,8 @@ class OnReplicas:
     def prepare_data_loader(
         self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: object = None
     ) -> object:
-        if getattr(data_loader, "_is_accelerate_prepared", False):
-            return self._stock.prepare_data_loader(data_loader)
+        if getattr(data_loader, "_is_accelerate_prepared", False) or _loads_by_rank(self._seqplan):
+            return self._stock.prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
         options, replicas, index = self.dataloader_config, self.num_processes, self.process_index
         # The workers of a replica's ranks must make the same random changes to a sample.
         if "rank" in getattr(data_loader.worker_init_fn, "keywords", ()):

@@ -56,7 +56,8 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
     # The caller's subclass comes first, so that its calls of super() arrive here.
     bases = (_OnReplicas,) if own is Trainer else (own, _OnReplicas)
     trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
-    trainer.args.average_tokens_across_devices = True
+    if compiled.spec.inputs != "local":
+        trainer.args.average_tokens_across_devices = True
     trainer._seqplan_short_steps = {}
     trainer.gather_function = partial(
         trainer.accelerator.gather_for_metrics, use_gather_object=trainer.args.eval_use_gather_object
@@ -101,7 +102,7 @@ def _refusals(compiled: Compiled, trainer: Trainer, is_wrapped: bool) -> dict[st
             getattr(args, "train_sampling_strategy", None) == "batch_rebalance"
         ),
         "has average_tokens_across_devices off, but the loss is joined over replicas. Turn it on.": (
-            replicas > 1 and not args.average_tokens_across_devices
+            replicas > 1 and not args.average_tokens_across_devices and compiled.spec.inputs != "local"
         ),
         "counts the targets itself, which the spec's `loss` cannot change. Remove that section.": (
             compiled.spec.loss != Loss()

@@ -169,9 +169,10 @@ class _TrainerStrategy(_Strategy):
     precision_plugin: Any
 
     def setup(self, trainer: Any) -> None:
+        connector = trainer._data_connector
         if self.parallel_dims.dp == 1:
             trainer._accelerator_connector.use_distributed_sampler = False
-        elif not isinstance((connector := trainer._data_connector)._resolve_sampler, Override):
+        elif not (self.parallel_dims.is_local or isinstance(connector._resolve_sampler, Override)):
             connector._resolve_sampler = Override(connector._resolve_sampler, _shuffled_only_if_asked)
         if self._seqplan.spec.topology.weights == "sharded":
             # The weights must have their dtype before FSDP2 takes them.

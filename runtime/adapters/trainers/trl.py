@@ -51,7 +51,7 @@ def apply_to_trl(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
         trainer.accelerator.pads_batches = True
         trainer._generate_single_turn = Override(trainer._generate_single_turn, partial(_as_first_rank, trainer))
         _resize_generation_batch(trainer, replicas)
-    if _is_a(trainer, "SFTTrainer") and has_fused_head:
+    if _is_a(trainer, "SFTTrainer") and has_fused_head and compiled.spec.inputs != "local":
         trainer.prediction_step = Override(trainer.prediction_step, partial(_by_targets, trainer))
 
 

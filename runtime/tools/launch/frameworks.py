@@ -15,7 +15,7 @@ from runtime.tools.launch.trainers import Launcher, around
 
 def patch_frameworks(launcher: Launcher, program: str, arguments: list[str]) -> list[str]:
     """Returns the program's arguments."""
-    compiled, arguments = compiled_of(launcher.plan), list(arguments)
+    compiled, arguments = compiled_of(launcher.plan).at_home(), list(arguments)
     register_post_import_hook(partial(_patch_swifts_sampler, compiled), "swift.dataloader.shard")
     register_post_import_hook(partial(_patch_axolotls_config, compiled), "axolotl.utils.config")
     launcher.before_apply.append(_fit_swifts_trainer)

@@ -112,3 +112,12 @@ def test_the_command_line(tmp_path, monkeypatch, line, cp, name, arguments):
 def test_a_bad_command_line_is_explained(line, message):
     with pytest.raises(ValueError, match=message):
         Program.read(line.split())
+
+
+@pytest.mark.sweep
+def test_under_local_inputs_each_rank_has_the_losses_of_ddp(tmp_path):
+    (spec := tmp_path / "local.yaml").write_text("{inputs: local, topology: {cp: 2}}")
+    expected = sorted(losses for losses, *_ in results(script(tmp_path, "accelerate")))
+    found = sorted(losses for losses, *_ in results("-m", "runtime", "run", spec, script(tmp_path, "accelerate")))
+    assert expected[0] != pytest.approx(expected[1], rel=1e-2)
+    assert found == [pytest.approx(losses, rel=1e-4) for losses in expected]

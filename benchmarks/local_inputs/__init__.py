@@ -1,0 +1,1 @@
+"""`inputs: local`: `counts` needs no ranks, and `step` times two against DDP."""

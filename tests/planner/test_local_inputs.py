@@ -1,0 +1,156 @@
+"""`inputs: local` in the planner: the placement, its proof, `explain` and `fit`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import planner
+from benchmarks.local_inputs.counts import batches_of, figures
+from planner.errors import SpecError, VerificationError
+from planner.ir.ranges import RangeTable
+from planner.job.estimate import Job
+from planner.plan import compiled_of
+from planner.spec.hardware import read_preset
+from planner.spec.lengths_file import read_document_lengths
+from planner.verify import verify
+from tests.support.configs import LLAMA_8B
+from tests.support.plans import explained
+
+LAYER = {"heads": 32, "kv_heads": 8, "head_dim": 128, "layers": 32}
+
+
+def local(batches, layer=LAYER, **topology):
+    spec = {"inputs": "local", "topology": {"cp": len(batches), **topology}, "attention": {"decoder": layer}}
+    return planner.compile(spec).bind({"text": batches})
+
+
+def moves(plan):
+    return explained(plan)["sequences"]["text"]["moves"]
+
+
+@settings(max_examples=40, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(1, 9) | st.integers(1, 70_000), min_size=1, max_size=6), min_size=2, max_size=9),
+    st.sampled_from([{}, {"window": 500}, {"mask": "full"}]),
+    st.integers(1, 4),
+)
+def test_any_batches_give_a_verified_plan(batches, mask, ranks_per_node):
+    verify(compiled_of(local(batches, LAYER | mask, ranks_per_node=ranks_per_node)))
+
+
+def test_the_verifier_finds_a_token_that_gets_lost():
+    bound = compiled_of(local([[7000], [1000]]))
+    lossy = RangeTable.from_lists([[(0, 4000)], [(4001, 8000)]])
+    with pytest.raises(VerificationError, match="exactly one owner"):
+        verify(bound.with_layouts({"text": lossy}))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_64_ranks_get_even_work_tokens_and_sends(seed):
+    found = figures(compiled_of(local(batches_of(seed))))
+    assert found.work <= 1.05
+    assert found.tokens <= 1.10
+    assert found.busiest_sender <= 2.2
+
+
+def test_tokens_stay_at_home_unless_a_move_pays():
+    assert moves(local([[8000], [8100], [4000, 4400]]))["sent"] == [0, 0, 0]
+    assert moves(local([[14], [2]]))["sent"] == [0, 0]
+    # Whole documents leave the fullest rank, and a rank that has its share keeps it.
+    found = moves(local([[500] * 28, [500] * 16, [500] * 4]))
+    assert (found["sent"], found["received"]) == ([6000, 0, 0], [0, 0, 6000])
+
+
+def test_behind_slow_links_each_node_evens_out_its_own_ranks():
+    hardware = read_preset("h100").model_dump(exclude_none=True)
+    hardware["between_nodes"] |= {"gb_per_s": 0.01}
+    bound = compiled_of(local([[30_000], [1000], [2000], [2000]], hardware=hardware, ranks_per_node=2))
+    assert bound.layout("text").sizes().tolist() == pytest.approx([15_500, 15_500, 2000, 2000], rel=0.1)
+
+
+@pytest.mark.parametrize("hardware", ["h100", "rtx4090"])
+@pytest.mark.parametrize("seed", range(6))
+def test_by_the_full_cost_model_no_step_is_slower_than_at_home(seed, hardware):
+    lengths = np.random.default_rng(seed).lognormal(6 + seed / 2, 0.2 + seed % 3 / 2, (4, 2)).astype(int) + 1
+    spec = {"inputs": "local", "config": LLAMA_8B, "topology": {"cp": 4, "hardware": hardware}}
+    bound = compiled_of(planner.compile(spec).bind({"text": lengths}))
+    homes = np.cumsum([0, *lengths.sum(1)])
+    at_home = bound.with_layouts({"text": RangeTable.of(4, np.arange(4), homes[:-1], homes[1:])})
+    assert Job.of(bound).seconds <= Job.of(at_home).seconds
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"topology": {"cp": 2, "strategy": "ulysses"}}, "topology.strategy has no effect"),
+        ({"sequences": {"text": {"layout": "zigzag"}}}, "layout has no effect"),
+        ({"sequences": {"text": {"share_prefixes": True}}}, "needs `inputs: shared`"),
+        ({"sequences": {"text": {"documents": [[1], [2], [3]]}}}, "each of the 2 CP ranks brings one"),
+    ],
+)
+def test_a_key_that_contradicts_it_is_refused(keys, words):
+    with pytest.raises(SpecError, match=words):
+        planner.compile({"inputs": "local", "topology": {"cp": 2}} | keys)
+
+
+def test_a_saved_plan_makes_the_same_moves(tmp_path):
+    (plan := local([[7000, 20], [1000]])).save(tmp_path / "plan.json")
+    assert explained(planner.compile(tmp_path / "plan.json")) == explained(plan)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"12345\n8192\n7\n",
+        b"\xef\xbb\xbf# tokens\r\n12,345\r\n\r\n8k \r\n0\r\n7.0",
+        b"[12345,8192,7]",
+        b"[\n  12345,\n  8192,\n  7\n]",
+        b"12345, 8192, 7",
+        b'"12,345"\n"8,192"\n7\n',
+        "12345\n8192\n7\n".encode("utf-16"),
+    ],
+)
+def test_a_file_of_lengths_reads_as_people_write_it(tmp_path, text):
+    (path := tmp_path / "lengths.txt").write_bytes(text)
+    assert read_document_lengths(path) == [12345, 8192, 7]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("5\nlong\n", "lengths.txt:2: A length is long"), ("", "has no lengths"), ("5", "cp x batch is 2")],
+)
+def test_a_bad_file_of_lengths_is_named(run, text, words):
+    Path("lengths.txt").write_text(text)
+    status, _, errors = run("explain", "small.yaml", "--lengths", "lengths.txt")
+    assert status == 2
+    assert words in errors
+
+
+def test_explain_shows_the_moves_of_a_file_of_lengths(run):
+    Path("local.yaml").write_text(yaml.safe_dump({"inputs": "local", "config": LLAMA_8B, "topology": {"cp": 2}}))
+    Path("lengths.txt").write_text("28000\n4000\n99\n")
+    status, out, _ = run("explain", "local.yaml", "--lengths", "lengths.txt", "--html", "p.html", "--dot", "p.dot")
+    assert status == 0
+    for text in (out, Path("p.html").read_text()):
+        assert "The ranks bring 4,000 to 28,000 tokens" in text
+        assert "Of the documents, 2 lie on several ranks, and 0 on several nodes" in text
+    assert "move text back" in Path("p.dot").read_text()
+    assert "  to rank 1: tokens" in run("explain", "local.yaml", "--lengths", "lengths.txt", "--rank", "0")[1]
+
+
+@pytest.mark.parametrize(("lengths", "inputs"), [([2000] * 15 + [60_000], "local"), ([200_000] * 16, "shared")])
+def test_fit_chooses_the_inputs_for_a_file_of_lengths(run, lengths, inputs):
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(LLAMA_8B))
+    Path("lengths.txt").write_text(str(lengths))
+    status, out, errors = run("fit", "model", "--devices", "16", "--lengths", "lengths.txt", "--json", "-o", "s.yaml")
+    assert status == 0, errors
+    plans = json.loads(out)["plans"]
+    assert plans[0]["spec"]["inputs"] == inputs
+    assert all(plan["fits"] for plan in plans)
+    assert run("explain", "s.yaml", "--lengths", "lengths.txt")[0] == 0
