@@ -60,6 +60,12 @@ def test_training_step(tmp_path):
     assert [row[0] for row in rows(printed)] == ["1", "8"]
 
 
+@pytest.mark.sweep
+def test_local_inputs():
+    printed = forked_run("-m", "benchmarks.local_inputs.step", "--tokens", 64, "--repeats", 1)
+    assert [row[0] for row in rows(printed)] == ["56 and 8", "32 and 32"]
+
+
 def test_the_allocator_sees_the_memory_that_explain_predicts():
     found = rows(forked_run("-m", "benchmarks.memory", "--tokens", 2048))
     assert [float(row[-1]) for row in found] == pytest.approx([1] * 4, abs=0.2)

@@ -26,8 +26,8 @@ SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=near(4096, 8), help="of both ranks")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--tokens", type=int, default=near(2048, 8), help="of both ranks")
+    parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     start_ranks()
     torch.manual_seed(0)

@@ -99,6 +99,8 @@ class CorpusFitter(Fitter):
         for mesh in sorted(meshes, key=lambda mesh: -mesh.cp):
             if (best := fitter._best_on(mesh, length)) is None:
                 break
+            if inputs != self._kinds()[0] and not best.job.work.move_seconds:
+                break  # It is plain data parallelism, which is listed already.
             found.append(best)
             if len(found) >= count and best.job.seconds > min(each.job.seconds for each in found):
                 break

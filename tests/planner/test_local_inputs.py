@@ -143,14 +143,23 @@ def test_explain_shows_the_moves_of_a_file_of_lengths(run):
     assert "  to rank 1: tokens" in run("explain", "local.yaml", "--lengths", "lengths.txt", "--rank", "0")[1]
 
 
-@pytest.mark.parametrize(("lengths", "inputs"), [([2000] * 15 + [60_000], "local"), ([200_000] * 16, "shared")])
-def test_fit_chooses_the_inputs_for_a_file_of_lengths(run, lengths, inputs):
+@pytest.mark.parametrize(
+    ("lengths", "options", "kinds"),
+    [
+        ([2000, 2000, 30_000], (), {"shared", "local"}),
+        ([2000, 2000, 30_000], ("--set", "inputs=local"), {"local"}),
+        ([200_000], (), {"shared"}),
+    ],
+)
+def test_fit_lists_the_inputs_that_suit_a_file_of_lengths(run, lengths, options, kinds):
     Path("model").mkdir()
     Path("model/config.json").write_text(json.dumps(LLAMA_8B))
-    Path("lengths.txt").write_text(str(lengths))
-    status, out, errors = run("fit", "model", "--devices", "16", "--lengths", "lengths.txt", "--json", "-o", "s.yaml")
+    Path("lengths.txt").write_text(str(lengths * 16))
+    options += ("--devices", "8", "--lengths", "lengths.txt", "--json", "-o", "s.yaml")
+    status, out, errors = run("fit", "model", *options)
     assert status == 0, errors
     plans = json.loads(out)["plans"]
-    assert plans[0]["spec"]["inputs"] == inputs
+    assert {plan["spec"]["inputs"] for plan in plans} == kinds
+    assert plans[0]["step_seconds"] == min(plan["step_seconds"] for plan in plans)
     assert all(plan["fits"] for plan in plans)
     assert run("explain", "s.yaml", "--lengths", "lengths.txt")[0] == 0

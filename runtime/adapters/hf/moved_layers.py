@@ -128,7 +128,8 @@ class MovedLayers:
             return (note := note_of(value)) is not None and note.rule is not None
         if isinstance(value, Tensor):
             return self._token_dim(name, value) is not None or self._is_padding_mask(name, value) or value.ndim < 2
-        return value is None or isinstance(value, bool | int | float | str)
+        # A layer that does share its keys is not among those that move.
+        return value is None or isinstance(value, bool | int | float | str) or name == "shared_kv_states"
 
     def _token_dim(self, name: str, x: Tensor) -> int | None:
         """The rows are in the dim before it."""

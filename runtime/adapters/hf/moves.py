@@ -16,6 +16,7 @@ from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import checkpoints_outside
 from runtime.adapters.hf.masks import LazyMask
+from runtime.adapters.hf.mixers import is_mixer, takes_split_cache
 from runtime.adapters.hf.moved_layers import MovedLayers, is_told_by_plan
 from runtime.adapters.hf.wrapper import HFWrapper
 from runtime.base.patching import matching
@@ -121,6 +122,9 @@ def _offer(
         "the results at the padding of a chunked mask are read": (
             not (ctx.batch.skips_padding or inputs.real.all())
             and any(layer.chunk for layer in ctx.compiled.spec.attention.values())
+        ),
+        "a batch is padded, since the mixers of this transformers do not mask a single row": (
+            not inputs.real.all() and any(is_mixer(m) and not takes_split_cache(m) for m in found.module.modules())
         ),
         "the model's own code runs between its layers": not wrapped.has_stock_loop(found),
     }

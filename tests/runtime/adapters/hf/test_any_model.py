@@ -77,6 +77,29 @@ def test_a_familys_layers_are_regions_and_its_chunked_loss_is_the_models_own(ran
         assert regions or FAMILIES[name].mixing or name in SPLIT_FILES
 
 
+def step_on_local_inputs(name):
+    """Returns whether tokens moved."""
+    task = "causal" if name in TASKS["causal"] else "masked"
+    reference = tiny_model(name, task, **{"gemma4_text": {"num_kv_shared_layers": 0}}.get(name, {}))
+    reference = reference.float() if FAMILIES[name].mixing else reference
+    model = runtime.apply(plan_of(inputs="local"), copy.deepcopy(reference))
+    asked = {"output_hidden_states": True, "use_cache": False}
+    ids = token_ids(1, 3)
+    batches = [batch_of("padded")[0] | asked, {"input_ids": ids, "labels": ids} | asked]
+    own = batches[dist.get_rank()]
+    (_, *found), (_, *expected) = step(model, [(1, own)]), step(reference, [(0.5, each) for each in batches])
+    sent, ours, theirs = runtime.stats(model)["bytes_sent"], model(**own), reference(**own)
+    assert difference([ours.loss.detach(), *found], [theirs.loss.detach(), *expected]) <= TOLERANCE
+    for got, want in zip(ours.hidden_states, theirs.hidden_states, strict=True):
+        assert_close(got[0], want[0])
+    return sent > 0
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.sweep) for name in LANGUAGE_FAMILIES])
+def test_under_local_inputs_a_familys_layers_move_and_give_ddps_numbers(ranks, name):
+    assert ranks(2).run(step_on_local_inputs, name) == [not FAMILIES[name].mixing] * 2
+
+
 def generated(name):
     reference = tiny_model(name).eval()
     model, options = runtime.apply(plan_of(), copy.deepcopy(reference)), {"max_new_tokens": 4, "eos_token_id": None}

@@ -116,7 +116,7 @@ def hybrid_step(family):
     return seen[-1]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2", "nemotron_h"])
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text", "lfm2", "nemotron_h"])
 def test_hybrid_layers_move(ranks, family):
     assert_evened_out(ranks(2).run(hybrid_step, family))
 
