@@ -27,6 +27,7 @@ SIZES = {"vocab_size": 2048, "hidden_size": 128, "intermediate_size": 448, "num_
 SIZES |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": False}
 HEAVY = {"vocab_size": 8192, "hidden_size": 512, "intermediate_size": 1792, "head_dim": 64}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+MANY_EXPERTS = EXPERTS | {"num_experts": 32, "moe_intermediate_size": 256}
 LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
 LATENT |= {"num_key_value_heads": 8, "head_dim": 8, "n_routed_experts": 8, "n_group": 1, "topk_group": 1}
 LATENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 96, "first_k_dense_replace": 1}
@@ -84,6 +85,10 @@ CASES = {
     "lora, checkpoint": Case(memory=CHECKPOINT, training={"lora_rank": 8}),
     "experts": Case("qwen3_moe", EXPERTS),
     "latent, experts, tiles": Case("deepseek_v3", LATENT, memory=CHECKPOINT | {"mlp_tiles": 4}),
+    "ep 2, heavy experts": Case("qwen3_moe", MANY_EXPERTS, length=1024, topology={"cp": 2, "ep": 2}),
+    "ep 4, sharded": Case(
+        "qwen3_moe", MANY_EXPERTS, memory=CHECKPOINT, topology={"cp": 2, "ep": 4, "weights": "sharded"}
+    ),
     "gemma3, two micro-batches": Case("gemma3_text", {"sliding_window": 256}, training={"micro_batches": 2}),
     "vision tower": Case(images=12),
     "hybrid, all keys": Case("lfm2", {"full_attn_idxs": [1, 3]}, memory=ALL_KEYS),

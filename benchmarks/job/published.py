@@ -6,6 +6,7 @@ The runs used other executors, so they test the model and are not seqplan's spee
 
 TRL: https://github.com/huggingface/trl/pull/6846, and the earlier /pull/6845 for all rows but the first.
 SimuMax: docs/b200 in its repository. torchtitan: docs/performance.md of December 2024.
+NeMo AutoModel: docs/performance-summary.md of October 2025, and the benchmark configs that it links.
 """
 
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ _QWEN_32B = _config("qwen3", 64, 5120, 25600, 64, 8)
 _QWEN_30B = _config(
     "qwen3_moe", 48, 2048, 6144, 32, 4, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768
 )
+_GPT_OSS_120B = _config("gpt_oss", 36, 2880, 2880, 64, 8, head_dim=64, vocab_size=201088, num_local_experts=128)
 
 
 class PublishedRun(NamedTuple):
@@ -61,6 +63,18 @@ def _simumax(length: str, tp: int) -> dict[str, Any]:
     }
 
 
+def _automodel(config: dict[str, Any], devices: int, rows: int, steps: int, checkpoint: str) -> dict[str, Any]:
+    """FSDP2 with the experts split over all ranks, on fused kernels and DeepEP, and with routing forced to be even."""
+    return {
+        "config": config,
+        "batch": rows,
+        "topology": {"cp": 1, "dp": devices, "ep": devices, "weights": "sharded", "hardware": "h100"},
+        "sequences": {"text": {"length": 4096}},
+        "memory": {"checkpoint": checkpoint},
+        "training": {"micro_batches": steps},
+    }
+
+
 # Its selective checkpointing keeps attention's result, and also every other product, which no key describes.
 _TORCHTITAN = {
     "config": LLAMA_8B,
@@ -84,6 +98,8 @@ RUNS = {
     "SimuMax, 32k, tp 2 x cp 4": PublishedRun(_simumax("32k", 2), 1.758, 68.4 * GIB),
     "SimuMax, 128k, tp 2 x cp 4": PublishedRun(_simumax("128k", 2), 11.316, 112.7 * GIB),
     "torchtitan, Llama 3.1 8B, 8k, dp 8": PublishedRun(_TORCHTITAN, 2 * 8192 / 5762, 82.4 * GIB),
+    "AutoModel, Qwen3-30B-A3B, 4k, ep 8": PublishedRun(_automodel(_QWEN_30B, 8, 4, 16, "layers"), 21.773, None),
+    "AutoModel, gpt-oss-120b, 4k, ep 64": PublishedRun(_automodel(_GPT_OSS_120B, 64, 2, 4, "none"), 4.30, None),
 }
 
 

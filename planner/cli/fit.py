@@ -130,7 +130,7 @@ def _fitter(data: Any, overrides: list[str], origin: Origin, batch: int | None) 
     try:
         architecture = read_architecture(resolve(spec))
     except UnknownSizeError as error:
-        raise SpecError(printable(f"The config.json has no usable {error}. Add --set config.{error}=N.")) from None
+        raise SpecError(printable(f"This model cannot be priced: {error}")) from None
     if not (spec.topology.device_memory or Machine.of(spec).hardware.memory_gib):
         raise SpecError("The hardware file has no memory_gib. Add it, or --set topology.device_memory=80GiB.")
     fixed = {path for typed in origin.typed for path in _leaves(data, typed)}

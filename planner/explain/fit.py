@@ -46,7 +46,8 @@ def plan_rows(found: list[Found]) -> list[list[str]]:
         job, topology = each.job, each.job.work.spec.topology
         strategies = "/".join(dict.fromkeys(str(layer.strategy) for layer in job.work.spec.attention.values()))
         strategies = "local inputs" if job.work.spec.inputs == "local" else strategies
-        cells = (number, topology.dp, topology.cp, topology.tp, topology.weights, strategies if topology.cp > 1 else "")
+        weights = topology.weights + f", ep {topology.ep}" * topology.splits_experts
+        cells = (number, topology.dp, topology.cp, topology.tp, weights, strategies if topology.cp > 1 else "")
         figures = (format_bytes(job.peak.total), format_seconds(job.seconds), f"{job.tokens_per_second:,.0f}")
         rows.append([*map(str, cells), *figures, f"{job.mfu:.0%}", ", ".join(_savings(job.work.spec)) or "nothing"])
     return rows
@@ -72,6 +73,8 @@ def how_to_run(found: Found) -> list[str]:
     job, spec = found.job, found.job.work.spec
     loaded = "float32" if spec.training.master_weights else spec.dtype
     model = [f"load it with dtype={loaded}"]
+    if spec.topology.splits_experts and spec.topology.weights == "sharded":
+        model.append(f"distributed_config=DistributedConfig(fsdp_size={job.devices}, ep_size={spec.topology.ep})")
     if job.work.frozen_bits:
         model.append(f"in {job.work.frozen_bits} bits")
     if job.work.lora:
@@ -159,6 +162,7 @@ def reasons(found: Found, listed: list[Found]) -> Iterator[str]:
         "tiles": {("memory", "mlp_tiles"): 1},
         "offload": {("memory", "offload"): False},
         "checkpoints": {("memory", "checkpoint"): "none"},
+        "split experts": {("topology", "ep"): None},
         "sharded weights": {("topology", "weights"): "replicated"},
     }
     for name, keys in plain.items():

@@ -31,7 +31,7 @@ def job_of(compiled: Compiled) -> Job | str | None:
     try:
         return compiled.derived(Job.of)
     except UnknownSizeError as error:
-        return f"the config.json has no usable {error}. Add --set config.{error}=N."
+        return str(error)
 
 
 def job_json(compiled: Compiled) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def figures(job: Job) -> dict[str, Any]:
         "mfu": job.mfu,
         "parameters": round(job.work.architecture.parameters),
         "left_out": left_out(job),
-    }
+    } | ({"experts": expert_transfers(job)} if job.work.ep > 1 else {})
 
 
 def job_lines(compiled: Compiled) -> list[Text]:
@@ -83,7 +83,28 @@ def _precision(job: Job) -> str:
 
 
 def job_details(job: Job) -> list[Text]:
-    return [*memory_lines(job), *_step_lines(job)]
+    return [*memory_lines(job), *_step_lines(job), *(line(f"  Experts {text}") for text in expert_sentences(job))]
+
+
+def expert_transfers(job: Job) -> dict[str, Any] | None:
+    """Of one layer. all_to_all_bytes: what the busiest rank gets from the others in each."""
+    work, experts = job.work, job.work.architecture.experts
+    if work.ep == 1 or experts is None:
+        return None
+    size = work.setting(work.architecture.decoder).size(experts.active * experts.routed_width) * experts.skew(work.ep)
+    layers = sum(run.count for run in work.runs if any(isinstance(block, Experts) for block in run.layer))
+    counts = {"ep": work.ep, "layers": layers, "experts_on_a_rank": experts.count // work.ep}
+    return counts | {"skew": experts.skew(work.ep), "all_to_all_bytes": round(size * (1 - 1 / work.ep))}
+
+
+def expert_sentences(job: Job) -> list[str]:
+    if (found := expert_transfers(job)) is None:
+        return []
+    return [
+        f"{found['experts_on_a_rank']} on each of {found['ep']} ranks, in {counted(found['layers'], 'layer')}: "
+        f"dispatch and combine are all-to-alls of {format_bytes(found['all_to_all_bytes'])} on the busiest, "
+        f"at {found['skew']:.2f} of the mean"
+    ]
 
 
 def memory_lines(job: Job) -> list[Text]:
@@ -109,7 +130,7 @@ def _step_lines(job: Job) -> list[Text]:
 def left_out(job: Job) -> list[str]:
     work, architecture = job.work, job.work.architecture
     items = ["loading the model and the data", "dropout", "what torch.compile or fused kernels save"]
-    items += ["uneven routing and the rate of small experts"] * architecture.has(Experts)
+    items += ["routing that is more uneven than assumed"] * (work.ep > 1)
     items += ["the recurrence's own time, and its memory without fused kernels"] * architecture.has(Recurrent)
     for stack in architecture.stacks[:-1]:
         ran = stack.sequence in work.shares

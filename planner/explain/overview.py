@@ -26,7 +26,7 @@ _STEPS_SHOWN = (5, 3)
 
 
 def overview(compiled: Compiled) -> list[Text]:
-    lines = [title(compiled), *(line(f"  {sentence}") for sentence in compiled.origin.assumed)]
+    lines = [title(compiled), *(line(f"  {sentence}") for sentence in compiled.origin.notes)]
     for name in compiled.spec.sequences:
         lines += [Text(), *_sequence(compiled, name)]
     for name in compiled.spec.attention:
@@ -41,6 +41,7 @@ def title(compiled: Compiled) -> Text:
     spec, source = compiled.spec, compiled.origin.name
     axes = {"cp": spec.topology.cp, "dp": spec.topology.dp, "tp": spec.topology.tp if spec.topology.tp > 1 else None}
     facts = [spec.model, " x ".join(f"{axis} {size}" for axis, size in axes.items() if size), spec.dtype]
+    facts += [f"ep {spec.topology.ep}"] * spec.topology.splits_experts
     facts.append(f"batch {compiled.batch_rows()}")
     return line((Path(source).stem if source else "Plan", "bold"), ": ", ", ".join(filter(None, facts)))
 

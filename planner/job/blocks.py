@@ -9,18 +9,21 @@ layer have saved, what this one saves, and its temporaries:
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import log, sqrt
 from typing import Literal, NamedTuple
 
 from planner.job.attention import AttentionCost
 
 ADAPTER_ITEM = 4
+# Assumed: the standard deviation of an expert's tokens, over their mean.
+_SPREAD = 0.25
 
 
 @dataclass(frozen=True)
 class Setting:
     """How one rank runs a sequence. item: the bytes of an activation. lora: the adapters' rank, or 0.
 
-    tokens: the rank's, over all rows. gathered: those that a recurrent block runs on.
+    tokens: the rank's, over all rows. gathered: those that a recurrent block runs on. ep: the ranks that split experts.
     """
 
     tokens: float
@@ -30,6 +33,7 @@ class Setting:
     lora: int
     tiles: int
     attention: Mapping[str, AttentionCost]
+    ep: int = 1
 
     @property
     def accum_item(self) -> int:
@@ -149,19 +153,34 @@ class Mlp(Block):
 
 @dataclass(frozen=True)
 class Experts(Block):
-    """Every rank has all experts. Each token is copied for each of its `active` ones, and sorted by expert."""
+    """Each token is copied for each of its `active` experts, and sorted by expert.
+
+    latent: the width to which a token is projected for them, or 0.
+    """
 
     inner: int
     count: int
     active: int
     gated: bool = True
+    latent: int = 0
+
+    @property
+    def routed_width(self) -> int:
+        return self.latent or self.width
+
+    def skew(self, ep: int) -> float:
+        """The tokens that the busiest of so many ranks gets, over the mean."""
+        return 1 + _SPREAD * sqrt(2 * log(ep) * ep / self.count)
 
     def linears(self) -> list[Linear]:
-        up = Linear(self.width, self.inner * (1 + self.gated), None, self.count, self.active)
-        return [Linear(self.width, self.count), up, Linear(self.inner, self.width, None, self.count, self.active)]
+        up = Linear(self.routed_width, self.inner * (1 + self.gated), None, self.count, self.active)
+        down = Linear(self.inner, self.routed_width, None, self.count, self.active)
+        around = [Linear(self.width, self.latent), Linear(self.latent, self.width)] * bool(self.latent)
+        return [Linear(self.width, self.count), up, down, *around]
 
     def stages(self, at: Setting) -> list[Footprint]:
-        outer, inner = at.size(self.active * self.width), at.size(self.active * self.inner)
+        copies = self.active * self.skew(at.ep)
+        outer, inner = at.size(copies * self.routed_width), at.size(copies * self.inner)
         trained, scores = not at.lora, at.tokens * self.count * at.accum_item
         # Each copy of a token has a few int64 indices.
         router = Footprint(at.size(self.width) + scores + at.tokens * self.active * 40, 2 * scores)
@@ -199,6 +218,7 @@ class AttentionBlock(Block):
             return [[Linear(self.width, size, "outputs") for size in (q * (1 + self.gated), k, v)]]
         q_rank, kv_rank, rotary = self.latent
         down = [Linear(self.width, q_rank or q), Linear(self.width, kv_rank + rotary)]
+        down += [Linear(self.width, self.heads * self.value_dim)] * self.gated
         return [down, *[[Linear(q_rank, q)]] * bool(q_rank), [Linear(kv_rank, k + v - self.heads * rotary)]]
 
     def _output(self) -> Linear:
@@ -228,12 +248,13 @@ class Recurrent(Block):
     """A gated delta rule, Mamba or a short convolution, with fused kernels.
 
     projected: the width after its input projection. inner: before its output projection.
-    has_state: false for a convolution alone.
+    has_state: false for a convolution alone. selective: what Mamba projects each inner channel to, and back from.
     """
 
     projected: int
     inner: int
     has_state: bool = True
+    selective: int = 0
 
     @property
     def is_tiled(self) -> bool:
@@ -243,10 +264,11 @@ class Recurrent(Block):
         return at.gathered
 
     def linears(self) -> list[Linear]:
-        return [Linear(self.width, self.projected), Linear(self.inner, self.width)]
+        ends = [Linear(self.width, self.projected), Linear(self.inner, self.width)]
+        return ends + [Linear(self.inner, self.selective)] * bool(self.selective)
 
     def stages(self, at: Setting) -> list[Footprint]:
-        at, (into, out) = replace(at, tokens=at.gathered), self.linears()
+        at, (into, out, *_) = replace(at, tokens=at.gathered), self.linears()
         # The convolution saves its input, and the recurrence its output.
         convolved = self.projected * self.has_state
         mixing = Footprint(at.size(self.projected + convolved + 2 * self.inner), at.size(convolved + 3 * self.inner))
@@ -254,28 +276,35 @@ class Recurrent(Block):
 
 
 class ParameterCounts(NamedTuple):
-    """Counts of parameters on one tensor-parallel rank. largest: the biggest tensor that is trained."""
+    """Counts of parameters on one tensor-parallel rank. largest: the biggest tensor that is trained.
+
+    split: those among them that are the rank's own share of the experts, under `ep`.
+    """
 
     frozen: float = 0
     trained: float = 0
     largest: float = 0
+    split: float = 0
 
     def plus(self, other: "ParameterCounts", times: float = 1) -> "ParameterCounts":
         frozen, trained = self.frozen + times * other.frozen, self.trained + times * other.trained
-        return ParameterCounts(frozen, trained, max(self.largest, other.largest))
+        return ParameterCounts(frozen, trained, max(self.largest, other.largest), self.split + times * other.split)
 
 
-def weights_of(blocks: Sequence[Block], *, tp: int, lora: int) -> ParameterCounts:
+def weights_of(blocks: Sequence[Block], *, tp: int, lora: int, ep: int = 1) -> ParameterCounts:
     """Biases and norms are left out: they are a few thousandths."""
     total = ParameterCounts()
     for linear in (linear for block in blocks for linear in block.linears()):
         inputs, outputs = linear.on_rank(tp)
         size, adapter = inputs * outputs * linear.copies, lora * (inputs + outputs) * (linear.copies == 1)
-        total = total.plus(ParameterCounts(size, adapter, adapter) if lora else ParameterCounts(0, size, size))
+        size /= ep if linear.copies > 1 else 1
+        own = ParameterCounts(size, adapter, adapter) if lora else ParameterCounts(0, size, size)
+        total = total.plus(own._replace(split=size * (linear.copies > 1 and ep > 1)))
     return total
 
 
 def forward_flops(block: Block, at: Setting) -> float:
     """Of its linear layers on one rank."""
-    sizes = ((linear.active, *linear.on_rank(at.tp)) for linear in block.linears())
+    skew = block.skew(at.ep) if isinstance(block, Experts) else 1
+    sizes = ((x.active * (skew if x.copies > 1 else 1), *x.on_rank(at.tp)) for x in block.linears())
     return 2 * block.tokens(at) * sum(active * inputs * outputs for active, inputs, outputs in sizes)

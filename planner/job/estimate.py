@@ -9,6 +9,7 @@ from planner.cost.machine import machine_of
 from planner.cost.moves import move_seconds
 from planner.job.architecture import Architecture, read_architecture
 from planner.job.attention import attention_cost, sparse_cost
+from planner.job.limits import check_ep
 from planner.job.memory import Moment, host_bytes, peak_moment
 from planner.job.timing import model_flops, step_parts
 from planner.job.workload import Share, Workload
@@ -37,6 +38,7 @@ class Job:
         sparse = (name for name, mixer in spec.mixers.items() if mixer.kind == "sparse_attention")
         costs |= {name: sparse_cost(bound, name) for name in sparse}
         architecture, moved = architecture or read_architecture(spec), moved_sequence(bound)
+        check_ep(spec, architecture)
         moving = 0 if moved is None else bound.derived(move_seconds, moved, architecture.decoder.width)
         return cls(Workload(spec, architecture, machine_of(bound).hardware, shares, costs, moving))
 

@@ -1,4 +1,4 @@
-"""Search dp, cp, tp, the weights' sharding and the `memory` keys for the fastest jobs that fit.
+"""Search dp, cp, tp, ep, the weights' sharding and the `memory` keys for the fastest jobs that fit.
 
 Planning attention for a mesh takes up to a second. So each mesh is first priced with ideal attention, which can only
 flatter it, and the meshes are then planned in that order until no other can be among the best.
@@ -18,7 +18,7 @@ from planner.errors import KeyPath, SpecError, TooLargeError
 from planner.job.architecture import Architecture
 from planner.job.attention import MOST_WALKED_RANKS, AttentionCost
 from planner.job.estimate import USABLE, Job
-from planner.job.limits import can_cut_weights, can_tile, can_use_tp, learned_positions
+from planner.job.limits import can_cut_weights, can_tile, can_use_tp, ep_sizes, learned_positions
 from planner.job.workload import Share
 from planner.spec import values
 from planner.spec.load import located
@@ -32,7 +32,7 @@ Keys = Mapping[KeyPath, Any]
 MOST_DEVICES = 1 << 15
 _CP, _DP, _TP, _WEIGHTS = (("topology", key) for key in ("cp", "dp", "tp", "weights"))
 _CHECKPOINT, _OFFLOAD, _TILES, _ROUNDS = (("memory", k) for k in ("checkpoint", "offload", "mlp_tiles", "head_rounds"))
-_KEEP = ("topology", "keep_attention")
+_KEEP, _EP = ("topology", "keep_attention"), ("topology", "ep")
 _TUNING_KEYS = ("ulysses", "inner_ring", "buffer_tokens", "memory_limit")
 _ATTENTION_KEYS = ("strategy", "layout", *_TUNING_KEYS)
 # A simpler job wins unless another is faster by more than this.
@@ -178,6 +178,11 @@ class Fitter:
         without = [{key: value for key, value in keys if key not in (_OFFLOAD, _KEEP)} for keys in free]
         return list(valid or without)
 
+    def with_ep(self, settings: list[Keys], mesh: Mesh) -> list[Keys]:
+        """Each with every ep that the mesh can take."""
+        sizes = [1] if _EP in self.fixed or mesh.tp > 1 else ep_sizes(self.spec, self.architecture, mesh.dp * mesh.cp)
+        return [{**keys, _EP: ep} if ep > 1 else keys for keys in settings for ep in sizes]
+
     def mesh_keys(self, mesh: Mesh, length: int) -> dict[KeyPath, Any]:
         keys: dict[KeyPath, Any] = {_CP: mesh.cp, _DP: mesh.dp, _TP: mesh.tp}
         if self.batch is not None:
@@ -195,7 +200,7 @@ class Fitter:
         """A typed degree, for one, must divide cp."""
         try:
             with located(self.origin):
-                resolve(with_keys(self.spec, {_CP: mesh.cp, _TP: mesh.tp}))
+                resolve(with_keys(self.spec, {_CP: mesh.cp, _DP: mesh.dp, _TP: mesh.tp}))
         except SpecError:
             return False
         return True
@@ -222,6 +227,8 @@ class Fitter:
 
     def _priced(self, bound: Compiled, pins: Keys, settings: list[Keys]) -> list[Found]:
         """Empty for a mesh that is too large to plan."""
+        topology = bound.spec.topology
+        settings = self.with_ep(settings, Mesh(topology.dp or 1, topology.cp, topology.tp))
         with suppress(TooLargeError):
             jobs = [Job.of(bound, with_keys(bound.spec, keys), self.architecture) for keys in settings]
             return [Found({**pins, **keys}, job, bound) for keys, job in zip(settings, jobs, strict=True)]
@@ -278,7 +285,7 @@ class _Ideal:
         self._fitter, self._length = fitter, length
         free: dict[KeyPath, Any] = {("topology", key): None for key in _TUNING_KEYS}
         free |= {("sequences", name, key): None for name in fitter.spec.sequences for key in ("cp", "ulysses")}
-        spec = with_keys(fitter.spec, {**fitter.mesh_keys(Mesh(1, 1, 1), length), **free, _ROUNDS: 1})
+        spec = with_keys(fitter.spec, {**fitter.mesh_keys(Mesh(1, 1, 1), length), **free, _ROUNDS: 1, _EP: None})
         self._alone = Job.of(Compiled.of(spec, fitter.origin), architecture=fitter.architecture)
         self._usual, self._lean = fitter.settings(_USUAL), fitter.settings(LEANEST)
         self.leanest = cache(lambda mesh: self._jobs(mesh, self._lean))
@@ -291,9 +298,9 @@ class _Ideal:
         work = self._alone.work
         spec = with_keys(work.spec, self._fitter.mesh_keys(mesh, self._length))
         shares = {name: Share(share.tokens / mesh.cp, share.total) for name, share in work.shares.items()}
-        jobs = []
-        for keys in settings:
-            own = with_keys(spec, {_ROUNDS: self._fitter.spec.memory.head_rounds, **keys})
+        jobs, given = [], self._fitter.spec
+        for keys in self._fitter.with_ep(settings, mesh):
+            own = with_keys(spec, {_ROUNDS: given.memory.head_rounds, _EP: given.topology.ep, **keys})
             costs = {name: _divided(cost, mesh.cp * mesh.tp, own) for name, cost in work.attention.items()}
             jobs.append(Job(replace(work, spec=own, shares=shares, attention=costs)))
         return jobs

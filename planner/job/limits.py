@@ -1,17 +1,18 @@
 """What `runtime.apply` can do with a model, so that the planner advises nothing else."""
 
-from planner.job.architecture import Architecture
+from math import gcd
+
+from planner.errors import SpecError
+from planner.job.architecture import Architecture, UnknownSizeError, read_architecture
 from planner.spec.hf_families import FAMILIES
+from planner.spec.model_types import ModelType
+from planner.spec.resolve import divisors, resolve
 from planner.spec.schema import Spec
 
 # The model types whose TP plan in transformers `runtime.apply` carries out.
 TENSOR_PARALLEL = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite", "smollm3", "olmo")
 # transformers gives these no MLP module, and only that can run in tiles.
 _UNTILED = ("bert", "whisper")
-_LEARNED_POSITIONS = (
-    *("bart", "bert", "biogpt", "camembert", "electra", "gpt2", "gpt_bigcode", "gpt_neo"),
-    *("openai-gpt", "opt", "roberta", "xlm-roberta"),
-)
 
 
 def can_tile(architecture: Architecture) -> bool:
@@ -29,6 +30,20 @@ def can_use_tp(spec: Spec, architecture: Architecture) -> bool:
 
 def learned_positions(spec: Spec) -> int | None:
     """The size of the model's table of positions, which no document can exceed."""
-    config = spec.config or {}
-    size = config.get("n_positions", config.get("max_position_embeddings"))
-    return size if config.get("model_type") in _LEARNED_POSITIONS and isinstance(size, int) else None
+    return read_architecture(resolve(spec)).positions or None
+
+
+def ep_sizes(spec: Spec, architecture: Architecture, ranks: int) -> list[int]:
+    """Those that the model can take on so many ranks of dp x cp."""
+    known = ModelType.of(spec.config or {})
+    if architecture.experts is None or known is None or "ep plan" not in known.traits or not can_cut_weights(spec):
+        return [1]
+    return divisors(gcd(ranks, architecture.experts.count))
+
+
+def check_ep(spec: Spec, architecture: Architecture) -> None:
+    topology, count = spec.topology, architecture.experts.count if architecture.experts else 0
+    if topology.splits_experts and (not count or count % (topology.ep or 1)):
+        raise SpecError(f"topology.ep is {topology.ep}, which does not divide the model's {count} experts.")
+    if (topology.dp or 1) * topology.cp % (topology.ep or 1):
+        raise UnknownSizeError(f"topology.ep is {topology.ep}, so add a topology.dp with which it divides dp x cp.")

@@ -57,13 +57,13 @@ class _Step:
 
     def _moment(self, name: str, gradients: float, **others: float) -> Moment:
         work, training = self.work, self.work.spec.training
-        weights = (work.weights.frozen * work.item + work.weights.trained * work.trained_item) / work.shards
-        weights += work.quantized_bytes
+        held = work.held(work.weights)
+        weights = held.frozen * work.item + held.trained * work.trained_item + work.quantized_bytes
         if training.master_weights and not self.is_sharded and not work.lora and not work.recomputes:
             # Autocast's rounded copies are saved for backward.
             weights += work.weights.trained * work.item * (work.item < work.trained_item)
         state = _STATES[training.optimizer] * self.all_gradients
-        state += 2 * work.weights.trained / work.shards * (training.optimizer == "adamw_8bit")
+        state += 2 * held.trained * (training.optimizer == "adamw_8bit")
         if training.optimizer == "muon":  # The embedding and the head are left to AdamW.
             state += self._gradients(work.root)
         gradients = self.all_gradients if training.micro_batches > 1 else gradients
@@ -73,7 +73,7 @@ class _Step:
         return Moment(name, parts)
 
     def _gradients(self, weights: ParameterCounts) -> float:
-        return weights.trained * self.work.trained_item / self.work.shards
+        return self.work.held(weights).trained * self.work.trained_item
 
     @staticmethod
     def _trained(weights: ParameterCounts) -> ParameterCounts:

@@ -78,6 +78,16 @@ class Workload:
         return 1 if self.spec.topology.weights == "replicated" else self.data_ranks
 
     @property
+    def ep(self) -> int:
+        return self.spec.topology.ep or 1
+
+    def held(self, weights: ParameterCounts) -> ParameterCounts:
+        """Between steps. FSDP2 shards a rank's experts over the ranks that hold the same ones."""
+        more = weights.split * (self.ep - 1) * (self.shards > 1)
+        frozen, trained = (weights.frozen + more, weights.trained) if self.lora else (0, weights.trained + more)
+        return ParameterCounts(frozen / self.shards, trained / self.shards)
+
+    @property
     def ranks_per_node(self) -> int:
         return self.spec.topology.ranks_per_node or self.hardware.ranks_per_node
 
@@ -93,7 +103,9 @@ class Workload:
         share, sequence = self.shares.get(stack.sequence, Share(0, 0)), self.spec.sequences.get(stack.sequence)
         gathered = share.total if sequence is not None and sequence.gather else share.tokens
         tp = self.spec.topology.tp if stack is self.architecture.decoder else 1
-        return Setting(share.tokens, gathered, self.item, tp, self.lora, self.spec.memory.mlp_tiles, self.attention)
+        return Setting(
+            share.tokens, gathered, self.item, tp, self.lora, self.spec.memory.mlp_tiles, self.attention, self.ep
+        )
 
     @property
     def at_head(self) -> Setting:
@@ -107,7 +119,7 @@ class Workload:
         for stack in self.architecture.stacks:
             at, is_unit = self.setting(stack), stack is self.architecture.decoder
             for count, layer in stack.runs:
-                weights = weights_of(layer, tp=at.tp, lora=self.lora)
+                weights = weights_of(layer, tp=at.tp, lora=self.lora, ep=at.ep)
                 weights = weights._replace(frozen=weights.frozen - self._quantized(layer, at))
                 found.append(LayerGroup(count, layer, at, weights, is_unit))
         return found
@@ -137,6 +149,8 @@ class Workload:
     def root(self) -> ParameterCounts:
         """What is in no decoder layer: the embedding, the head and the towers."""
         total = self.head if self.architecture.tied else self.head.plus(self.embedding)
+        others = self.architecture.others
+        total = total.plus(ParameterCounts(others, 0, 0) if self.lora else ParameterCounts(0, others, 0))
         for run in self.runs:
             total = total.plus(run.weights, run.count * (not run.is_unit))
         return total

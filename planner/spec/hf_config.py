@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from planner.errors import Problem, ProblemsError, suggest
 from planner.spec.files import read_text
 from planner.spec.hf_families import FAMILIES, read_sections
-from planner.spec.hf_generic import assumed_decoder
 from planner.spec.hf_text import Config
+from planner.spec.model_types import doubt_about, main_model
 from planner.spec.schema import Attention, Sequence, Spec
 from planner.spec.validate import validate
 
@@ -71,6 +71,8 @@ def describe(config: Config, *, all_towers: bool = False) -> Spec:
     config = with_whole_numbers(config)
     if (name := config.get("model_type")) in _WITHOUT_ATTENTION:
         _fail(f"is of type {name}, which has no attention to plan. Remove it and {_BY_HAND}.")
+    if "_class_name" in config:
+        _fail(f"is {config['_class_name']} of diffusers, whose config is not read. Remove it: apply finds its layers.")
     _check_layers(config)
     try:
         return validate(Spec, {"topology": {"cp": 1}, **read_sections(config, all_towers=all_towers)})
@@ -80,20 +82,19 @@ def describe(config: Config, *, all_towers: bool = False) -> Spec:
         _fail(f"has a config.json with unusable sizes ({str(error).splitlines()[0]}). Fix it, or {_BY_HAND}.")
 
 
-def assumptions(config: Config) -> list[str]:
-    """What `describe` took for granted about a model that no family describes, as sentences."""
-    config = with_whole_numbers(config)
-    name, text = str(config.get("model_type")), config.get("text_config") or config
-    family = FAMILIES.get(name)
+def whole_towers(config: Config) -> list[str]:
+    """A sentence for each tower that is not split."""
+    config = main_model(config)
+    family = FAMILIES.get(str(config.get("model_type")))
     whole = [] if family and family.towers else [key for key in _TOWER_CONFIGS if config.get(key)]
-    notes = [f"Its {key.removesuffix('_config')} tower runs whole on each rank, and is not counted." for key in whole]
-    if "state_size" in config and "num_attention_heads" not in config:
-        return notes
-    if (family is None or family.open) and (
-        own := str(text.get("model_type", family and family.decoder))
-    ) not in FAMILIES:
-        notes = [f"No family describes the type {own}.", *assumed_decoder(text)[1], *notes]
-    return notes
+    return [f"Its {key.removesuffix('_config')} tower runs whole on each rank, and is not counted." for key in whole]
+
+
+def doubt_about_layers(config: Config) -> str | None:
+    """Why `describe` may be wrong about a config that has its defaults, or None."""
+    family, text = FAMILIES.get(str(config.get("model_type"))), config.get("text_config") or config
+    is_family = family is not None and (not family.open or text.get("model_type", family.decoder) in FAMILIES)
+    return None if is_family else doubt_about(config)
 
 
 def with_whole_numbers(value: Any, key: str = "") -> Any:

@@ -10,9 +10,10 @@ from typing import Literal
 
 from planner.spec import hf_multimodal as towers
 from planner.spec import hf_text as text
-from planner.spec.hf_generic import assumed_decoder
+from planner.spec.hf_generic import usual_decoder
 from planner.spec.hf_multimodal import TowerReader
 from planner.spec.hf_text import MIXER, WINDOW, Config, Decoder, Reader, Sections, full_every
+from planner.spec.model_types import main_model
 
 _PACKING = ("attention_mask", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
@@ -84,8 +85,7 @@ class Family:
 
 def read_sections(config: Config, *, all_towers: bool) -> Sections:
     """The sequences, attention and tensors of any model. all_towers: those of a `text_too` family as well."""
-    if config.get("model_type") == "qwen2_5_omni":
-        config = {**config["thinker_config"], "model_type": "qwen2_5_omni_thinker"}
+    config = main_model(config)
     family = FAMILIES.get(str(config.get("model_type")), Family(open=True))
     if family.read is not None:
         return family.read(config)
@@ -96,7 +96,7 @@ def read_sections(config: Config, *, all_towers: bool) -> Sections:
     name = str((family.open and own is not config and own.get("model_type")) or family.decoder)
     own = {**(family.text_defaults if name == family.decoder else {}), **own}
     read = FAMILIES.get(name, Family()).read
-    decoder = read if isinstance(read, Decoder) else assumed_decoder(own)[0]
+    decoder = read if isinstance(read, Decoder) else usual_decoder(own)
     if (module := family.stacks[0].module) and not family.text_too:
         decoder = replace(decoder, modules=decoder.modules and decoder.modules.replace("model.", f"model.{module}.", 1))
     sections = decoder(own)

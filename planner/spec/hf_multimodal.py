@@ -40,7 +40,7 @@ def read_gemma3(config: Config, width: int) -> Sections:
         return {}
     vision = _part(config, "vision_config", **_BASE_VIT, image_size=224, patch_size=16)
     side = vision["image_size"] // vision["patch_size"] // int((config.get("mm_tokens_per_image") or 256) ** 0.5)
-    return _image_tower("vision_tower", vision, width=width, merge=side**2)
+    return _image_tower("vision_tower", vision, width=width, merge=max(side, 1) ** 2)
 
 
 def read_idefics3(config: Config, width: int) -> Sections:

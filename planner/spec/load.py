@@ -11,7 +11,8 @@ from planner.spec import saved, yaml_reader
 from planner.spec.config_sizes import config_sizes, overlaid, stored_bits
 from planner.spec.files import find_spec, read_text
 from planner.spec.hardware import inline_hardware
-from planner.spec.hf_config import assumptions, fill_from_config, read_config
+from planner.spec.hf_config import doubt_about_layers, fill_from_config, read_config, whole_towers
+from planner.spec.model_types import main_model, with_defaults
 from planner.spec.resolve import resolve
 from planner.spec.schema import Spec
 from planner.spec.validate import validate
@@ -51,16 +52,17 @@ def load(source: Source, overrides: Iterable[str] = ()) -> tuple[Spec, Origin]:
         spec = validate(Spec, inline_hardware(data, folder))
         # A saved plan already holds what its model filled in, and opens without the network.
         if spec.model is not None and (not is_plan or ("model",) in origin.typed):
-            config = overlaid(read_config(spec.model, folder), {} if is_plan else spec.config or {})
-            spec, origin.assumed = _filled(spec, config), assumptions(config)
+            config = overlaid(main_model(read_config(spec.model, folder)), {} if is_plan else spec.config or {})
+            spec, origin.notes = _filled(spec, config, origin), whole_towers(config)
         elif spec.config is not None and not is_plan:
-            spec = _filled(spec, spec.config)
+            spec = _filled(spec, spec.config, origin)
         resolve(spec)
     return spec, origin
 
 
-def _filled(spec: Spec, config: Mapping[str, Any]) -> Spec:
-    training = spec.training
+def _filled(spec: Spec, config: Mapping[str, Any], origin: Origin) -> Spec:
+    training, config = spec.training, with_defaults(config)
+    origin.doubt = doubt_about_layers(config)
     if training.frozen_bits is None and (bits := stored_bits(config)):
         training = training.model_copy(update={"frozen_bits": bits})
     return fill_from_config(spec, config).model_copy(update={"config": config_sizes(config), "training": training})

@@ -117,6 +117,10 @@ def _degree_problems(at: KeyPath, degree: int | None, cp: int, key: str = "topol
 def _topology_problems(spec: Spec) -> Iterator[Problem]:
     topology, at = spec.topology, ("topology", "ulysses")
     yield from _degree_problems(at, topology.ulysses, topology.cp)
+    if topology.dp is not None:
+        yield from _degree_problems(("topology", "ep"), topology.ep, topology.dp * topology.cp, "dp x cp")
+    if topology.splits_experts and topology.tp > 1:
+        yield Problem(("topology", "ep"), "cannot be combined with topology.tp. Remove one or the other.")
     implied = {"ring": 1, "ulysses": topology.cp}.get(topology.strategy)
     overridden = any(layer.strategy not in (None, topology.strategy) for layer in spec.attention.values())
     if implied is not None and topology.ulysses not in (None, implied) and not overridden:

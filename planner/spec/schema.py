@@ -99,6 +99,8 @@ class Topology(Section):
     """Data-parallel replicas. Default: what the world size leaves."""
     tp: Degree = 1
     """Tensor-parallel ranks, which divide the heads among them."""
+    ep: Degree | None = None
+    """Each layer's experts are split over this many consecutive ranks of dp x cp. Default: each rank has all."""
     weights: Annotated[_Weights, _choice(_Weights)] = "replicated"
     """Who keeps the weights and averages their gradients."""
     kernel: Annotated[_Kernel, _choice(_Kernel)] = "auto"
@@ -107,6 +109,15 @@ class Topology(Section):
     """Seconds that a rank waits for another."""
     keep_attention: bool = False
     """Under activation checkpointing in `runtime.apply`, keep attention's result instead of recomputing it."""
+
+    @property
+    def splits_experts(self) -> bool:
+        return (self.ep or 1) > 1
+
+    @property
+    def cuts_weights(self) -> bool:
+        """Whether `runtime.apply` leaves a rank only parts of some weights."""
+        return self.weights == "sharded" or self.tp > 1 or self.splits_experts
 
 
 class Lengths(Section):

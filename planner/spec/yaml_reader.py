@@ -31,8 +31,10 @@ class Origin:
     name: str | None = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     typed: set[KeyPath] = field(default_factory=set)
-    # What was taken for granted about a model that no family describes.
-    assumed: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """Sentences about the model that the spec names."""
+    doubt: str | None = None
+    """Why its layers may have been read wrong."""
 
     def locate(self, problem: Problem) -> str:
         """The problem, after the place of its key or of the nearest key above it."""

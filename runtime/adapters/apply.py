@@ -38,7 +38,7 @@ def apply(plan: Plan, model: object = None) -> object:
 
     The model then takes the whole batch on every rank of a CP group, and gives the loss, outputs and gradients of one
     device. Under `inputs: local` each rank passes its own batch, and gets what DDP would give it. All ranks get the
-    first rank's weights, cut as `topology.tp` and `topology.weights` ask. Collective over all ranks.
+    first rank's weights, cut as `topology.tp`, `ep` and `weights` ask. Collective over all ranks.
 
     Args:
         plan: From `planner.compile`. It need not be bound: each batch binds it.
@@ -108,14 +108,17 @@ def _comes_from(value: object, package: str) -> bool:
 def _wrap(compiled: Compiled, model: nn.Module) -> None:
     if any(map(is_wrapped, model.modules())):
         raise ValueError(f"This {type(model).__name__} is context-parallel already. Apply one plan to a model.")
-    topology, pretrained, cut = compiled.spec.topology, None, None
-    if topology.weights == "replicated" and any(map(is_fully_sharded, model.modules())):
-        raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
+    pretrained, cut = None, None
     if any(_comes_from(module, "transformers") for module in model.modules()):
         require("runtime.apply on a transformers model", "transformers", "4.57")
+        from runtime.adapters.hf.experts import as_transformers_cut_it
         from runtime.adapters.hf.wrap import find_pretrained, wrap_pretrained
 
         pretrained = next(iter(find_pretrained(model)), None)
+        compiled = compiled if pretrained is None else as_transformers_cut_it(compiled, pretrained) or compiled
+    topology = compiled.spec.topology
+    if topology.weights == "replicated" and any(map(is_fully_sharded, model.modules())):
+        raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
     if find_diffusion_model(compiled, model) is not None:
         _refuse_local_inputs(compiled, f"the diffusers model {type(model).__name__}")
     if pretrained is None:
@@ -126,7 +129,7 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
             f"sequences.{towers[0]}.feeds describes the tower of a transformers model. In {type(model).__name__} the "
             f"tower's result is gathered after sequences.{towers[0]}.modules. Remove the key."
         )
-    if topology.tp > 1 or topology.weights == "sharded":
+    if topology.cuts_weights:
         from runtime.adapters.shard_weights import prepare  # FSDP2 and DTensor are slow to import.
 
         cut = prepare(compiled, model, pretrained)

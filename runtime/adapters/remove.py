@@ -21,7 +21,7 @@ def remove(model: Model) -> Model:
         The same model.
 
     Raises:
-        ValueError: `apply` has not wrapped it, or has cut its weights for `topology.tp` or `topology.weights`.
+        ValueError: `apply` has not wrapped it, or has cut its weights for `topology.tp`, `ep` or `weights`.
 
     Example:
         runtime.remove(model).save_pretrained("out")
@@ -31,7 +31,7 @@ def remove(model: Model) -> Model:
     if not (wrappers := Wrapper.within(model)):
         raise ValueError(f"This {type(model).__name__} has no plan to remove: runtime.apply has not wrapped it.")
     for topology in (wrapper.compiled.spec.topology for wrapper in wrappers):
-        if topology.tp > 1 or topology.weights == "sharded":
+        if topology.cuts_weights:
             raise ValueError(
                 f"The weights of this {type(model).__name__} are cut over the ranks, which cannot be undone in place. "
                 "Load its state_dict() into a new model, or use runtime.without_cp."

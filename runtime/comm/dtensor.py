@@ -17,6 +17,10 @@ def is_dtensor(x: object) -> "TypeGuard[DTensor]":
     return type(x).__name__ == "DTensor"
 
 
+def is_split_by_expert(x: object) -> bool:
+    return is_dtensor(x) and "ep" in (x.device_mesh.mesh_dim_names or ())
+
+
 def holds_dtensors(model: nn.Module) -> bool:
     return any(map(is_dtensor, model.parameters()))
 

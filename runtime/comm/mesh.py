@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -46,11 +47,11 @@ class ParallelDims:
     gradients: the ranks of dp_cp on connections of their own, so that gradients travel beside attention's messages.
     world: all of dp x cp x tp, which under pipeline parallelism is one stage.
     grid: the global ranks, as [dp, cp, tp]. given: the caller's mesh, from which it was read.
-    lockstep: every forward has collectives over all replicas.
+    lockstep: every forward has collectives over all replicas. ep: how many ranks of dp_cp split the experts.
     is_local: under `inputs: local`, each of the grid's dp x cp ranks is a replica, and `cp` is this rank alone.
     """
 
-    is_local = False
+    is_local, ep = False, 1
 
     domain: FailureDomain | None = None
     """The groups that are closed when a step fails. None where they belong to another library."""
@@ -68,6 +69,7 @@ class ParallelDims:
         self._timeout, self._grid, self._given = timeout, grid, given
         self._groups: dict[tuple[str, ...], Group] = {}
         self._meshes: dict[str, DeviceMesh] = {}
+        self._twins: dict[int, ParallelDims] = {}
         if is_local:
             self.is_local = True
             self._movers = self._new_group("cp")
@@ -77,11 +79,38 @@ class ParallelDims:
         self.dp_cp, self.world = self._group("dp", "cp"), self._group(*_AXES)
         self.gradients = self._new_group("dp", "cp")
 
-    @cached_property
-    def in_lockstep(self) -> "ParallelDims":
+    def in_lockstep(self, ep: int) -> "ParallelDims":
         """The same groups and meshes."""
+        if self.dp_cp.size % ep:
+            raise ValueError(f"topology.ep is {ep}, which does not divide the {self.dp_cp.size} ranks of dp x cp.")
+        if ep not in self._twins:
+            twin = self._twins[ep] = copy.copy(self)
+            twin.lockstep, twin.ep = True, ep
+        return self._twins[ep]
+
+    @cached_property
+    def experts_mesh(self) -> DeviceMesh:
+        """The ranks that hold the same experts (efsdp), those that together hold all (ep), and this one (tp).
+
+        The first use is collective over `world`.
+        """
+        grid, groups = self._grid.reshape(-1, self.ep), []
+        for lists in (grid.T.tolist(), grid.tolist(), grid.reshape(-1, 1).tolist()):
+            members = next(own for own in lists if self.rank in own)
+            groups.append(
+                Group(tuple(members), members.index(self.rank), self._handle_of(lists), self._timeout, shared=True)
+            )
+            if self.domain is not None:
+                self.domain.add(groups[-1], within_replica=False)
+        self._same_experts = groups[0]
+        handles: list[Any] = [group.handle for group in groups]
+        return DeviceMesh.from_group(handles, _device_type(), grid[..., None], mesh_dim_names=("efsdp", "ep", "tp"))
+
+    @cached_property
+    def of_experts(self) -> "ParallelDims":
+        """The groups as the weights of experts have them, once `experts_mesh` has been made."""
         twin = copy.copy(self)
-        twin.lockstep = True
+        twin.dp_cp = self._same_experts
         return twin
 
     @property
@@ -155,10 +184,12 @@ class ParallelDims:
         return next(members for members in self._lists(*axes) if self.rank in members)
 
     def _handle(self, *axes: str) -> dist.ProcessGroup:
-        urgent = axes == ("cp",)
+        return self._handle_of(self._lists(*axes), urgent=axes == ("cp",))
+
+    def _handle_of(self, lists: list[list[int]], *, urgent: bool = False) -> dist.ProcessGroup:
         if self._grid.numel() < dist.get_world_size():
-            return new_group_of_members(self._members(*axes), self._timeout, urgent=urgent)
-        return new_groups(self._lists(*axes), self._timeout, urgent=urgent)
+            return new_group_of_members(next(own for own in lists if self.rank in own), self._timeout, urgent=urgent)
+        return new_groups(lists, self._timeout, urgent=urgent)
 
     def _new_group(self, *axes: str) -> Group:
         members = self._members(*axes)
@@ -204,7 +235,11 @@ def parallel_dims_of(compiled: Compiled) -> ParallelDims:
             "`inputs: local` moves tokens inside a transformers language model, under runtime.apply. This function "
             "splits one batch over a CP group. Give it a plan with `inputs: shared`."
         )
-    return parallel_dims.in_lockstep if compiled.spec.topology.weights == "sharded" else parallel_dims
+    topology = compiled.spec.topology
+    is_collective = topology.weights == "sharded" or topology.splits_experts
+    return (
+        parallel_dims.in_lockstep(topology.ep or 1) if is_collective and not parallel_dims.lockstep else parallel_dims
+    )
 
 
 def _standard_dims(compiled: Compiled) -> ParallelDims:

@@ -27,8 +27,8 @@ def is_under_deepspeed(model: nn.Module | None, parameters: dict[str, Any]) -> b
 def check_deepspeed(parallel_dims: ParallelDims, weights: str) -> None:
     """A mean over exactly the ranks of dp x cp is the gradient of one process. DeepSpeed takes its data ranks'."""
     groups = sys.modules["deepspeed.utils.groups"]
-    if weights == "sharded" or parallel_dims.tp.size > 1:
-        raise ValueError("DeepSpeed cuts the weights itself. Set topology.weights to replicated, and topology.tp to 1.")
+    if weights == "sharded" or parallel_dims.tp.size > 1 or parallel_dims.ep > 1:
+        raise ValueError("DeepSpeed cuts the weights itself. Set topology.weights to replicated, and tp and ep to 1.")
     if groups._get_sequence_parallel_world_size() > 1:
         raise ValueError("DeepSpeed has sequence parallelism of its own. Remove it: the plan splits the sequence.")
     theirs, ours = dist.get_process_group_ranks(groups._get_data_parallel_group()), parallel_dims.dp_cp.members

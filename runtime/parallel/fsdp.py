@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 
 from runtime.base.patching import Override, is_wrapped
 from runtime.base.torch_internals import in_backward
 from runtime.comm.consistency import agreement
+from runtime.comm.dtensor import is_split_by_expert
 from runtime.comm.mesh import ParallelDims
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded, name_failures, reduce_unused_parameters, within_root
@@ -39,9 +41,14 @@ def shard(parallel_dims: ParallelDims, model: nn.Module, pretrained: Any) -> Non
     # FSDP2 would part a quantised weight's codes from its scales, so those stay whole. They are frozen.
     quantized = {p for p in model.parameters() if type(p).__module__.startswith(("bitsandbytes", "torchao"))}
     quantized = {p for p in quantized if not p.requires_grad}
-    for module in (*units, model):
+    experts = [m for m in model.modules() if any(map(is_split_by_expert, m.parameters(recurse=False)))]
+    for module in (*experts, *units, model):
+        mesh, cut = parallel_dims.weights_mesh, None
+        if module in experts:
+            mesh = parallel_dims.experts_mesh["efsdp"]
+            cut = partial(_within_each_expert, mesh.size())
         unit = fully_shard(
-            module, mesh=parallel_dims.weights_mesh, reshard_after_forward=True, ignored_params=quantized
+            module, mesh=mesh, reshard_after_forward=True, ignored_params=quantized, shard_placement_fn=cut
         )
         reduce_unused_parameters(unit)
         if parallel_dims.domain is not None:
@@ -53,8 +60,16 @@ def shard(parallel_dims: ParallelDims, model: nn.Module, pretrained: Any) -> Non
     for module in dict.fromkeys((model, *entries)):
         module.forward = Override(module.forward, partial(within_root, model, module, meet))
     vars(model).setdefault("no_sync", _Pause(model).no_sync)
-    if pretrained is not None and _has_towers(pretrained) and units:
-        units[0].register_forward_pre_hook(_needing_gradient, prepend=True)
+
+
+def _within_each_expert(ranks: int, weight: nn.Parameter) -> Shard | None:
+    return Shard(1) if weight.ndim > 1 and weight.shape[1] % ranks == 0 else None
+
+
+def run_same_backward(parallel_dims: ParallelDims, pretrained: Any) -> None:
+    """A replica that ran no tower may need no gradient in its first layers, whose collectives the others wait for."""
+    if _has_towers(pretrained) and (layers := _certain_layers(pretrained, parallel_dims)):
+        layers[0].register_forward_pre_hook(_needing_gradient, prepend=True)
 
 
 def _meet_before_gathering(parallel_dims: ParallelDims, *_: object) -> None:
@@ -96,7 +111,6 @@ def _untied(model: nn.Module, units: list[nn.Module]) -> list[nn.Module]:
 
 
 def _needing_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A layer's gradients are reduced later if its input needs none, as on a replica that ran no tower."""
     if torch.is_grad_enabled() and args and isinstance(args[0], Tensor) and not args[0].requires_grad:
         return args[0].detach().requires_grad_(), *args[1:]
     return args

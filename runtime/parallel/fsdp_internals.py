@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runtime.base.patching import Forward, patched
 from runtime.comm.connection import FailureDomain
+from runtime.comm.dtensor import is_split_by_expert
 from runtime.comm.transport import Group
 
 _RESUME = "_seqplan_resume"
@@ -83,8 +84,10 @@ def _wrappers(model: nn.Module) -> Iterator[tuple[str, list[int], list[Any]]]:
             continue
         reduce_unused_parameters(module)
         for group in _groups_of(module._get_fsdp_state()):
-            forms = [form for each in _parameters_of(group) for form in (each.shard, each.whole)]
-            yield f"fully_shard on {name or 'the model'}", group.mesh_info.mesh.mesh.flatten().tolist(), forms
+            forms: list[Any] = [form for each in _parameters_of(group) for form in (each.shard, each.whole)]
+            # The gradients of split experts come from the tokens of their whole mesh.
+            mesh = forms[0].device_mesh if forms and is_split_by_expert(forms[0]) else group.mesh_info.mesh
+            yield f"fully_shard on {name or 'the model'}", mesh.mesh.flatten().tolist(), forms
     if (ddp := active_ddp()) is not None:
         yield "DistributedDataParallel", dist.get_process_group_ranks(ddp.process_group), ddp._module_parameters
 

@@ -28,7 +28,7 @@ from runtime.base.torch_internals import (
     parameters_in,
 )
 from runtime.comm.bad_step import BackwardGuard, tell_of_failure
-from runtime.comm.dtensor import axes_within, is_dtensor
+from runtime.comm.dtensor import axes_within, is_dtensor, is_split_by_expert
 from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel import engines
 from runtime.parallel.fsdp_internals import active_ddp, reset_after_failure, unaveraged
@@ -149,7 +149,8 @@ class Averager:
         """Hook those that are new or newly unfrozen, for a backward that passes through no output."""
         for name, parameter in self._model.parameters().items():
             if parameter.requires_grad and parameter.is_leaf and id(parameter) not in self._watched:
-                if is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(self._compiled).dp_cp):
+                is_cut = is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(self._compiled).dp_cp)
+                if is_cut and not self._is_expert(parameter):
                     raise ValueError(f"{name} is sharded over dp or cp. Set topology.weights to external.")
                 self._watched[id(parameter)] = weakref.ref(parameter, partial(self._watched.pop, id(parameter)))
                 parameter.register_hook(partial(self._on_gradient, id(parameter)))
@@ -207,6 +208,11 @@ class Averager:
         reduction, self._reduction = self._reduction or self._begin(), None
         if reduction is not None:
             reduction.finish()
+            if experts := {name: x for name, x in self._model.parameters().items() if self._is_expert(x)}:
+                Reduction(parallel_dims_of(self._compiled).of_experts, experts, None).finish()
+
+    def _is_expert(self, parameter: Tensor) -> bool:
+        return self._compiled.spec.topology.splits_experts and is_split_by_expert(parameter)
 
     def _begin(self) -> Reduction | None:
         if self._failed is not None:
@@ -219,6 +225,9 @@ class Averager:
             self._taken = [] if any(map(engines.takes_gradients_early, parameters.values())) else None
             return None
         engines.refuse_flat_parameters(parameters)
+        if parallel_dims.ep > 1:
+            # A bucket that went early would have no fixed place among the all-to-alls of the experts.
+            return Reduction(parallel_dims, {n: x for n, x in parameters.items() if not self._is_expert(x)}, None)
         # Only one model at a time can send in the background. DDP writes the gradients until backward ends.
         others = () if parallel_dims.domain is None else parallel_dims.domain.models
         is_busy = any(isinstance(other, Averager) and other._sends_early() for other in others)

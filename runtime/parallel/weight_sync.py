@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from planner.backend import Compiled
 from runtime.base.rng import derive_seed
 from runtime.base.torch_internals import inner_tensors, parameters_in
-from runtime.comm.dtensor import axes_within, is_dtensor, own_part
+from runtime.comm.dtensor import axes_within, is_dtensor, is_split_by_expert, own_part
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.transport import Group
 from runtime.parallel.buckets import broadcast
@@ -41,6 +41,8 @@ class WeightSync:
         data = parallel_dims.dp_cp if with_replicas else parallel_dims.cp
         if everyone.size == 1:
             return
+        if parallel_dims.ep > 1 and self._compiled.spec.topology.weights == "replicated":
+            self._keep_experts_equal(parallel_dims.of_experts.dp_cp)
         whole, cut = self._held(parameters_in(self._model))
         shapes = derive_seed([(x.shape, x.dtype) for x in whole])
         rows = everyone.all_gather([shapes, *_checksums(whole, cut), parallel_dims.tp.index], "compare the weights")
@@ -55,6 +57,11 @@ class WeightSync:
                     "for each rank. Each time, all ranks get the first one's, which costs a broadcast.",
                     stacklevel=2,
                 )
+
+    def _keep_experts_equal(self, holders: Group) -> None:
+        own = [own_part(x) for x in parameters_in(self._model) if is_split_by_expert(x)]
+        if holders.size > 1 and len({row[0] for row in holders.all_gather(_checksums(own), "compare the experts")}) > 1:
+            broadcast(holders, own)
 
     def _broadcast(self, everyone: Group, data: Group) -> None:
         """A buffer is shared once, since each replica may then keep statistics of its own in it."""

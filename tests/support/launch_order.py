@@ -12,8 +12,9 @@ import torch.distributed as dist
 from runtime.comm.connection import Connection
 from runtime.parallel.buckets import BackgroundAverage
 
-# What FSDP2 calls, under the names of each torch release.
+# What FSDP2 and split experts call, under the names of each torch release.
 _TORCHS_OWN = ("_allgather_base", "_reduce_scatter_base", "all_gather_single", "reduce_scatter_single")
+_TORCHS_OWN += ("alltoall_base", "all_to_all_single")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from planner.explain.html.job import job_figures
 from planner.explain.html.markup import Markup, tag
 from planner.explain.html.page import page
 from planner.explain.html.timeline import timeline
-from planner.explain.job import describe_job, job_of
+from planner.explain.job import describe_job, expert_sentences, job_of
 from planner.explain.mixers import mixer_rows, mixer_summary, mixer_title
 from planner.explain.moves import move_sentences
 from planner.explain.overview import attention_title, sequence_title, title
@@ -27,6 +27,7 @@ def as_html(compiled: Compiled) -> str:
     parts = [tag("p", tag("b", f"Predicted on {describe_hardware(compiled)}: "), total)]
     if isinstance(job := job_of(compiled), Job):
         parts += [tag("h2", f"The whole job, predicted: {describe_job(job)}"), job_figures(job)]
+        parts += [tag("p", f"Experts: {text}.") for text in expert_sentences(job)]
     elif job:
         parts.append(tag("p", f"The whole job is not priced: {job}"))
     for name in compiled.spec.sequences:

@@ -137,12 +137,13 @@ class StackForward(ModelForward):
             isinstance(x, Tensor) and x.shape[:2] == size for x in others if any(True for _ in tensors_in(x))
         )
         parallel_dims = parallel_dims_of(compiled)
+        is_collective = compiled.spec.topology.weights != "replicated" or parallel_dims.lockstep
         if self.wrapped.family is not None and not self.wrapped.family.mixing:
             raise ValueError(
                 f"{refusal}, and so across packed documents. Name it in sequences.{sequence}.gather, to run it on "
                 "each alone."
             )
-        if not by_token or (compiled.spec.topology.weights != "replicated" and parallel_dims.dp > 1):
+        if not by_token or (is_collective and parallel_dims.dp > 1):
             raise ValueError(f"{refusal}, and so across packed documents. {mend}")
         self.wrapped.crossing[found] = event
         message = f"{event} may look across packed documents, so the model runs on one document at a time."

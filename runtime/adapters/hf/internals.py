@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, cast
 
@@ -196,6 +197,19 @@ def patch_rotary_tables(tower: Any, grid: Tensor, patches: Tensor, x: Tensor) ->
         return angles.cos(), angles.sin()
     cos, sin = rotary(x, positions)
     return cos, sin
+
+
+def expert_plan(model: Any) -> dict[str, str]:
+    """The style of each module and parameter that expert parallelism changes."""
+    if find_spec("transformers.distributed.expert_parallel") is None:
+        raise ValueError(f"topology.ep needs expert parallelism, which transformers {transformers.__version__} lacks.")
+    return dict(model._expand_parallel_plan(model.ep_plan or {}))
+
+
+def split_experts(model: nn.Module, plan: dict[str, str], mesh: object, *, alone: object) -> None:
+    """alone: a mesh of the ranks that hold the same tokens."""
+    library = import_module("transformers.distributed.expert_parallel")
+    library.apply_expert_parallelism(model, mesh, alone, plan, ep_implementation="all_to_all")
 
 
 def is_tested_release() -> bool:

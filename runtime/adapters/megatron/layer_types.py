@@ -31,8 +31,8 @@ class ModelSpec:
         host = observed(host, cp, packs_by_document=bool(by_document and host.layout != "contiguous"))
         if len(user_spec.sequences) > 1:
             raise ValueError(f"The spec has the sequences {', '.join(user_spec.sequences)}. Keep one.")
-        if topology.weights == "sharded" or topology.keep_attention:
-            key = "keep_attention" if topology.keep_attention else "weights"
+        if topology.weights == "sharded" or topology.keep_attention or topology.splits_experts:
+            key = "keep_attention" if topology.keep_attention else "ep" if topology.splits_experts else "weights"
             raise ValueError(f"topology.{key} is for runtime.apply. Here Megatron sees to that. Remove it.")
         if user_spec.memory.checkpoint != "none" or user_spec.memory.mlp_tiles > 1:
             raise ValueError("Of `memory`, only head_rounds applies here. Megatron recomputes its own layers.")

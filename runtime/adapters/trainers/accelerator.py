@@ -29,7 +29,7 @@ from runtime.adapters.trainers.models import (
 from runtime.adapters.trainers.replicas import gather_objects, gather_tensors, seed_replicas
 from runtime.adapters.trainers.subclassing import mix_in
 from runtime.base.patching import Forward, Override, override_forward, patched
-from runtime.comm.dtensor import holds_dtensors
+from runtime.comm.dtensor import clip_grad_norm_, holds_dtensors, is_split_by_expert
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.state_dict import whole_state
@@ -45,8 +45,8 @@ def accelerator_refusals(compiled: Compiled, accelerator: Accelerator) -> dict[s
         f"has fsdp. {own_axes}": kind == DistributedType.FSDP,
         "has Megatron-LM. Use runtime.core_attention there.": kind == DistributedType.MEGATRON_LM,
         f"has a parallelism_config. {own_axes}": accelerator.parallelism_config,
-        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and topology.tp to 1.": (
-            has_deepspeed and (topology.weights == "sharded" or topology.tp > 1)
+        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and tp and ep to 1.": (
+            has_deepspeed and topology.cuts_weights
         ),
         "wraps no model for topology.weights: external. Use replicated or sharded.": (
             topology.weights == "external" and not has_deepspeed
@@ -197,6 +197,13 @@ class OnReplicas:
         if sizes is not None:
             loss = loss * (sizes[self.process_index] * len(sizes) / sum(sizes))
         self._stock.backward(loss, **kwargs)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> object:
+        """torch's cannot take the weights of several meshes."""
+        if not any(map(is_split_by_expert, parameters := list(parameters))):
+            return self._stock.clip_grad_norm_(parameters, max_norm, norm_type)
+        self._stock.unscale_gradients()
+        return clip_grad_norm_(parameters, max_norm, norm_type)
 
     def gather(self, tensor: object) -> Any:
         return self._gather(tensor, None)

@@ -1,8 +1,9 @@
 """Make a transformers Trainer count replicas where it counts ranks, and leave the gradients to the wrapped model."""
 
+import inspect
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,15 +19,26 @@ from runtime.adapters.stats import measured
 from runtime.adapters.trainers.accelerator import accelerator_refusals, fit_accelerator
 from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.loaders import ReplicaStream, Sizes, current_sizes
-from runtime.adapters.trainers.models import Wrap, applied_plan, fit_optimizer, whole_optimizer_state
+from runtime.adapters.trainers.models import (
+    Wrap,
+    applied_plan,
+    fit_optimizer,
+    join_equal_groups,
+    load_in_parts,
+    save_in_parts,
+    whole_optimizer_state,
+)
 from runtime.base.patching import Forward, Override, patched
-from runtime.comm.dtensor import holds_dtensors
+from runtime.comm.dtensor import holds_dtensors, is_split_by_expert
 from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.state_dict import whole_state
 from runtime.wrapper.forward import Wrapper
+from runtime.wrapper.stock import is_stock_experts
 
 _IGNORED = -100
+_OWN_NAMES = {"save_original_format": False}
+_OPTIMIZER_PARTS = "optimizer"
 # By a word in its name, what the spec calls an optimizer.
 _OPTIMIZERS = {"8bit": "adamw_8bit", "adafactor": "adafactor", "muon": "muon", "sgd": "sgd", "adam": "adamw"}
 
@@ -52,7 +64,7 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
     fit_accelerator(compiled, trainer.accelerator, wrap)
     trainer.accelerator.weighs_short_steps = False
     trainer.accelerator.split_model(trainer.model)
-    own = type(trainer)
+    own, trainer.is_distributed_loading_by_transformers = type(trainer), False
     # The caller's subclass comes first, so that its calls of super() arrive here.
     bases = (_OnReplicas,) if own is Trainer else (own, _OnReplicas)
     trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
@@ -66,6 +78,17 @@ def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
     trainer.training_step = Override(trainer.training_step, trainer._seqplan_training_step)
     trainer.prediction_step = Override(trainer.prediction_step, trainer._seqplan_prediction_step)
     trainer.compute_loss = Override(trainer.compute_loss, trainer._seqplan_compute_loss)
+
+
+def _has_split_experts(model: Any) -> bool:
+    return any(map(is_split_by_expert, model.parameters()))
+
+
+def _renames_experts(model: nn.Module) -> bool:
+    """Their files have a tensor for each expert, but Trainer resumes by the names that weights have in memory."""
+    save = getattr(type(model), "save_pretrained", None)
+    has_option = save is not None and _OWN_NAMES.keys() <= inspect.signature(save).parameters.keys()
+    return has_option and any(map(is_stock_experts, model.modules()))
 
 
 def _training_keys(trainer: Trainer) -> Keys:
@@ -90,12 +113,14 @@ def _use_liger_now(trainer: Trainer) -> None:
 
 def _refusals(compiled: Compiled, trainer: Trainer, is_wrapped: bool) -> dict[str, object]:
     args, topology, replicas = trainer.args, compiled.spec.topology, parallel_dims_of(compiled).dp
-    cuts, config = topology.weights == "sharded" or topology.tp > 1, getattr(trainer.model, "config", None)
+    cuts, config = topology.cuts_weights, getattr(trainer.model, "config", None)
     own_axes = "Remove it, and set topology.weights and topology.tp in the spec."
     return {
         "is context-parallel already. Apply one plan to it.": isinstance(trainer, _OnReplicas),
         f"has fsdp. {own_axes}": trainer.is_fsdp_enabled,
-        f"has a model with a distributed_config. {own_axes}": getattr(config, "distributed_config", None),
+        f"has a model with a distributed_config. {own_axes}": (
+            getattr(config, "distributed_config", None) and not _has_split_experts(trainer.model)
+        ),
         "has model_init, whose models would not be wrapped. Pass the model.": trainer.model_init,
         "has auto_find_batch_size, under which ranks would part ways. Remove it.": args.auto_find_batch_size,
         "rebalances batches over all ranks. Use another train_sampling_strategy.": (
@@ -242,7 +267,10 @@ class _OnReplicas(Trainer):
         return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
 
     def create_optimizer(self, *args: object, **kwargs: object) -> Any:
+        is_new = self.optimizer is None
         optimizer: Any = super().create_optimizer(*args, **kwargs)
+        if is_new and _has_split_experts(self.model):
+            join_equal_groups(self.model, optimizer)
         fit_optimizer(getattr(optimizer, "optimizer", optimizer))
         return optimizer
 
@@ -252,12 +280,16 @@ class _OnReplicas(Trainer):
         broadcast_rng_state(self._seqplan_dims.cp_tp, self.args.device)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if holds_dtensors(self.model):
-            self._seqplan_state = whole_state(self.model, keep=self.args.should_save)
-        try:
+        model = self.model
+        with ExitStack() as stack:
+            if _internal_call and _renames_experts(model):
+                stack.enter_context(patched(model, "save_pretrained", partial(model.save_pretrained, **_OWN_NAMES)))
+            if _has_split_experts(model):
+                model.save_pretrained(output_dir or self.args.output_dir)
+                stack.enter_context(patched(model, "save_pretrained", lambda *args, **kwargs: None))
+            elif holds_dtensors(model):
+                stack.enter_context(patched(self, "_seqplan_state", whole_state(model, keep=self.args.should_save)))
             super().save_model(output_dir, _internal_call)
-        finally:
-            self._seqplan_state = None
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, object] | None = None) -> None:
         super()._save(output_dir, self._seqplan_state if state_dict is None else state_dict)
@@ -266,12 +298,22 @@ class _OnReplicas(Trainer):
         if not holds_dtensors(self.model):
             super()._save_optimizer_and_scheduler(output_dir)
             return
-        saved = whole_optimizer_state(self.optimizer.state_dict(), keep=self.args.should_save)
+        saved: dict[str, Any] = {}
+        if _has_split_experts(self.model):
+            save_in_parts(self.model, self.optimizer, os.path.join(output_dir, _OPTIMIZER_PARTS))
+        else:
+            saved = whole_optimizer_state(self.optimizer.state_dict(), keep=self.args.should_save)
         with patched(self.optimizer, "state_dict", lambda: saved):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         paths = [os.path.join(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME) if checkpoint]
+        if checkpoint and os.path.isdir(parts := os.path.join(checkpoint, _OPTIMIZER_PARTS)):
+            load_in_parts(self.model, self.optimizer, parts)
+            self.lr_scheduler.load_state_dict(torch.load(paths[1], weights_only=True))
+            for group, rate in zip(self.optimizer.param_groups, self.lr_scheduler.get_last_lr(), strict=True):
+                group["lr"] = rate
+            return
         if not (paths and holds_dtensors(self.model) and all(map(os.path.isfile, paths))):
             super()._load_optimizer_and_scheduler(checkpoint)
             return

@@ -47,8 +47,8 @@ def apply_to_lightning(compiled: Compiled, host: Any, wrap: Wrap) -> None:
         f"runs on {_devices(strategy)} devices, but the spec's topology needs a multiple of {replica}.": (
             _devices(strategy) % replica
         ),
-        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and topology.tp to 1.": (
-            has_deepspeed and (topology.weights == "sharded" or topology.tp > 1)
+        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and tp and ep to 1.": (
+            has_deepspeed and topology.cuts_weights
         ),
         "wraps no model for topology.weights: external. Use replicated or sharded.": (
             topology.weights == "external" and not has_deepspeed

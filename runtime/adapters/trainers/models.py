@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ Wrap = Callable[[Compiled, nn.Module], None]
 def applied_plan(compiled: Compiled, model: nn.Module) -> Compiled | None:
     """The plan that the model or a part of it has already, which must run on the same ranks as `compiled`."""
     plans = [plan for module in model.modules() if (plan := Averager.plan_of(module)) is not None]
-    if any(parallel_dims_of(plan) is not parallel_dims_of(compiled) for plan in plans):
+    if any(parallel_dims_of(plan).world is not parallel_dims_of(compiled).world for plan in plans):
         raise ValueError(f"This {type(model).__name__} was wrapped with another topology. Apply the same plan to both.")
     return next(iter(plans), None)
 
@@ -71,10 +72,47 @@ def fit_optimizer(optimizer: Optimizer) -> None:
         optimizer.register_load_state_dict_pre_hook(_cut_on_load)
 
 
+def join_equal_groups(model: nn.Module, optimizer: Optimizer) -> None:
+    """Trainer makes a group for each mesh, with which a checkpoint would fit only its own topology."""
+    place, groups = {parameter: index for index, parameter in enumerate(model.parameters())}, []
+    for options, alike in groupby(optimizer.param_groups, lambda group: group | {"params": None}):
+        groups.append(
+            options | {"params": sorted((p for group in alike for p in group["params"]), key=place.__getitem__)}
+        )
+    optimizer.param_groups = groups
+
+
 def whole_optimizer_state(saved: dict[str, Any], *, keep: bool) -> dict[str, Any]:
     """An optimizer's state dict on the host, for the ranks that keep it. Every rank calls this."""
     state = {key: {name: on_host(x, keep=keep) for name, x in own.items()} for key, own in saved["state"].items()}
     return saved | {"state": state}
+
+
+def save_in_parts(model: nn.Module, optimizer: Any, folder: str) -> None:
+    """Each rank writes its own part of an optimizer's state, as a distributed checkpoint of torch. Collective."""
+    from torch.distributed.checkpoint.state_dict_saver import save
+
+    save(_state_by_name(model, optimizer), checkpoint_id=folder)
+
+
+def load_in_parts(model: nn.Module, optimizer: Any, folder: str) -> None:
+    """At any topology. Collective."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.state_dict_loader import load
+
+    optimizer, parameters = getattr(optimizer, "optimizer", optimizer), dict(model.named_parameters())
+    saved: Any
+    for key, saved in FileSystemReader(folder).read_metadata().state_dict_metadata.items():
+        name, _, kind = key.rpartition(".")
+        parameter = parameters[name]
+        like = parameter if saved.size == parameter.shape else torch.empty(saved.size, device="cpu")
+        optimizer.state[parameter][kind] = torch.zeros_like(like, dtype=saved.properties.dtype)
+    load(_state_by_name(model, optimizer), checkpoint_id=folder)
+
+
+def _state_by_name(model: nn.Module, optimizer: Any) -> dict[str, Tensor]:
+    states = ((name, optimizer.state.get(parameter, {})) for name, parameter in model.named_parameters())
+    return {f"{name}.{kind}": x for name, state in states for kind, x in state.items()}
 
 
 def follow_mixed_precision(compiled: Compiled, model: nn.Module, precision: str) -> None:

@@ -27,7 +27,7 @@ def apply_to_sentence_transformers(compiled: Compiled, trainer: Any, wrap: Wrap)
     topology, model = compiled.spec.topology, trainer.model
     refusals: dict[str, object] = {
         "saves its model on one rank, so the weights must be whole. Set topology.weights to replicated, and tp to 1.": (
-            topology.weights == "sharded" or topology.tp > 1
+            topology.cuts_weights
         ),
         "has a model without a transformer, so there is no sequence to split.": not find_pretrained(model),
     }

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from planner.backend import Compiled
 from runtime.base.patching import Forward, matching, override_forward
 from runtime.base.torch_internals import not_traced
+from runtime.comm.dtensor import is_split_by_expert
 from runtime.parallel.fsdp_internals import is_fully_sharded
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, warn_once
@@ -122,17 +123,20 @@ class _InTiles:
     ) -> object:
         """The longest dim before the last is cut, which is that of the tokens in all but a tiny batch."""
         x = tensors[0]
-        if x.ndim < 2 or isinstance(x, ShardedTensor) or max(x.shape[:-1]) < 2:
+        # Each call of split experts is collective, so all ranks make as many, even with empty tiles.
+        is_collective = any(map(is_split_by_expert, self.module.parameters()))
+        if x.ndim < 2 or isinstance(x, ShardedTensor) or (max(x.shape[:-1]) < 2 and not is_collective):
             return original(*tensors)
-        dim = max(range(x.ndim - 1), key=x.size)
-        size = -(-x.shape[dim] // self.compiled.spec.memory.mlp_tiles)
+        dim, count = max(range(x.ndim - 1), key=x.size), self.compiled.spec.memory.mlp_tiles
+        size = -(-x.shape[dim] // count)
+        sizes = [min(size, max(x.shape[dim] - tile * size, 0)) for tile in range(count)]
 
         def run(*tile: Tensor) -> Any:
             with context():
                 return original(*(tensor.contiguous() for tensor in tile))
 
         results, draws = [], not _is_norm(self.module)
-        for tile in zip(*(tensor.split(size, dim) for tensor in tensors), strict=True):
+        for tile in zip(*(tensor.split(sizes if is_collective else size, dim) for tensor in tensors), strict=True):
             if not torch.is_grad_enabled():
                 results.append(run(*tile))
                 continue
