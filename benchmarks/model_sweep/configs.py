@@ -41,6 +41,7 @@ TOLERANCE = 0.01
 # The class that a config stands for comes first.
 _CLASSES = (
     {"t5": "T5ForConditionalGeneration", "whisper": "WhisperForConditionalGeneration", "vit": "ViTModel"},
+    {"qwen2_audio": "Qwen2AudioForConditionalGeneration"},
     *(TASKS[task] for task in ("image-text", "causal", "masked")),
 )
 TYPES = sorted({name for table in _CLASSES for name in table})
@@ -161,7 +162,10 @@ def _other_values(key: str, value: object) -> list[object]:
         is_depth = "layer" in key or "depth" in key
         return [x for x in ((value // 2, value + 1) if is_depth else (4 * value, 2 * value, 2)) if x not in (0, value)]
     if isinstance(value, list) and value:
-        return [x for x in ([value[0]] * len(value), [value[-1]] * len(value), value[:-1]) if x != value]
+        half = len(value) // 2
+        return [
+            x for x in ([value[0]] * half + value[half:], [value[-1]] * half + value[half:], value[:-1]) if x != value
+        ]
     return [1024, 2, [1]] if value is None else []
 
 
@@ -193,6 +197,12 @@ class Trial:
         if (known := self._with_traits(sections, model)) is None:
             return None
         sections = {name: self._tried(name, known) for name in self.sections}
+        for tower in (name for name in self.sections if name not in ("", TEXT)):
+            if not self._holds(_with(self.config, "", {}, (tower,)), known):
+                sections[""]["needed"].append(tower)
+        odd |= {
+            kind for name in self.sections[1:] if name != TEXT for kind in self.config[name].get("layer_types") or ()
+        }
         others = filter(None, (self.built(self.config, index) for index in range(1, len(self.classes))))
         if not all(map(model.agrees, others)):
             sections[""]["needed"].append("architectures")
@@ -217,6 +227,8 @@ class Trial:
             defaults["attn_layer_indices"] = []
         if self.name in TASKS["masked"] and not (name or is_family):
             defaults["is_causal"] = False
+        if name not in ("", TEXT):
+            defaults["model_type"] = own.model_type
         return Section(own.model_type * (name == TEXT), json.loads(json.dumps(defaults)))
 
     def _with_traits(self, sections: dict[str, Section], model: Built) -> ModelType | None:
@@ -252,11 +264,14 @@ class Trial:
             changed = (_with(plain, name, {key: value}) for value in _other_values(key, given[key]))
             config = next((each for each in changed if self.built(each)), None)
             if config is None:
-                is_right = f'"{key}"' in _RULES or not may_be_a_size(key) or isinstance(given[key], float)
+                # A size that cannot change alone follows from others.
+                follows = given[key] and not isinstance(given[key], str)
+                is_right = follows or f'"{key}"' in _RULES or not may_be_a_size(key)
             else:
                 is_right = self._holds(config, known, may_refuse=True)
             if not is_right:
-                fixed[key] = given[key]
+                is_width = key != "hidden_size" and "embed" in key and given[key] == given.get("hidden_size")
+                fixed[key] = "hidden_size" if is_width else given[key]
         return asdict(known.sections[name]) | {
             "fixed": config_sizes(fixed) | {k: 0 for k in fixed if not fixed[k]},
             "needed": needed,

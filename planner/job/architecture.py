@@ -160,6 +160,8 @@ def architecture_of(spec: Spec, config: Mapping[str, Any], traits: Collection[st
 
 def _stack(spec: Spec, sequence: str, sizes: _Sizes) -> LayerStack:
     width = sizes(*_WIDTH)
+    if inner := sizes("decoder_ffn_dim" if sequence == "text" else "encoder_ffn_dim", default=0):
+        sizes = _Sizes({**sizes.config, "intermediate_size": inner}, sizes.traits)
     norm = Norm(width, sizes.is_a(_FUSED_NORMS) or sizes.model_type == "phi", sizes.is_a(_WIDE_SCALES))
     own, cross = (list(_attentions(spec, sequence, sizes, norm, cross=cross)) for cross in (False, True))
     mixers = (mixer for mixer in spec.mixers.values() if mixer.kind != "sparse_attention")
@@ -208,7 +210,9 @@ def _before_layers(sizes: _Sizes, width: int) -> int:
 def _after_tower(sizes: _Sizes, width: int, decoder: int) -> int:
     """The parameters that turn a tower's result into the decoder's features."""
     if not (merged := sizes("spatial_merge_size", default=0) ** 2 * width):
-        return decoder * (width + decoder * ("tower projector" in sizes.traits))
+        pools = sizes.is_a(("siglip",)) and sizes.config.get("vision_use_head") is not False
+        pooling = width * (4 * width + 2 * sizes("intermediate_size", default=0)) * pools
+        return pooling + decoder * (width + decoder * ("tower projector" in sizes.traits))
     mergers = 1 + len(sizes.listed("deepstack_visual_indexes"))
     return mergers * merged * (merged + sizes("out_hidden_size", default=decoder))
 
@@ -260,7 +264,7 @@ def _is_gated(sizes: _Sizes) -> bool:
 
 def _mlp(sizes: _Sizes, width: int) -> Mlp:
     usual = None if _is_gated(sizes) else sizes("expansion_ratio", default=4) * width
-    inner = sizes(*_INNER, "decoder_ffn_dim", default=usual)
+    inner = sizes(*_INNER, default=usual)
     inner = sizes("intermediate_size_mlp", default=inner)
     if sizes.is_a(("lfm2",)) and sizes.config.get("block_auto_adjust_ff_dim", True):
         multiple = sizes("block_multiple_of", default=256) or 1
@@ -273,6 +277,8 @@ def _has_experts(sizes: _Sizes, index: int) -> bool:
         return False
     if index < len(listed := sizes.listed("mlp_layer_types")):
         return bool(listed[index] != "dense")
+    if listed := sizes.listed("moe_layers"):
+        return index in listed
     if period := sizes("expert_layer_period", default=0):
         return index % period == sizes("expert_layer_offset", default=0)
     period = sizes("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval", default=1) or 1
@@ -284,7 +290,7 @@ def _experts(sizes: _Sizes, width: int) -> list[Block]:
     """The routed experts, and the MLP beside them that every token takes."""
     inner, gated = sizes("moe_intermediate_size", "intermediate_size"), _is_gated(sizes)
     shared = sizes(*_SHARED, default=inner * sizes(*_SHARED_COUNT, default=0))
-    if "mlp beside experts" in sizes.traits:
+    if "mlp beside experts" in sizes.traits or sizes.config.get("enable_moe_block"):
         shared = sizes("intermediate_size")
     routed = Experts(width, inner, sizes(*_EXPERTS), sizes(*_ACTIVE), gated, sizes("moe_latent_size", default=0))
     return [routed, *[Mlp(width, shared, gated)] * bool(shared)]

@@ -292,7 +292,9 @@ class _Ideal:
 
     def fitting(self, mesh: Mesh) -> list[Job]:
         lean = [job for job in self.leanest(mesh) if job.fits]
-        return lean and [*lean, *(job for job in self._jobs(mesh, self._usual) if job.fits)]
+        sizes = {job.work.spec.topology.ep for job in lean}
+        usual = (job for job in self._jobs(mesh, self._usual) if job.work.spec.topology.ep in sizes)
+        return lean and [*lean, *(job for job in usual if job.fits)]
 
     def _jobs(self, mesh: Mesh, settings: list[Keys]) -> list[Job]:
         work = self._alone.work

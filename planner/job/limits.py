@@ -2,6 +2,7 @@
 
 from math import gcd
 
+from planner.cost.machine import Machine
 from planner.errors import SpecError
 from planner.job.architecture import Architecture, UnknownSizeError, read_architecture
 from planner.spec.hf_families import FAMILIES
@@ -38,7 +39,11 @@ def ep_sizes(spec: Spec, architecture: Architecture, ranks: int) -> list[int]:
     known = ModelType.of(spec.config or {})
     if architecture.experts is None or known is None or "ep plan" not in known.traits or not can_cut_weights(spec):
         return [1]
-    return divisors(gcd(ranks, architecture.experts.count))
+    sizes = divisors(gcd(ranks, architecture.experts.count))
+    # Within a node the all-to-all is cheap, so its most ranks hold the least at about the same speed.
+    node = spec.topology.ranks_per_node or Machine.of(spec).hardware.ranks_per_node
+    in_node = max(size for size in sizes if size <= node)
+    return [1, *(size for size in sizes[1:] if 2 * size >= in_node)]
 
 
 def check_ep(spec: Spec, architecture: Architecture) -> None:

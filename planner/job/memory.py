@@ -50,8 +50,10 @@ class _Step:
         for run in reversed([run for run in work.runs if run.at.tokens]):
             each, own = self._saved(run), self._gradients(run.weights)
             # Memory changes evenly along a run, so it is highest at one of its ends.
+            peak = peak_of([stage for block in run.layer for stage in block.held(run.at)])
             for done in {0, min(1, run.count - 1), run.count - 1}:
-                yield from self._layer(run, saved - (done + 1) * each, gradients + done * own, whole, first=not done)
+                below = saved - (done + 1) * each
+                yield from self._layer(run, peak, below, gradients + done * own, whole, first=not done)
             saved, gradients = saved - run.count * each, gradients + run.count * own
         yield from self._end()
 
@@ -113,11 +115,13 @@ class _Step:
         head = work.gathered_bytes(self._trained(work.head))
         yield self._moment("the last norm", 0, activations=saved + peak_of(norm), loss=head, buffers=root)
 
-    def _layer(self, run: LayerGroup, below: float, gradients: float, whole: float, *, first: bool) -> Iterator[Moment]:
-        """below: what the earlier layers have saved. whole: the root's gradients that are not reduced yet."""
-        work, stages = self.work, [stage for block in run.layer for stage in block.held(run.at)]
+    def _layer(
+        self, run: LayerGroup, peak: float, below: float, gradients: float, whole: float, *, first: bool
+    ) -> Iterator[Moment]:
+        """peak: of the layer's stages. below: what earlier layers have saved. whole: the root's unreduced gradients."""
+        work = self.work
         # The gradient of the residual stream is held throughout.
-        layer, kept = peak_of(stages) + run.hidden, 0.0
+        layer, kept = peak + run.hidden, 0.0
         if work.recomputes:
             norm = run.layer[0]
             layer -= run.hidden * (isinstance(norm, Norm) and norm.saves_input(run.at))

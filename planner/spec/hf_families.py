@@ -147,9 +147,7 @@ def _multimodal(decoder: str, module: str | None = "language_model") -> Family:
 
 _SOFTCAP = Logits(softcap="final_logit_softcapping")
 _GEMMA3 = replace(_windowed(_decoder(4, 256, 4096), 6, "sliding_window_pattern"), adjusted=text.gemma3_two_sided)
-_GEMMA4 = replace(
-    _windowed(_decoder(4, 256, 512), 6), adjusted=text.gemma4_two_sided, of_full_layers=text.gemma4_full_layers
-)
+_GEMMA4 = replace(_decoder(4, 256, 512), adjusted=text.gemma4_layers, of_full_layers=text.gemma4_full_layers)
 _LLAMA4 = Decoder(defaults={**_decoder(8, 128).defaults, "attention_chunk_size": 8192}, layer_type=text.llama4_layer)
 _QWEN3_MOE = replace(_decoder(4, window=4096), layer_type=lambda c, _: WINDOW if c.get("use_sliding_window") else "")
 _NEMOTRON = replace(_decoder(8, 128), modules="model.layers.*.mixer", shares_names=True, adjusted=text.nemotron_layers)

@@ -29,6 +29,7 @@ def _state_space(config: Config, state: int) -> Entry:
     width = _first(config, "conv_kernel", "mamba_d_conv") or 4
     inner = config.get("mamba_d_ssm") or (_first(config, "mamba_expand", "expand") or 2) * config["hidden_size"]
     if not (heads := _first(config, "mamba_num_heads", "mamba_n_heads", "num_heads")):
+        inner = config.get("intermediate_size", inner) if "state_size" in config else inner
         return _entry("mamba", width, inner, inner, state)
     dim = config.get("mamba_head_dim") or inner // heads
     groups = _first(config, "n_groups", "mamba_n_groups") or 1

@@ -6,6 +6,7 @@ hf_families.py says which reader serves which model type.
 from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from planner.spec.hf_mixers import mixer_sizes, sparse_sizes
@@ -83,8 +84,9 @@ class Decoder:
             entry |= {"modules": self.modules if alone else _in_layers(self.modules, layers), "layers": len(layers)}
             attention[f"{self.name}_{key}" if attention else self.name] = entry | ({key: size} if key else {})
         mixer, mixing = mixer_sizes(config), sum(own in MIXERS for own in types)
-        # Where no layer is listed as a mixer, each has one beside its attention.
-        mixers = {} if mixer is None or (listed and not mixing and HYBRID not in listed) else {mixer["kind"]: mixer}
+        # Where no layer is listed as a mixer, each has its Mamba beside its attention.
+        is_beside = HYBRID in listed if listed else mixer is not None and mixer["kind"].startswith("mamba")
+        mixers = {mixer["kind"]: mixer} if mixer is not None and (mixing or is_beside) else {}
         mixers = {name: entry | {"layers": mixing or count} for name, entry in mixers.items()}
         if self.is_sparse:
             attention, mixers = {}, sparse_sizes(config)
@@ -121,10 +123,13 @@ def gemma3_two_sided(config: Config) -> Entry:
     return {"is_causal": False, "sliding_window": config["sliding_window"] // 2}
 
 
-def gemma4_two_sided(config: Config) -> Entry:
-    if config.get("use_bidirectional_attention") != "all":
-        return {}
-    return {"is_causal": False, "sliding_window": config["sliding_window"] // 2}
+def gemma4_layers(config: Config) -> Entry:
+    """The last always has full attention."""
+    usual = map(partial(full_every(6, WINDOW), config), range(config["num_hidden_layers"]))
+    found: Entry = {"layer_types": [*list(config.get("layer_types") or usual)[:-1], FULL]}
+    if config.get("use_bidirectional_attention") == "all":
+        found |= {"is_causal": False, "sliding_window": config["sliding_window"] // 2}
+    return found
 
 
 def gemma4_full_layers(config: Config) -> Entry:

@@ -24,9 +24,10 @@ _SIZE = re.compile(r"size|dim|width|rank|layer|depth|head|expert|window|gate|sha
 _NO_SIZE = re.compile(
     r"batch|chunk_size|beam|ngram_size|return_seq|label|logits|image_|video_|frame|_token|token_|ctx|cache|quant|rope"
     r"|rotary|scal|norm|drop|init|dtype|implementation|nextn|mtp|^[et]p_|pretraining|max_window_layers|feature_layer"
+    r"|time_step"
 )
 # Released files have these, at the one value that transformers builds.
-_LEFT_OVER = {"moe_layer_freq": 1, "decoder_sparse_step": 1, "attn_output_gate": True}
+_LEFT_OVER = {"moe_layer_freq": 1, "decoder_sparse_step": 1, "attn_output_gate": True, "attention_head_dim": "head_dim"}
 
 
 def may_be_a_size(key: str) -> bool:
@@ -37,8 +38,8 @@ def may_be_a_size(key: str) -> bool:
 class Section:
     """The top of a config, or that of its text model or a tower.
 
-    defaults: transformers' own. fixed: the keys that the rules get right at this value only. needed: those whose
-    absence they get wrong.
+    defaults: transformers' own. needed: the keys whose absence the rules get wrong.
+    fixed: those that they get right at one value only, which may be the name of a key to equal.
     """
 
     model_type: str = ""
@@ -74,22 +75,28 @@ class ModelType:
                 filled[name] = {**section.defaults, **config[name]}
             elif name == TEXT:  # Early Qwen configs keep the decoder's keys at the top.
                 filled = {**section.defaults, **filled}
+            elif name and name not in self.sections[""].needed:
+                filled[name] = dict(section.defaults)
         return filled
 
     def doubts(self, config: Config) -> Iterator[str]:
         """What in a filled config the rules are not known to get right, and how to mend it."""
         for name, section in self.sections.items():
-            if name not in ("", TEXT) and name not in config:
-                yield f"its config.json has no {name}. Add it."
             given = config if name == "" or name not in config else _part(config, name)
             at = f"config.{name}." if name and name in config else "config."
             for key in (key for key in section.needed if key not in given):
                 yield f"its config.json has no {key}. Set {at}{key}."
-            for key, value in section.fixed.items():
+            for key, fixed in section.fixed.items():
+                value = _value_of(fixed, given)
                 if given.get(key, value) != value and (value or given[key]):
                     yield f"it is understood only with {at}{key}={json.dumps(value)}. Set that to price such a model."
             for key, value in given.items():
-                if value and may_be_a_size(key) and key not in self.keys and _LEFT_OVER.get(key) != value:
+                if (
+                    value
+                    and may_be_a_size(key)
+                    and key not in self.keys
+                    and _value_of(_LEFT_OVER.get(key), given) != value
+                ):
                     yield f"{key} may change its size in a way that is not known. If it does not, set {at}{key}=0."
             for kind in sorted(set(map(str, given.get("layer_types") or ())) - {*LAYER_TYPES, *self.keys}):
                 yield f"its layers of type {kind} are not known. Set {at}layer_types to price others in their place."
@@ -116,6 +123,10 @@ def doubt_about(config: Config) -> str | None:
     return (
         f"the type {name} is not understood. If it is built like one that is, such as llama, set config.{at}model_type."
     )
+
+
+def _value_of(fixed: object, config: Config) -> object:
+    return config.get(fixed, fixed) if isinstance(fixed, str) else fixed
 
 
 def _part(config: Config, name: str) -> Config:
