@@ -185,7 +185,8 @@ class Experts(Block):
         # Each copy of a token has a few int64 indices.
         router = Footprint(at.size(self.width) + scores + at.tokens * self.active * 40, 2 * scores)
         activation = Footprint(outer * trained + (3 if self.gated else 1) * inner, 3 * inner)
-        return [router, activation, Footprint(inner * trained + 2 * outer, 2 * outer)]
+        # Under ep the copies are held once more, while they are sent.
+        return [router, activation, Footprint(inner * trained + 2 * outer, (2 + (at.ep > 1)) * outer)]
 
 
 @dataclass(frozen=True)

@@ -94,11 +94,12 @@ class ModelType:
                 if (
                     value
                     and may_be_a_size(key)
-                    and key not in self.keys
+                    and key not in (*self.keys, "layer_types")
                     and _value_of(_LEFT_OVER.get(key), given) != value
                 ):
                     yield f"{key} may change its size in a way that is not known. If it does not, set {at}{key}=0."
-            for kind in sorted(set(map(str, given.get("layer_types") or ())) - {*LAYER_TYPES, *self.keys}):
+            kinds = {*LAYER_TYPES, *self.keys} if "layer_types" in self.keys else {FULL}
+            for kind in sorted(set(map(str, given.get("layer_types") or ())) - kinds):
                 yield f"its layers of type {kind} are not known. Set {at}layer_types to price others in their place."
 
 

@@ -101,7 +101,7 @@ def test_a_saved_plan_prices_the_job_without_the_models_folder(tmp_path):
     assert explained(plan)["job"] == job_of(config=LLAMA_8B | {"num_hidden_layers": 12})
 
 
-@pytest.mark.parametrize("size", [None, "many", -1])
+@pytest.mark.parametrize("size", ["many", -1])
 def test_a_config_without_a_size_is_explained_and_names_it(size):
     spec = spec_of(LLAMA | {"vocab_size": 9, "intermediate_size": size})
     assert "job" not in explained(spec)

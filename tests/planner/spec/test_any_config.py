@@ -1,4 +1,4 @@
-"""`planner init` and `explain` read any config.json that has the usual sizes, and say what they assumed."""
+"""`planner init` and `explain` read the types that they understand, and give no figure for any other."""
 
 import json
 
@@ -16,24 +16,18 @@ def first_spec(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
     results = [CliRunner().invoke(app, ["init", str(tmp_path), "-o", str(tmp_path / "spec.yaml")])]
     results.append(CliRunner().invoke(app, ["explain", str(tmp_path / "spec.yaml")], env={"COLUMNS": "200"}))
-    assert [each.exception for each in results] == [None, None]
-    return (tmp_path / "spec.yaml").read_text(), results[1].output
+    assert results[0].exception is None
+    return (tmp_path / "spec.yaml").read_text(), str(results[1].exception or results[1].output)
 
 
-def test_an_unknown_type_is_read_by_its_keys_and_the_assumptions_are_named(tmp_path):
+def test_an_unknown_type_gets_a_spec_that_runs_and_no_figure(tmp_path):
     config = {"model_type": "new", "n_layer": 6, "n_head": 4, "d_model": 256, "sliding_window": 64, "n_positions": 999}
     text, explained = first_spec(tmp_path, config)
     spec = yaml.safe_load(text)
-    assert (spec["hooks"], spec["sequences"]["text"]["length"]) == ("whole", 999)
-    expected = {"layers": 6, "heads": 4, "kv_heads": 4, "head_dim": 64, "window": 64, "mask": "causal"}
-    assert spec["attention"]["decoder"].items() >= expected.items()
-    for sentence in ("No family describes the type new.", "Read n_head as num_attention_heads.", "a KV head for each"):
-        assert sentence in text
-        assert sentence in explained
-
-
-def test_a_family_needs_no_assumption(tmp_path):
-    assert not any("ssumed" in each for each in first_spec(tmp_path, SIZES | {"model_type": "qwen3_moe"}))
+    assert (spec["sequences"]["text"]["length"], "attention" in spec) == (999, False)
+    assert "the type new is not understood" in text
+    assert explained.startswith("No figure can be given")
+    assert "set config.model_type" in explained
 
 
 @pytest.mark.parametrize("name", ["llama4", "gemma4", "qwen3_5", "qwen3_vl", "mistral3", "new"])

@@ -52,7 +52,7 @@ def test_a_typed_entry_adds_choices_to_the_models(kinds, name):
         (LLAMA, "attention: {decoder: {}, extra: {}}", "attention.extra describes no layer of the model"),
         (LLAMA, "sequences: {tokens: {}}", "sequences.tokens is not a sequence of the model"),
         (LLAMA | {"model_type": "rwkv"}, "", "a.yaml:1: model is of type rwkv.*type the shapes in its place"),
-        ({"model_type": "llama"}, "", "config.json without 'num_attention_heads'"),
+        ({"model_type": "new"}, "", "config.json without 'num_attention_heads'"),
         (LLAMA | {"num_attention_heads": 0}, "", "unusable sizes"),
         ("{", "", "config.json is unreadable"),
     ],
