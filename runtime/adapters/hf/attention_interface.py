@@ -114,6 +114,8 @@ def _on_local_tensors(
     """On a rank without tokens the tensors hold a filler, which attention must not see."""
     q, k, v = call.q, call.k, call.v
     if ctx.replicated:
+        if q.shape[2] > 1 and (note := note_of(mask)) is not None and not (note.rule and note.is_plain):
+            call.options["among_new"] = note.visible
         return ctx.attend(module, ctx.compiled, "", _scaled(ctx, q, call.options), k, v, **call.options)
     sequences = ctx.compiled.sequences_of(ctx.layer_types[module]) if module in ctx.layer_types else (ctx.last,) * 2
     queries, keys = map(ctx.placement, sequences)
@@ -168,7 +170,7 @@ def _plan(
     sequence = keys.table.sequence
     ctx.warn_of_gathering(queries.table.sequence)
     sides = [Tokens(each, _planned_shape(ctx, each)) for each in (queries, keys)]
-    rule = MaskRule(call.causal) if mask is None else note.rule if note else None
+    rule = ctx.stacks.mask_rule = MaskRule(call.causal) if mask is None else note.rule if note else None
     is_planned = all(_is_planned(ctx, each) for each in (queries, keys))
     if module in ctx.layer_types and is_planned:
         own = ctx.layer_types[module]

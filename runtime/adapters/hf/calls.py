@@ -74,7 +74,7 @@ class Mode:
         self.shares_prefixes = shares_prefixes
         """Where the spec asks for that."""
         self.continues = continues
-        """It goes on from a cache, whose prompt has compared the ranks' weights."""
+        """It goes on from a cache, whose prompt has compared the ranks' weights. Towers run whole."""
         self.patched_forward = patched_forward
         """A library's forward, to run on shards in place of the model's."""
 
@@ -159,7 +159,8 @@ class KnownCall(ModelCall[HFContext]):
         self._device = batch_device(self.module, self._given)
         host = host_batch(self._given)
         facts = _facts(entry, host)
-        self._fused = fused = entry.fusion.read(device_batch(self._given, self._device)) if entry.fusion else None
+        fusion = None if self._mode.continues else entry.fusion
+        self._fused = fused = fusion.read(device_batch(self._given, self._device)) if fusion else None
         self._host, inputs, self._task = self._read(host, fused)
         starts = None if outer is None else outer.batch.document_starts
         if starts is not None and not (fused and fused.text.starts.any()):

@@ -13,6 +13,7 @@ from runtime.base.patching import Forward
 from runtime.comm.sharding import local_positions
 from runtime.wrapper.batch_metadata import Flags, TextInputs, positions_in_documents
 from runtime.wrapper.context import ForwardState
+from runtime.wrapper.found_attention import MaskRule
 from runtime.wrapper.sdpa import SdpaContext
 
 CONTEXT_KEYWORD = "seqplan_context"
@@ -46,6 +47,8 @@ class HeadState:
     chunked: bool = False
     """The projection makes no logits, and leaves its local input in `hidden`."""
     hidden: Tensor | None = None
+    last_hidden: Tensor | None = None
+    """The last stack's result."""
     same_tokens: Tensor | None = None
     """Where prefixes are shared: [rows, local tokens], on the host, a number that is equal where the inputs are."""
 
@@ -64,6 +67,8 @@ class StackState:
     """While a stack runs, the layer to which each layer may hand a local result."""
     biases: dict[nn.Module, nn.Module | None] = field(default_factory=dict)
     """The position bias, or None, of each attention module that would build a dense one."""
+    mask_rule: MaskRule | None = None
+    """What the latest attention call asked for, besides its padding, documents and two-way blocks."""
     unserved: str | None = None
     """A keyword of an attention call that only the model's own attention code knows."""
     latest: "HFContext | None" = None
@@ -87,7 +92,7 @@ class HFContext(SdpaContext):
 
     def release(self) -> None:
         """The graph keeps the context alive, but backward needs none of these."""
-        self.head.hidden = self.stacks.embed_media = self.stacks.run_folded = None
+        self.head.hidden = self.head.last_hidden = self.stacks.embed_media = self.stacks.run_folded = None
         self.stacks.extras = {}
 
     def recorded_outputs(self) -> list[list[object]]:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from runtime.adapters.hf.calls import Entry, KnownCall, Mode, OwnCodeCall
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.heads import leaves_loss_to_model
+from runtime.adapters.hf.heads import RowHead, leaves_loss_to_model
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.moves import moving
+from runtime.adapters.hf.packed_scores import unpacked
 from runtime.base.patching import Args, Forward, by_keyword
 from runtime.base.torch_internals import not_traced
 from runtime.base.trees import tensors_in
@@ -46,12 +47,21 @@ class ModelForward(Entry):
             return self.run_inside(outer, original, by_keyword(original, args, kwargs))
         if outer is None:
             self.wrapped.refresh_quietly()
+            if self._scores_only_rows() and (rows := unpacked(self.module, by_keyword(original, args, kwargs))):
+                args, kwargs = (), rows
         if self.cache is None:
             return self._dispatch(original, args, kwargs, mode or Mode())
         if (reason := self.cache.why_not(original, args, kwargs, mode)) is None:
             return self.cache.forward(original, by_keyword(original, args, kwargs))
         output = self._dispatch(original, args, kwargs, mode or Mode())
         return self.cache.without_cache(output, reason) if kwargs.get("use_cache") else output
+
+    def _scores_only_rows(self) -> bool:
+        """Whether it is a sequence classifier whose own code would pool a whole pack."""
+        if not any(each.__name__.endswith("ForSequenceClassification") for each in type(self.module).__mro__):
+            return False
+        scores_documents = isinstance(self.head, RowHead) and self.head.reads == "last" and self.is_stock
+        return not scores_documents or bool(self.wrapped.family and self.wrapped.family.mixing)
 
     def _dispatch(self, original: Forward, args: Args, kwargs: Arguments, mode: Mode) -> object:
         if mode.patched_forward is not None:
@@ -101,7 +111,7 @@ class StackForward(ModelForward):
         if event is not None:
             return self._by_document(ctx, original, arguments, event)
         if found.known and found.stack.sequence == ctx.last:
-            output["last_hidden_state"] = ctx.result(output["last_hidden_state"])
+            output["last_hidden_state"] = ctx.head.last_hidden = ctx.result(output["last_hidden_state"])
         return output
 
     def _with_moves(self, ctx: HFContext, original: Forward, arguments: Arguments) -> tuple[object, Event | None]:

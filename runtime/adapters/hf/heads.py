@@ -20,6 +20,7 @@ from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import kept_logits
 from runtime.adapters.hf.lazy_logits import Project, lazy_logits
+from runtime.adapters.hf.packed_scores import last_tokens
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.readback import select_rows, to_device
 from runtime.base.torch_internals import forward_hooks
@@ -53,6 +54,8 @@ class Task:
     defers_logits: bool = False
     reads_alone: bool = False
     withheld: Arguments = field(default_factory=dict)
+    pooled: Tensor | None = None
+    """For a pack, [2, documents]: the row and the token from which each document's score is made."""
 
 
 class Head(Protocol):
@@ -232,7 +235,8 @@ class TokenHead:
 class RowHead:
     """A prediction for each row, made on the whole result by every rank alike.
 
-    reads: the token that it pools. The `last` is the last that is not the config's padding token.
+    reads: the token that it pools. The `last` is the last that is not the config's padding token, and
+        is read from each document of a pack.
     any_problem: the config's `problem_type` chooses the loss, which is otherwise a cross-entropy.
     classes: how many, where the config does not say. choices: the classes are sequences, [rows, choices, tokens].
     """
@@ -246,11 +250,16 @@ class RowHead:
     field: str = "logits"
 
     def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
-        _refuse_packing(model, inputs)
-        rows = len(inputs.real) // (self._classes(model, arguments) if self.choices else 1)
+        ids, real, pad = arguments.get("input_ids"), inputs.real, getattr(model.config, "pad_token_id", None)
+        if self.reads != "last":
+            _refuse_packing(model, inputs)
+        pooled = last_tokens(inputs, ids, pad) if inputs.starts.any() else None
+        rows = len(real) if pooled is None else pooled.shape[1]
+        rows //= self._classes(model, arguments) if self.choices else 1
         given = [name for name in self.labels if name in arguments]
         targets = tuple(self._targets(model, arguments, name, rows, ignore_index) for name in given)
-        ids, real, pad = arguments.get("input_ids"), inputs.real, getattr(model.config, "pad_token_id", None)
+        if pooled is not None:
+            return Task(targets, pooled=pooled)
         reads_padding = not (real[:, 0] if self.reads == "first" else real).all()
         if self.reads == "last" and ids is not None and pad is not None:
             reads_padding = bool((ids.cpu().numpy()[~real] != pad).any())
@@ -259,9 +268,13 @@ class RowHead:
     def finish(
         self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
     ) -> Arguments:
+        fields: Arguments = {}
+        if task.pooled is not None and (hidden := ctx.head.last_hidden) is not None:
+            rows, tokens = to_device(task.pooled, hidden.device)
+            fields[self.field] = model.get_submodule("score")(to_whole(hidden[rows, tokens]))
         if not task.targets:
-            return {}
-        logits, problem = to_whole(output[self.field]), self._problem(model)
+            return fields
+        logits, problem = to_whole(fields.get(self.field, output[self.field])), self._problem(model)
         logits, targets = logits.to(accum_dtype(logits.dtype)), task.targets[0]
         if problem == "single_label_classification":
             losses = _class_losses(logits, targets, ctx.compiled.spec.loss.ignore_index)
@@ -270,7 +283,7 @@ class RowHead:
             losses = function(logits, targets.to(logits), reduction="none")
         # transformers' own head takes the mean whatever count its Trainer passes.
         is_trainers = parallel_dims_of(ctx.compiled).losses.averages_replicas
-        return {"loss": joined_mean(ctx.compiled, losses, None if is_trainers else count)}
+        return fields | {"loss": joined_mean(ctx.compiled, losses, None if is_trainers else count)}
 
     def _problem(self, model: PreTrainedModel) -> str:
         return str(model.config.problem_type) if self.any_problem else "single_label_classification"

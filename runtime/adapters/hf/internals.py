@@ -47,6 +47,9 @@ OWN_LOSS = "_loss_function"
 STOPPING_CRITERIA = "_get_stopping_criteria"
 """The method that builds the criteria of `generate`."""
 
+ENCODES_AHEAD, EXPAND_INPUTS = "_supports_mm_encoder_outputs", "_expand_inputs_for_generation"
+"""Whether `generate` runs the towers before the first forward, and how it repeats each prompt for its samples."""
+
 ADD_DEEPSTACK = "_deepstack_process"
 """The method with which Qwen3-VL adds a tower's early features to its first layers."""
 

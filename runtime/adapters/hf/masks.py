@@ -49,14 +49,16 @@ def _read(function: Forward, terms: _Terms) -> _Terms:
         return _read(given["mask_function"], terms)
     if name == "packed_sequence_mask_function":
         return replace(terms, documents=given["packed_sequence_mask"])
+    if name == "sliding_window_overlay" and terms.window is None:
+        # It hides nothing within a block that is no longer than it, and `_row` takes no other.
+        return replace(terms, window=given["sliding_window"])
     if name == "bidirectional_mask_function" or terms.blocks is not None:
         return terms if terms.blocks is None else replace(terms, others=True)
     if name == "causal_mask_function":
         return replace(terms, causal=True)
-    if name.startswith("sliding_window") and terms.window is None:
+    if name == "sliding_window_bidirectional_overlay" and terms.window is None:
         # A two-sided window of transformers leaves the query's own key out of its count.
-        two_sided = "bidirectional" in name
-        return replace(terms, window=given["sliding_window"] + two_sided, two_sided_window=two_sided)
+        return replace(terms, window=given["sliding_window"] + 1, two_sided_window=True)
     if name == "chunked_overlay" and terms.chunk is None:
         return replace(terms, chunk=given["chunk_size"])
     return replace(terms, others=True)

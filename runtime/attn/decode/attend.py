@@ -1,76 +1,89 @@
 """Attention of new tokens, which every rank has, over keys that stay where they are."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from runtime.attn.decode.fused import FusedAttention
 from runtime.attn.decode.local_cache import Held
 from runtime.base.online_softmax import Partial, accum_dtype
 from runtime.comm.transport import Group
-from runtime.kernels.score_mod import ModuleBias, ScoreMod
+from runtime.kernels.score_mod import DenseBias, ModuleBias, ScoreMod
 
 _QUERY_BLOCK = 128
-# The most pairs in a block of scores, and the most keys that are widened at a time.
-_PAIRS, _KEY_BLOCK = 1 << 18, 1 << 14
+# The most pairs in a block that has a mask or a bias.
+_PAIRS = 1 << 18
 # Replicated kernels need not agree to the last bit, but another token changes a query by far more than this.
 _SAME_QUERY = 0.05
 
 
 class Reach(NamedTuple):
-    """Which earlier keys a query sees. starts: [rows], the first real token, from which chunks are counted."""
+    """Which earlier keys a query sees. starts: [rows], the first real token, from which chunks are counted.
+
+    among_new: [rows or 1, 1, new tokens, new tokens], where those see each other by another rule, as an image's do.
+    """
 
     window: int | None
     chunk: int | None
     starts: Tensor
+    among_new: Tensor | None = None
 
     def oldest(self, query: int) -> int:
         """No query from this one on sees a key before the position returned."""
         return max([0, *(query - size + 1 for size in (self.window, self.chunk) if size is not None)])
 
-    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """[rows or 1, 1, queries, keys]."""
+    def visible(self, new: range, block: slice, keys: Tensor) -> Tensor:
+        """[rows or 1, 1, queries, keys], for a block of the new tokens."""
+        queries = torch.arange(new.start, new.stop, device=keys.device)[block]
         back = (queries[:, None] - keys)[None, None]
         seen = back >= 0
         if self.window is not None:
             seen &= back < self.window
         if self.chunk is not None:
             seen = seen & (back <= (queries[:, None] - self.starts.view(-1, 1, 1, 1)) % self.chunk)
+        if self.among_new is not None:
+            given = _columns(self.among_new, block, (keys - new.start).clamp(min=0))
+            seen = torch.where(keys >= new.start, given, seen)
         return seen
 
 
-def attend_held(q: Tensor, new: range, held: Held, reach: Reach, options: ScoreMod) -> Partial:
+def attend_held(
+    fused: FusedAttention, q: Tensor, new: range, parts: list[Held], reach: Reach, options: ScoreMod
+) -> Partial:
     """The result over this rank's keys, for q [rows, heads, tokens, dim] at the positions `new`."""
     dtype, size = accum_dtype(q.dtype), q.shape[:3]
-    result = Partial(
-        q.new_zeros(*size, held.values.shape[3], dtype=dtype), q.new_full((*size, 1), -torch.inf, dtype=dtype)
-    )
-    positions = torch.arange(new.start, new.stop, device=q.device)
-    step = min(_KEY_BLOCK, _PAIRS // min(len(new), _QUERY_BLOCK))
-    for first in range(0, held.keys.shape[2], step):
-        keys = slice(first, first + step)
-        k, v, at = held.keys[:, :, keys].to(dtype), held.values[:, :, keys].to(dtype), held.positions[keys]
-        for start in range(0, len(new), _QUERY_BLOCK):
-            queries = slice(start, start + _QUERY_BLOCK)
-            block = q[:, :, queries].to(dtype) * options.scale
-            # The query heads of a KV head are folded into the rows, so no key is repeated.
-            scores = (block.reshape(*k.shape[:2], -1, k.shape[3]) @ k.mT).view(*block.shape[:3], -1)
-            if options.softcap is not None:
-                scores.div_(options.softcap).tanh_().mul_(options.softcap)
-            if isinstance(options.bias, ModuleBias):
-                scores += options.bias.module(positions[queries], at)
-            elif options.bias is not None:
-                scores += _columns(options.bias.tensors[0], queries, at)
-            visible = reach.visible(positions[queries], at) & held.real[:, None, None, keys]
-            if options.mask is not None:
-                visible = visible & _columns(options.mask, queries, at)
-            scores.masked_fill_(~visible, -torch.inf)
-            # The clamp keeps a row of -inf from becoming nan. Its weights are then 0, and its lse -inf.
-            row_max = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
-            total = scores.sub_(row_max).exp_().sum(-1, keepdim=True)
-            out = (scores.view(*k.shape[:2], -1, k.shape[2]) @ v).view(*block.shape[:3], -1) / total.clamp(min=1)
-            result.part(slice(None), slice(None), queries).merge(out, total.log_().add_(row_max))
+    out = q.new_zeros(*size, parts[0].values.shape[3], dtype=dtype)
+    result = Partial(out, q.new_full((*size, 1), -torch.inf, dtype=dtype))
+    # A lone token sees all that is held, since what has left its window is forgotten.
+    sees_all = len(new) == 1 and reach.chunk is None and options.mask is None and options.bias is None
+    step = _PAIRS // min(len(new), _QUERY_BLOCK)
+    for held in (held for held in parts if held.keys.shape[2]):
+        if sees_all and not held.has_padding:
+            result.merge(*fused(q, held.keys, held.values, options, held.readers))
+            continue
+        for keys in (slice(first, first + step) for first in range(0, held.keys.shape[2], step)):
+            k, v = held.keys[:, :, keys], held.values[:, :, keys]
+            for block in (slice(first, first + _QUERY_BLOCK) for first in range(0, len(new), _QUERY_BLOCK)):
+                scores = _block_of(options, new, block, held, keys, reach)
+                result.part(slice(None), slice(None), block).merge(*fused(q[:, :, block], k, v, scores, held.readers))
     return result
+
+
+def _block_of(options: ScoreMod, new: range, block: slice, held: Held, keys: slice, reach: Reach) -> ScoreMod:
+    """With the mask and the bias of some new tokens and some held keys."""
+    at = held.positions[keys]
+    visible = reach.visible(new, block, at) & held.real[:, None, None, keys]
+    if options.mask is not None:
+        visible = visible & _columns(options.mask, block, at)
+    if options.bias is None:
+        return replace(options, mask=visible)
+    if isinstance(options.bias, ModuleBias):
+        bias = options.bias.module(torch.arange(new.start, new.stop, device=at.device)[block], at)
+    else:
+        bias = _columns(options.bias.tensors[0], block, at)
+    return replace(options, mask=visible, bias=DenseBias((bias[(None,) * (4 - bias.ndim)],)))
 
 
 def merged(group: Group, own: Partial, sinks: Tensor | None, *, witness: Tensor | None) -> Tensor:

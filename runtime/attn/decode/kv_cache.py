@@ -9,6 +9,7 @@ from planner import Plan
 from planner.backend import Compiled, compiled_of, either
 from runtime.attn.arguments import ORDERS, canonical, read_bias, read_mask, read_number, read_sinks
 from runtime.attn.decode.attend import Reach, attend_held, merged
+from runtime.attn.decode.fused import FusedAttention
 from runtime.attn.decode.local_cache import Held
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.sharding import check_local_tokens, local_positions
@@ -49,6 +50,9 @@ class KVCache:
                 f"As [batch, heads, tokens, dim], k is {list(k.shape)} and v is {list(v.shape)}. They need the same "
                 "heads and tokens, and the rows that the plan is bound to."
             )
+        # A kernel takes one dtype. Under autocast, rotary positions leave the keys wider than the values.
+        dtype = v.dtype if torch.is_autocast_enabled(v.device.type) else torch.promote_types(k.dtype, v.dtype)
+        k, v = k.to(dtype), v.to(dtype)
         sequence, layer = compiled.sequences_of(name)[0], compiled.spec.attention[name]
         check_local_tokens(compiled, sequence, "k", k.shape[2])
         shape = compiled.shape(sequence)
@@ -61,6 +65,9 @@ class KVCache:
         window = None if layer.reach[0] is None else layer.reach[0] + 1
         self._reach = Reach(window, layer.chunk, real.byte().argmax(1).to(k.device).expand(len(k)))
         self._held = Held(k, v, real[:, positions].expand(len(k), -1), positions, self._reach.oldest(shape.length))
+        # The tokens from before rows were repeated, of which there is one copy. `_held` has all later ones.
+        self._shared: list[Held] = []
+        self._fused = FusedAttention(compiled, name)
 
     @property
     def length(self) -> int:
@@ -69,12 +76,17 @@ class KVCache:
 
     @property
     def keys(self) -> Tensor:
-        """Those that this rank holds. Under a window they are only the recent ones."""
-        return self._in_order(self._held.keys)
+        """Those that this rank holds. Under a window they are only the recent ones. Rows that share some get copies."""
+        return self._joined([held.for_each_row(held.keys) for held in (*self._shared, self._held)])
 
     @property
     def values(self) -> Tensor:
-        return self._in_order(self._held.values)
+        return self._joined([held.for_each_row(held.values) for held in (*self._shared, self._held)])
+
+    @property
+    def rows(self) -> int:
+        """The size of the batch."""
+        return len(self._held.keys)
 
     def attend(
         self,
@@ -114,13 +126,20 @@ class KVCache:
         return self._in_order(self._attend(q, k, v, compare=True, **options))  # type: ignore[arg-type]
 
     def select_rows(self, rows: Tensor) -> None:
-        """Keep these rows, in this order, as beam search does. A row may be named several times."""
-        count = len(self._held.keys)
+        """Keep these rows, in this order, as beam search does. A row may be named several times.
+
+        The first time that one is, its copies go on to share the tokens so far.
+        """
+        count = self.rows
         if not isinstance(rows, Tensor) or rows.ndim != 1 or rows.dtype not in (torch.int32, torch.int64):
             raise ValueError("rows must be a 1-D tensor of row indices.")
         if not len(rows) or rows.min() < 0 or rows.max() >= count:
             raise ValueError(f"rows must name at least one row, and only rows from 0 to {count - 1}.")
         rows = rows.to(self._held.keys.device)
+        if not self._shared and len(rows.unique()) < len(rows):
+            self._shared, self._held = [self._held], self._held.emptied()
+        for shared in self._shared:
+            shared.share_rows(rows)
         self._held.select_rows(rows)
         self._reach = self._reach._replace(starts=self._reach.starts[rows])
 
@@ -136,6 +155,7 @@ class KVCache:
         bias: Tensor | nn.Module | None,
         sinks: Tensor | None,
         softcap: float | None,
+        among_new: Tensor | None = None,
     ) -> Tensor:
         """On [batch, heads, tokens, dim]. compare: check that the ranks were given the same queries."""
         self._check(q, k, v)
@@ -150,12 +170,14 @@ class KVCache:
         sinks = read_sinks(sinks, q.shape[1], q.device)
         # New tokens go to the ranks in turn.
         own = slice((group.index - new.start) % group.size, None, group.size)
+        parts, reach = [*self._shared, self._held], self._reach._replace(among_new=among_new)
         with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
             with self._held.adding(k[:, :, own], v[:, :, own], new[own]):
-                part = attend_held(q, new, self._held, self._reach, scores)
+                part = attend_held(self._fused, q, new, parts, reach, scores)
                 out = merged(group, part, sinks, witness=q if compare else None)
             self._length = new.stop
-            self._held.forget_before(self._reach.oldest(new.stop))
+            for held in parts:
+                held.forget_before(reach.oldest(new.stop))
         return out.to(q.dtype)
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -172,6 +194,9 @@ class KVCache:
             )
         if {x.device for x in (q, k, v)} != {self._held.keys.device}:
             raise ValueError(f"The cache is on {self._held.keys.device}, but q, k or v is not. Move them there.")
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        return self._in_order(torch.cat(parts, 2) if parts[1:] else parts[0])
 
     def _in_order(self, x: Tensor) -> Tensor:
         return x.transpose(1, 2).permute(ORDERS[self._order])

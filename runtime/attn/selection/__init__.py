@@ -37,6 +37,16 @@ def select_kernels(compiled: Compiled, traits: Traits) -> KernelChoice:
     return choices[forced, traits]
 
 
+def select_vendors(compiled: Compiled, traits: Traits) -> KernelChoice:
+    """For tiles outside a program, which our Triton kernels need."""
+    if traits.device.type not in registry.TRITON_DEVICES or compiled.spec.topology.kernel == "blockwise":
+        return select_kernels(compiled, traits)
+    choices = compiled.plan_state.get(_Choices)
+    if ("cuda-flash", traits) not in choices:
+        choices["cuda-flash", traits] = Selection(traits, "cuda-flash").choose()
+    return choices["cuda-flash", traits]
+
+
 class Selection:
     """forced: `topology.kernel`. verdicts: on every candidate so far."""
 

@@ -47,11 +47,11 @@ class ShardedLayer(CacheLayerMixin):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.shard is not None:
-            self.shard.select_rows(torch.arange(len(self.shard.keys))[torch.as_tensor(indices).cpu()])
+            self.shard.select_rows(torch.arange(self.shard.rows)[torch.as_tensor(indices).cpu()])
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.shard is not None:
-            self.shard.select_rows(torch.arange(len(self.shard.keys)).repeat_interleave(repeats))
+            self.shard.select_rows(torch.arange(self.shard.rows).repeat_interleave(repeats))
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove:

@@ -1,17 +1,20 @@
 """The forward of a wrapped causal language model that keeps a cache, or goes on from one."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from runtime.adapters.hf.calls import Mode
+from runtime.adapters.hf.configs import switched_off
 from runtime.adapters.hf.forward import ModelForward
 from runtime.adapters.hf.generation.cache_layers import ShardedLayer, StatesLayer, UnusableCache, shards_of
 from runtime.adapters.hf.generation.decode_context import Decode, Filling, Prefill
+from runtime.adapters.hf.generation.prompts import TOKEN_TYPES, distinct_prompts
 from runtime.adapters.hf.input_shapes import tokens_of_text
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import cache_keyword
@@ -34,7 +37,9 @@ class CachedForward:
 
     entry: ModelForward
     unfit: str | None
-    """What keeps this kind of model from generating."""
+    """What keeps this kind of model from having a split cache."""
+    shares_prompts: bool = False
+    """Inside `generate`, which has compared the ranks' rows: equal ones run once, and share their keys."""
 
     @property
     def refusal(self) -> str | None:
@@ -95,7 +100,7 @@ class CachedForward:
         config = self.entry.module.config
         if cache is not None and self.refusal:
             raise ValueError(self.refusal)
-        wanted = cache is not None or arguments.get("use_cache", getattr(config, "use_cache", False))
+        wanted = cache is not None or arguments.get("use_cache", getattr(config.get_text_config(), "use_cache", False))
         has_mixers = any(map(is_mixer, self.entry.module.modules()))
         asked = cache is not None or bool(arguments.get("use_cache"))
         shares = not asked and any(each.share_prefixes for each in self.entry.wrapped.compiled.spec.sequences.values())
@@ -104,9 +109,12 @@ class CachedForward:
             if wanted
             else None
         )
+        sources = None
         # Gathered modules and these outputs need the whole prompt.
         if self.refusal or any(arguments.get(name, getattr(config, name, False)) for name in _WHOLE_OUTPUTS):
             tail = None
+        elif self.shares_prompts and cache is not None:
+            arguments, sources = distinct_prompts(self.entry.fusion, arguments)
 
         def make_context(*args: object) -> Prefill:
             run = Prefill(*args, filling=filling, tail=tail)
@@ -123,6 +131,9 @@ class CachedForward:
         filled.layers, filled.layer_class_to_replicate = [*map(ShardedLayer, filling.shards)], None
         if filling.states is not None:
             filled.layers.append(StatesLayer(filling.states, len(output.logits)))
+        if sources is not None:
+            filled.batch_select_indices(sources)
+            output["logits"] = output.logits[sources]
         return output, filled
 
     def _step(self, original: Forward, arguments: Arguments, shards: list[KVCache], states: object) -> Any:
@@ -135,7 +146,21 @@ class CachedForward:
             )
         if seen is not None:
             check_shape("attention_mask", seen, (len(tokens), total))
-            arguments["attention_mask"], seen = seen[:, past:], seen.to(tokens.device, torch.bool)
-        arguments.setdefault("position_ids", torch.arange(past, total, device=tokens.device)[None])
+            arguments["attention_mask"] = seen[:, past:]
+            seen = None if seen.all() else seen.to(tokens.device, torch.bool)
+        arguments |= {name: arguments[name][:, past - total :] for name in TOKEN_TYPES if name in arguments}
+        if "position_ids" not in arguments:
+            arguments["position_ids"] = self._positions(range(past, total), tokens)
         decode = partial(Decode, shards=shards, states=states, seen=seen)
-        return self.entry.run(original, arguments, Mode(context=decode, shares_prefixes=False, continues=True))
+        with ExitStack() as whole_towers:
+            for split in self.entry.fusion.towers if self.entry.fusion else ():
+                if arguments.keys() & split.tower.placeholders.values():
+                    whole_towers.enter_context(switched_off(split.module))
+            return self.entry.run(original, arguments, Mode(context=decode, shares_prefixes=False, continues=True))
+
+    def _positions(self, new: range, tokens: Tensor) -> Tensor:
+        """An image takes fewer multimodal rotary positions than tokens. The model keeps the difference."""
+        positions = torch.arange(new.start, new.stop, device=tokens.device)[None]
+        if (deltas := getattr(self.entry.module.base_model, "rope_deltas", None)) is None:
+            return positions
+        return positions + cast(Tensor, deltas).to(tokens.device).repeat_interleave(len(tokens) // len(deltas), 0)

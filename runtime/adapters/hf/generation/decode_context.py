@@ -11,6 +11,7 @@ from planner.backend import Compiled
 from runtime.adapters.hf.context import HFContext
 from runtime.attn.decode.kv_cache import KVCache, cache_refusal
 from runtime.sharded_tensor.boundary import to_whole
+from runtime.wrapper.found_attention import MaskRule
 
 _UNPLANNED = "The model's attention is not that of its plan, so no cache was kept. Use runtime.without_cp(model)."
 
@@ -31,9 +32,9 @@ class Prefill(HFContext):
 
     def __init__(self, *args: Any, filling: Filling | None, tail: int | None) -> None:
         super().__init__(*args)
-        self.filling, self.tail = filling, tail
+        self.filling, self.tail, self._layers = filling, tail, _text_layers(self)
         if filling is not None:
-            refusals = (cache_refusal(self.compiled, name) for name in self.layer_types.values())
+            refusals = (cache_refusal(self.compiled, name) for name in self._layers.values())
             filling.refusal = filling.refusal or next(filter(None, refusals), None)
             self.keeps_cache = filling.refusal is None
 
@@ -52,12 +53,20 @@ class Prefill(HFContext):
         **options: object,
     ) -> Tensor:
         # A recomputation must not fill the cache again.
-        if self.filling is not None and self.filling.refusal is None and module not in self.forward.attended:
-            if compiled is self.compiled:
-                self.filling.shards.append(KVCache(Plan(compiled), k, v, name=name))
-            else:
+        is_first = module not in self.forward.attended
+        in_tower = module in self.layer_types and module not in self._layers
+        if self.filling is not None and self.filling.refusal is None and is_first and not in_tower:
+            if (planned := name if compiled is self.compiled else self._planned_but_for_blocks(module, k)) is None:
                 self.filling.refusal = _UNPLANNED
+            else:
+                self.filling.shards.append(KVCache(Plan(self.compiled), k, v, name=planned))
         return super().attend(module, compiled, name, q, k, v, **options)
+
+    def _planned_but_for_blocks(self, module: nn.Module | None, k: Tensor) -> str | None:
+        """A model may mark images whose tokens see each other both ways. Later tokens keep the layer type's rule."""
+        if (name := self._layers.get(module)) is None or k.shape[2] != self.placement(self.last).count:
+            return None
+        return name if self.stacks.mask_rule == MaskRule.of(self.compiled.spec.attention[name]) else None
 
     def result(self, hidden: Tensor) -> Tensor:
         """Only the tail, so that no rank ever holds the hidden states of the whole prompt."""
@@ -65,7 +74,10 @@ class Prefill(HFContext):
 
 
 class Decode(HFContext):
-    """shards: the cache of each attention module, in the order in which they run. seen: [rows, all tokens so far]."""
+    """shards: the cache of each attention module, in the order in which they run.
+
+    seen: [rows, all tokens so far], or None where there is no padding.
+    """
 
     replicated = keeps_cache = True
 
@@ -75,10 +87,8 @@ class Decode(HFContext):
         self.shards, self.seen, self._past, self._calls = shards, seen, shards[0].length, 0
         if self.compiled.shape(self.last).packed:
             raise ValueError("The position_ids of the new tokens fall or repeat. They must go on from the cache's.")
-        if len(shards) != len(self.layer_types):
-            raise ValueError(
-                f"The cache has {len(shards)} layers and the model {len(self.layer_types)}. Make a new one."
-            )
+        if len(shards) != (layers := len(_text_layers(self))):
+            raise ValueError(f"The cache has {len(shards)} layers and the model {layers}. Make a new one.")
 
     def mixer_cache(self, mixer: nn.Module) -> object:
         return self.states
@@ -95,3 +105,9 @@ class Decode(HFContext):
         options["mask"] = None if self.seen is None else self.seen[:, None, None]
         # The entry has compared the ranks' tokens already.
         return shard._attend(q, k, v, compare=False, **options)
+
+
+def _text_layers(ctx: HFContext) -> dict[nn.Module | None, str]:
+    """The layer types without those of the towers."""
+    layers = ctx.compiled.spec.attention
+    return {module: name for module, name in ctx.layer_types.items() if layers[name].sequence == ctx.last}

@@ -180,16 +180,20 @@ def pictures(name, config):
     return {"pixel_values": noise(1, 3, side, side), **sizes}, 16 if name == "paligemma" else 4
 
 
-def image_step(name):
-    reference = tiny_model(name, "image-text", **{"gemma4": {"use_bidirectional_attention": "vision"}}.get(name, {}))
-    model, ids = runtime.apply(plan_of(), copy.deepcopy(reference)), token_ids(1, 40)
-    batch, count = pictures(name, model.config)
-    ids[0, 3 : 3 + count] = model.config.image_token_id
+def image_batch(name, config):
+    ids, (batch, count) = token_ids(1, 40), pictures(name, config)
+    ids[0, 3 : 3 + count] = config.image_token_id
     batch = {key: x.double() if x.is_floating_point() else x for key, x in batch.items()} | {"input_ids": ids}
-    is_image = (ids == model.config.image_token_id).long()
+    is_image = (ids == config.image_token_id).long()
     batch |= {"token_type_ids": 1 - is_image} if name == "paligemma" else {}
     batch |= {"mm_token_type_ids": is_image} if name.startswith(("qwen", "gemma")) else {}
-    weighted = [(1, batch | {"labels": ids.masked_fill(is_image == 1, -100)})]
+    return batch | {"labels": ids.masked_fill(is_image == 1, -100)}
+
+
+def image_step(name):
+    reference = tiny_model(name, "image-text", **{"gemma4": {"use_bidirectional_attention": "vision"}}.get(name, {}))
+    model, batch = runtime.apply(plan_of(), copy.deepcopy(reference)), image_batch(name, reference.config)
+    ids, weighted = batch["input_ids"], [(1, batch)]
     assert difference(step(model, weighted), step(reference, weighted)) < TOLERANCE
     assert isinstance(model(**weighted[0][1]).logits, Deferred) == (name in FAMILIES)
     ours, theirs = (linear_work(each, {"input_ids": ids[:, 20:], "use_cache": False}) for each in (model, reference))

@@ -97,6 +97,32 @@ def test_ranks_with_other_seeds_sample_what_the_first_of_their_group_would_alone
     assert equal[0] == equal[1]
 
 
+def held_bytes(cache):
+    parts = [held for layer in cache.layers if layer.shard for held in (*layer.shard._shared, layer.shard._held)]
+    return sum(x.untyped_storage().nbytes() for held in parts for x in (held.keys, held.values))
+
+
+def rollouts(family):
+    """As GRPO asks for them, but in any order and number."""
+    (model, reference), batch = twins(family), left_padded(400, 400, 390, 399)
+    batch = {name: x[[1, 0, 1, 2, 1, 1, 0, 1]] for name, x in batch.items()}
+    found = []
+    for each in (model, reference):
+        torch.manual_seed(0)
+        found.append(each.eval().generate(**batch, **OPTIONS, do_sample=True, top_k=0, max_new_tokens=5))
+    assert torch.equal(found[0].sequences, found[1].sequences)
+    assert len(found[0].sequences.unique(dim=0)) > 3
+    assert_close(*(torch.stack(each.logits) for each in found))
+    theirs = [layer for layer in found[1].cache.layers if getattr(layer, "keys", None) is not None]
+    return held_bytes(found[0].cache) / sum(layer.keys.nbytes + layer.values.nbytes for layer in theirs)
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.sweep)])
+def test_samples_of_one_prompt_share_its_cache(ranks, family):
+    # Half of 3 prompts for 8 rows, and room for the new tokens.
+    assert max(ranks(2).run(rollouts, family)) < 0.25
+
+
 def on_meshes(topology):
     """The replicas have prompts and answers of different lengths. With tp, the ranks have different seeds."""
     plan, replica = plan_of(2, topology=topology), 0 if "tp" in topology else dist.get_rank() // 2
@@ -215,16 +241,14 @@ def refusals():
         with pytest.raises(ValueError, match="split over the ranks"):
             reference(ids[:, :1], cache=model(ids).cache)
     assert_same_text(model, reference, new=2, input_ids=ids)
-    for family, message in [("t5", "encoder-decoder"), ("lfm2", r"conv .* is recurrent")]:
+    for family, message in [("t5", "encoder-decoder"), ("lfm2", "state a sharded KV cache cannot keep")]:
         gathered = plan_of(sequences={"text": {"gather": "model.layers.*.conv"}}) if family == "lfm2" else None
         model, reference = twins(family, plan=gathered)
-        with pytest.raises(ValueError, match=message):
-            model.eval().generate(ids, **options)
+        with pytest.warns(UserWarning, match=f"{message}.* each rank generates with all"):
+            assert_same_text(model, reference, new=2, input_ids=ids)
         given = {"input_ids": ids, "use_cache": True} | ({"decoder_input_ids": ids} if family == "t5" else {})
         with pytest.raises(ValueError, match=r"without_cp"):
             model(**given, cache=model(**given).cache)
-        with runtime.without_cp(model):
-            assert_same_text(model, reference, new=2, input_ids=ids)
     assert_same_text(model, reference, new=2, input_ids=ids, use_cache=False)
 
 

@@ -226,7 +226,7 @@ IDS = token_ids(2, TEXT)
 @pytest.mark.parametrize(
     ("family", "auto", "batch", "message"),
     [
-        ("llama", ROWS, {"position_ids": restarting_positions([[9, 7]])}, "one prediction for each row"),
+        ("llama", "AutoModelForQuestionAnswering", {"position_ids": restarting_positions([[9, 7]])}, "each row"),
         ("bert", ROWS, {"labels": IDS}, r"labels has shape \[2, 16\], but the head predicts \[2\]"),
         ("bert", SPANS, {"end_positions": IDS[:, 0]}, "needs both start_positions and end_positions"),
         ("bert", "BertForMaskedLM", {"shift_labels": IDS}, "does not know how to split shift_labels"),

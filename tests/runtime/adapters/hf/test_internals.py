@@ -48,7 +48,10 @@ def test_the_stock_losses_are_known_and_a_model_keeps_another_under_its_name():
 
 
 def test_the_methods_that_are_overridden_or_borrowed_exist():
-    assert hasattr(transformers.GenerationMixin, internals.STOPPING_CRITERIA)
+    for name in (internals.STOPPING_CRITERIA, internals.EXPAND_INPUTS):
+        assert hasattr(transformers.GenerationMixin, name)
+    encodes_ahead = "mm_encoder_outputs" in inspect.getsource(transformers.GenerationMixin)
+    assert hasattr(transformers.GenerationMixin, internals.ENCODES_AHEAD) == encodes_ahead
     assert len(inspect.signature(getattr(transformers.Qwen3VLTextModel, internals.ADD_DEEPSTACK)).parameters) == 4
     attention = tiny("t5", auto="T5EncoderModel").encoder.block[0].layer[0].SelfAttention
     bucket = internals.relative_bucket(attention)

@@ -6,13 +6,16 @@ import zlib
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import runtime
 from runtime.base.patching import overrides_in
 from tests.support.models import tiny
+from tests.support.multimodal import tiny_multimodal
 from tests.support.spies import computed_pairs
 from tests.support.stack import plan_of, swept
 from tests.support.trainers import (
@@ -227,3 +230,51 @@ def test_sizes_that_trl_took_from_the_ranks_are_mended_or_refused(ranks, tmp_pat
     size, messages = ranks(2).run(sizes_of_grpo, tmp_path)[0]
     assert size == 4
     assert any("If you asked for 8, set steps_per_generation=4" in message for message in messages)
+
+
+def with_images(kind):
+    def make(trl, folder, options, extras):
+        from datasets import Dataset
+        from PIL import Image
+
+        tokenizer, draw = word_tokenizer(), np.random.default_rng(0)
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+        tokenizer.chat_template = (
+            "{% for m in messages %}{% for part in m['content'] %}"
+            "{{ part['text'] if part['type'] == 'text' else '<image>' }} {% endfor %}{% endfor %}"
+        )
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8)
+        extras["processing_class"] = transformers.LlavaProcessor(
+            images, tokenizer, 2, "default", tokenizer.chat_template, num_additional_image_tokens=1
+        )
+        token = tokenizer.convert_tokens_to_ids("<image>")
+        model, frozen = (tiny_multimodal("llava", image_token_index=token) for _ in range(2))
+        roles = {"prompt": "user"} | ({"chosen": "assistant", "rejected": "assistant"} if kind == "dpo" else {})
+        rows = {
+            name: [[{"role": role, "content": text}] for text in texts(8, seed)]
+            for seed, (name, role) in enumerate(roles.items())
+        }
+        rows["images"] = [[Image.fromarray(draw.integers(255, size=(8, 8, 3), dtype=np.uint8))] for _ in range(8)]
+        if kind == "dpo":
+            config = trl.DPOConfig(**options, max_length=None)
+            return trl.DPOTrainer(model, frozen, args=config, train_dataset=Dataset.from_dict(rows), **extras)
+
+        def share_of_even_words(completion_ids, **_):
+            return [sum(word % 2 == 0 for word in ids) / len(ids) for ids in completion_ids]
+
+        words = {"suppress_tokens": list(range(len(tokenizer) - 1, model.config.text_config.vocab_size))}
+        config = trl.GRPOConfig(**options, num_generations=2, max_completion_length=6, generation_kwargs=words)
+        return trl.GRPOTrainer(model, share_of_even_words, config, Dataset.from_dict(rows), **extras)
+
+    return make
+
+
+def script_with_images(kind, folder):
+    return script(with_images(kind), CP, folder, {})[:2]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["dpo", "grpo"])
+def test_preferences_and_rollouts_with_images_match_one_process(ranks, tmp_path, kind):
+    found = ranks(2).run(script_with_images, kind, tmp_path / "ranks")
+    assert_same_run([run for run, _ in found], *script_with_images(kind, tmp_path / "one"))
