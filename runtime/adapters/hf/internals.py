@@ -158,8 +158,12 @@ def checkpoints_outside(layer: nn.Module) -> bool:
 def can_split_towers(base: nn.Module, *, has_rotary: bool, has_blocks: bool) -> bool:
     """Older releases work out multimodal rotary positions inside the forward, and let blocks reach past a window."""
     lacks_positions = has_rotary and not hasattr(base, "compute_3d_position_ids")
-    lacks_blocks = has_blocks and not hasattr(masking_utils, "blockwise_overlay")
-    return is_tested_release() and not (lacks_positions or lacks_blocks)
+    return is_tested_release() and not lacks_positions and (can_read_blocks() or not has_blocks)
+
+
+def can_read_blocks() -> bool:
+    """In older releases, a model marks the tokens that see each other both ways by a mask function of its own."""
+    return hasattr(masking_utils, "blockwise_overlay")
 
 
 def image_encoder(tower: object) -> Any:

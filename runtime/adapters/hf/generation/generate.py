@@ -16,7 +16,7 @@ from runtime.adapters.hf.forward import ModelForward
 from runtime.adapters.hf.generation.cached_forward import CachedForward
 from runtime.adapters.hf.generation.prompts import media_by_row, with_rows
 from runtime.adapters.hf.heads import TokenHead
-from runtime.adapters.hf.internals import ENCODES_AHEAD, EXPAND_INPUTS, STOPPING_CRITERIA
+from runtime.adapters.hf.internals import ENCODES_AHEAD, EXPAND_INPUTS, STOPPING_CRITERIA, can_read_blocks
 from runtime.adapters.hf.mixers import is_mixer, takes_split_cache
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.base.patching import Forward, Kwargs, by_keyword, override_forward
@@ -52,10 +52,13 @@ def _unfit(entry: ModelForward) -> str | None:
     model, family = entry.module, entry.wrapped.family
     if getattr(model.config, "is_encoder_decoder", False):
         return "is an encoder-decoder, whose cross-attention has no sharded KV cache"
-    shares_keys = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
+    text = model.config.get_text_config()
+    shares_keys = getattr(text, "num_kv_shared_layers", 0)
     has_older_mixers = not all(map(takes_split_cache, filter(is_mixer, model.modules())))
     if family is None or family.mixing or family.heads is None or shares_keys or has_older_mixers:
         return "is of a type whose cache seqplan cannot split"
+    if (family.blocks or getattr(text, "use_bidirectional_attention", None)) and not can_read_blocks():
+        return "has a mask for its images that seqplan cannot read in this release of transformers"
     if not (isinstance(entry.head, TokenHead) and entry.head.shifts):
         return "has a head of its own, to which a sharded KV cache cannot be handed"
     return None

@@ -139,3 +139,15 @@ def test_hybrids_and_models_whose_towers_run_whole(ranks, name):
 @pytest.mark.parametrize("name", ["qwen3_5", "mistral3", "paligemma"])
 def test_replicas_with_sharded_weights(ranks, name):
     ranks(4).run(other_types, name, {"weights": "sharded"})
+
+
+def greedy_and_beams(family):
+    (model, reference), batch = twins(family), prompts(family, usual_rows(family))
+    assert_same_text(model, reference, new=3, **batch, **words_only(model))
+    assert_same_text(model, reference, new=2, num_beams=2, **prompts(family, one_large(family)), **words_only(model))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "llava"])
+def test_greedy_and_beam_search_on_every_release(ranks, family):
+    ranks(2).run(greedy_and_beams, family)
