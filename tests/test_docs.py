@@ -7,6 +7,7 @@ import re
 import runpy
 import shlex
 import textwrap
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -30,6 +31,7 @@ from examples.small_gpt import GPT
 from planner.cli.main import app
 from planner.spec.hardware import Hardware, read_hardware
 from planner.spec.schema import Spec
+from tests.runtime.adapters.hf.test_experts import made as experts
 from tests.support import captioner as captions
 from tests.support import own_model as meshes
 from tests.support.launch import ROOT
@@ -111,6 +113,18 @@ def tensor_parallel():
     return {"plan": plan_of(meshes.SPEC | meshes.TENSORS, cp=2, tp=2), "model": model, "then": then}
 
 
+def cut_at_loading():
+    """The manual's ep of 8 becomes 2."""
+    with patch.object(model := experts(), "should_save_on_this_rank", bool, create=True):
+        model.save_pretrained("experts")
+    library = SimpleNamespace(
+        DistributedConfig=lambda **sizes: transformers.DistributedConfig(**sizes | {"ep_size": 2})
+    )
+    loader = SimpleNamespace(from_pretrained=type(model).from_pretrained)
+    names = {"plan": plan_of(cp=2), "transformers": library, "AutoModelForCausalLM": loader, "dist": dist}
+    return names | {"folder": "experts", "then": lambda names: step(names["model"].train(), experts())}
+
+
 def own_mesh():
     names = {"plan": plan_of(cp=2), "device": torch.device("cpu"), "dp": 1, "cp": 2, "tp": 1}
     return names | {"then": lambda names: step(runtime.apply(names["plan"], tiny()), tiny())}
@@ -182,6 +196,7 @@ FRAGMENTS = {
     "training: Your own loop": (2, lambda: {"plan": plan_of(cp=2), "model": tiny(), "data": samples(8, 0)}),
     "training: `external`": (2, external),
     "training: Tensor parallelism": (4, tensor_parallel),
+    "training: Expert parallelism": (2, cut_at_loading),
     "training: Your own mesh": (2, own_mesh),
     "multimodal: Multimodal models": (2, processed_images),
     "multimodal: Your own model": (4, own_tower),

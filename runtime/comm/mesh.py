@@ -84,9 +84,16 @@ class ParallelDims:
         if self.dp_cp.size % ep:
             raise ValueError(f"topology.ep is {ep}, which does not divide the {self.dp_cp.size} ranks of dp x cp.")
         if ep not in self._twins:
-            twin = self._twins[ep] = copy.copy(self)
+            twin = self._twins[ep] = self._twin()
             twin.lockstep, twin.ep = True, ep
         return self._twins[ep]
+
+    def _twin(self) -> "ParallelDims":
+        """A copy to change. The twins of this one are not its twins."""
+        twin = copy.copy(self)
+        twin._twins = {}
+        vars(twin).pop("between_the_moves", None)
+        return twin
 
     @cached_property
     def experts_mesh(self) -> DeviceMesh:
@@ -109,7 +116,7 @@ class ParallelDims:
     @cached_property
     def of_experts(self) -> "ParallelDims":
         """The groups as the weights of experts have them, once `experts_mesh` has been made."""
-        twin = copy.copy(self)
+        twin = self._twin()
         twin.dp_cp = self._same_experts
         return twin
 
@@ -126,7 +133,7 @@ class ParallelDims:
     @cached_property
     def between_the_moves(self) -> "ParallelDims":
         """Under `inputs: local`, the groups as the layers have them that compute on moved tokens."""
-        twin = copy.copy(self)
+        twin = self._twin()
         twin.is_local, twin.cp, twin.dp = False, self.movers, self.dp // self.movers.size
         return twin
 

@@ -71,7 +71,7 @@ def test_the_plans_of_a_tiny_model_run(ranks, tmp_path, name):
 def test_tiles_are_offered_only_to_families_that_take_them():
     compiled = compiled_of(planner.compile({"topology": {"cp": 2}, "memory": {"mlp_tiles": 2}}))
     names = [name for name in FAMILIES if name in {*TASKS["causal"], *TASKS["masked"]} and not FAMILIES[name].decoder]
-    offered = [name for name in names if can_tile(Architecture(name, (), 0, False))]
+    offered = [name for name in names if can_tile(Architecture(name, (), 0, False, 0, 0))]
     assert len(offered) > 30
     for name in offered:
         assert prepare_tiles(compiled, built(name)), name

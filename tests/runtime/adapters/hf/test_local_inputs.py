@@ -158,6 +158,17 @@ def test_tokens_move_only_within_a_cp_group(ranks, weights):
     assert_evened_out(tokens[:2])
 
 
+def one_kind_of_weights_after_another():
+    """A timeout of its own gives the plans groups that no other test has used."""
+    for weights in ("replicated", "sharded", "replicated"):
+        tokens = step("llama", "packed", {"topology": {"weights": weights, "timeout": 123}})
+    return tokens
+
+
+def test_plans_with_other_weights_share_a_process(ranks):
+    assert_evened_out(ranks(2).run(one_kind_of_weights_after_another))
+
+
 def tensor_parallel_step():
     model, reference = runtime.apply(local_plan(2, topology={"tp": 2}), tiny()), tiny()
     assert_step_of_ddp(model, reference, [batches_of("packed")[rank // 2] for rank in range(4)])
