@@ -12,7 +12,7 @@ from planner.backend import Ints
 from runtime.adapters.hf.inputs import Arguments, document_starts, read_unknown
 from runtime.wrapper.batch_metadata import PACKING_KWARGS, TextInputs, host_batch
 
-_BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
+_BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 
 
 def documents_of(inputs: TextInputs) -> list[tuple[int, Ints]]:
@@ -36,12 +36,16 @@ def last_tokens(inputs: TextInputs, ids: Tensor | None, pad: int | None) -> Tens
 def unpacked(model: Any, arguments: Arguments) -> Arguments | None:
     """With a padded row for each document, for any head but a known decoder's. None where nothing is packed."""
     host = host_batch(arguments)
-    if document_starts(host) is None:
+    try:
+        packed = getattr(arguments.get("attention_mask"), "ndim", 2) == 2 and document_starts(host) is not None
+    except ValueError:  # The forward raises it again, on every rank.
+        return None
+    if not packed:
         return None
     documents, pad = documents_of(read_unknown(host)), getattr(model.config.get_text_config(), "pad_token_id", None)
-    rows = {name: x for name, x in arguments.items() if name not in (*PACKING_KWARGS, "position_ids")}
+    rows = {name: x for name, x in arguments.items() if name not in PACKING_KWARGS}
     for name in (name for name in _BY_TOKEN if name in arguments):
-        pieces = [arguments[name][row, torch.from_numpy(tokens)] for row, tokens in documents]
+        pieces = [arguments[name][row % len(arguments[name]), torch.from_numpy(tokens)] for row, tokens in documents]
         rows[name] = pad_sequence(pieces, batch_first=True, padding_value=(pad or 0) * (name == "input_ids"))
     lengths = torch.tensor([len(tokens) for _, tokens in documents])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]

@@ -42,7 +42,7 @@ def scored(name, spec):
     with computed_pairs() as pairs:
         output = model(**batch, labels=labels[own])
     output.loss.backward()
-    expected = torch.cat([reference(input_ids=x[None]).logits for x in documents])
+    expected = torch.cat([reference(x[None], position_ids=torch.arange(len(x))[None]).logits for x in documents])
     (loss := F.cross_entropy(expected, labels)).backward()
     assert_close(output.logits, expected[own])
     assert_close(output.loss, loss)
