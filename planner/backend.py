@@ -1,7 +1,7 @@
 """What the runtime uses of the planner, besides its public names. None of it is public, and all of it may change."""
 
 from planner.binding.feature_routing import FeatureRouting, Features
-from planner.binding.mixers import halo_of, pieces_of, states_of
+from planner.binding.mixers import groups_of, halo_of, pieces_of, states_of, window_of
 from planner.binding.moves import home_layout, moved_tokens
 from planner.binding.prefixes import PADDING, Fold, fold, interleaved_layout, unfold_step
 from planner.binding.reshard import all_to_all_step, gather_step
@@ -95,6 +95,7 @@ __all__ = [
     "expand",
     "fold",
     "gather_step",
+    "groups_of",
     "halo_of",
     "home_layout",
     "imbalance",
@@ -118,5 +119,6 @@ __all__ = [
     "values",
     "verify_layer_type",
     "verify_moves",
+    "window_of",
     "write_whole",
 ]

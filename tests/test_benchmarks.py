@@ -106,6 +106,12 @@ def test_hybrid():
     assert split < 0.75 < gathered
 
 
+def test_compressed():
+    first, _, growth = rows(forked_run("-m", "benchmarks.compressed", "--tokens", 256))
+    assert float(first[2]) <= 1.15
+    assert float(growth[-2]) <= 2.1
+
+
 def test_shared_prefixes(tmp_path):
     tiny().save_pretrained(tmp_path)
     printed = forked_run("-m", "benchmarks.shared_prefixes", "--model", tmp_path, "--prompt", 40, "--answer", 8)

@@ -31,8 +31,8 @@ def by_rule(spec: Spec, sequence: str, shape: Shape) -> Option:
         if layout == "zigzag" and shape.packed:
             lopsided = named_layout(layout, shape, cp, degree).sizes().max() > 1.1 * shape.length / cp + 2
             layout = "balanced" if lopsided and layers else "contiguous" if lopsided else layout
-        kinds = {mixer.kind for mixer in spec.mixers.values() if mixer.sequence == sequence}
-        if "sparse_attention" in kinds or (kinds and layout == "zigzag" and (shape.packed or not layers)):
+        mixers = [mixer for mixer in spec.mixers.values() if mixer.sequence == sequence]
+        if any(mixer.attends for mixer in mixers) or (mixers and layout == "zigzag" and (shape.packed or not layers)):
             layout = "balanced"
     return Option(layout, degree, strategies)
 

@@ -70,7 +70,7 @@ def layouts(spec: Spec, sequence: str, shape: Shape, degree: int, masked: Collec
     if (layout := spec.sequences[sequence].layout) != "auto":
         return [layout]
     layer_types, ring = layer_types_of(spec, sequence), cp_of(spec, sequence) // degree
-    if any(mixer.kind == "sparse_attention" and mixer.sequence == sequence for mixer in spec.mixers.values()):
+    if any(mixer.attends and mixer.sequence == sequence for mixer in spec.mixers.values()):
         return ["balanced"]
     if ring == 1 or all(asked(spec, layer) == "ulysses" for layer in layer_types.values()):
         return ["contiguous"]

@@ -17,7 +17,7 @@ from planner.masks import BoundMask
 from planner.masks.structured import mask_bands
 from planner.schedule.strategies import exchange_degree
 from planner.spec.resolve import cp_of
-from planner.spec.schema import Attention, Spec
+from planner.spec.schema import Attention, Mixer, Spec
 
 
 class LayoutProblem(NamedTuple):
@@ -118,19 +118,30 @@ def _workload(problem: LayoutProblem, name: str) -> AttentionWorkload:
 
 
 def _sparse_workloads(problem: LayoutProblem, sequence: str) -> list[AttentionWorkload]:
-    """An indexer scores all earlier tokens, with no backward. Attention then costs what a window of `top_k` does.
-
-    Other mixers cost the same for each token, and the balanced layout evens out the tokens anyway.
-    """
+    """Mixers that do not attend cost the same for each token, and the balanced layout evens out the tokens anyway."""
     shape, workloads = problem.shapes[sequence], []
     for name, mixer in problem.spec.mixers.items():
-        if mixer.sequence != sequence or mixer.kind != "sparse_attention":
+        if mixer.sequence != sequence or not mixer.attends:
             continue
-        layers, latent = mixer.layers or 1, (mixer.latent_dim or 0) + (mixer.rope_dim or 0)
-        index_cost = (mixer.index_heads or 0) * (mixer.index_dim or 0) // 3
-        for window, cost in ((None, index_cost), (mixer.top_k, 2 * (mixer.heads or 0) * latent)):
+        layers, width = mixer.layers or 1, (mixer.key_dim or mixer.latent_dim or 0) + (mixer.rope_dim or 0)
+        sent = max(width // (mixer.compress_rate or 1), 1)
+        for window, cost in _pair_costs(mixer, 2 * (mixer.heads or 0) * width):
             layer = Attention(sequence=sequence, kv_sequence=sequence, mask="causal", window=window)
             mask = mask_bands(name, layer, shape, shape)
             copies = problem.batch_size // len(shape.rows)
-            workloads += [AttentionWorkload(mask, layers * cost * copies, layers * latent, False, False)] * bool(cost)
+            workloads += [AttentionWorkload(mask, layers * cost * copies, layers * sent, False, False)] * bool(cost)
     return workloads
+
+
+def _pair_costs(mixer: Mixer, of_attention: int) -> list[tuple[int | None, int]]:
+    """Each part of its work as a causal window, and the cost of a pair in that.
+
+    An indexer scores all earlier tokens, with no backward. Attention then costs what a window of `top_k` does.
+    """
+    of_indexer = (mixer.index_heads or 0) * (mixer.index_dim or 0) // 3
+    if mixer.kind == "sparse_attention":
+        return [(None, of_indexer), (mixer.top_k, of_attention)]
+    if not (rate := mixer.compress_rate):
+        return [(mixer.window, of_attention)]
+    reach = mixer.top_k and mixer.top_k * rate
+    return [(mixer.window, of_attention), (None, of_indexer // rate), (reach, of_attention // rate)]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.binding.bound_plan import BoundPlan
-from planner.binding.mixers import mixer_steps, pieces_of
+from planner.binding.mixers import mixer_pieces, mixer_steps
 from planner.cost.machine import Floats, Machine, sum_by
 from planner.ir.trees import ROOT
 from planner.schedule.pieces import Pieces
@@ -27,7 +27,7 @@ class MixerPrice(NamedTuple):
 
 def price_mixer(bound: BoundPlan, machine: Machine, name: str) -> MixerPrice:
     mixer = bound.spec.mixers[name]
-    pieces = pieces_of(bound, str(mixer.sequence))
+    pieces = mixer_pieces(bound, name)
     flops = sum_by(pieces.rank, _flops(mixer, pieces), pieces.ranks) * (bound.batch_rows() // pieces.rows)
     rate = _RATE * 1e12 * machine.hardware.kernel.nearest(machine.dtype)[1].forward.tflops
     seconds, sent = float(flops.max()) / rate, np.zeros(pieces.ranks)
@@ -56,7 +56,12 @@ def _flops(mixer: Mixer, pieces: Pieces) -> Floats:
     if mixer.kind == "mamba":
         forward += 6 * tokens * heads * key_dim
     seen = tree.depth + tokens / 2
-    latent = 2 * (mixer.latent_dim or 0) + (mixer.rope_dim or 0)
-    forward += 2 * tokens * np.minimum(seen, mixer.top_k or 0) * heads * latent
+    if mixer.kind == "compressed_attention":
+        in_window = np.minimum(seen, mixer.window or 0)
+        seen = seen / (mixer.compress_rate or np.inf)
+        forward += 4 * tokens * (in_window + np.minimum(seen, mixer.top_k or np.inf)) * heads * key_dim
+    if mixer.kind == "sparse_attention":
+        latent = 2 * (mixer.latent_dim or 0) + (mixer.rope_dim or 0)
+        forward += 2 * tokens * np.minimum(seen, mixer.top_k or 0) * heads * latent
     flops: Floats = 3 * forward + 2 * tokens * seen * (mixer.index_heads or 0) * (mixer.index_dim or 0)
     return flops

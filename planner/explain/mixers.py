@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from planner.binding.mixers import MixerStep, mixer_steps, pieces_of
+from planner.binding.mixers import MixerStep, mixer_pieces, mixer_steps
 from planner.compiled import Compiled
 from planner.cost.machine import machine_of
 from planner.cost.mixers import price_mixer
@@ -16,6 +16,9 @@ _WHAT = {
     "state": "how each earlier piece changes the state",
     "index key": "of all earlier tokens of the documents",
     "latent": "of all earlier tokens of the documents",
+    "window": "the tokens in the window before each piece",
+    "group halo": "the earlier tokens of the groups that end in a piece",
+    "pooled token": "one for each earlier group of the documents",
     "x": "the whole sequence, for a share of the channels",
 }
 
@@ -35,7 +38,7 @@ def mixer_lines(compiled: Compiled, rank: int | None = None) -> list[Text]:
 
 def mixer_title(compiled: Compiled, name: str) -> Text:
     mixer = compiled.spec.mixers[name]
-    most = int(np.bincount(pieces_of(compiled, str(mixer.sequence)).rank).max())
+    most = int(np.bincount(mixer_pieces(compiled, name).rank).max())
     facts = f"{counted(mixer.layers or 1, 'layer')}, {mixer.kind}, up to {counted(most, 'piece')} on a rank"
     return line((f"Mixer {name}", "bold"), f": {facts}")
 
@@ -70,7 +73,7 @@ def mixers_json(compiled: Compiled) -> dict[str, Any]:
 
 def _messages(step: MixerStep, rank: int) -> list[str]:
     sends, receives = step.transfer.messages(rank)
-    noun = "pieces" if step.transfer.tensors == ("state",) else "tokens"
+    noun = {"state": "pieces", "pooled token": "groups"}.get(step.transfer.tensors[0], "tokens")
     return [
         f"{word} rank {peer}: {noun} {spans(messages.tokens.ranges(index), 3)}, {format_bytes(size)}"
         for word, messages, peers in (("to", sends, sends.receiver), ("from", receives, receives.sender))

@@ -54,8 +54,10 @@ class Pieces:
     rows: int
 
     @classmethod
-    def of(cls, layout: RangeTable, shape: Shape) -> "Pieces":
-        differ = len({(row.documents, row.parents, row.parents and row.padding) for row in shape.rows}) > 1
+    def of(cls, layout: RangeTable, shape: Shape, *, by_padding: bool = False) -> "Pieces":
+        """by_padding: rows that differ only in their padding are laid end to end too."""
+        kinds = {(row.documents, row.parents, row.parents and row.padding) for row in shape.rows}
+        differ = len(shape.rows if by_padding else kinds) > 1
         rows, order = shape.rows if differ else shape.rows[:1], np.argsort(layout.start)
         check_table_size(len(rows) * len(order))
         columns, count = [], 0
@@ -122,6 +124,15 @@ class Pieces:
         piece, ancestor = self.ancestors
         earlier = RangeTable.of(self.ranks, self.rank[piece], self.tree.start[ancestor], self.tree.stop[ancestor])
         return self.fetch_tokens(name, tensor, earlier | self.tokens)
+
+    def fetch_numbered(self, name: str, tensor: str, first: Ints, count: Ints) -> Transfer:
+        """Like `paths`, for a second sequence in which each piece has `count` entries from `first` on."""
+        own, (piece, ancestor) = np.arange(len(self.rank)), self.ancestors
+        reader, giver = self.rank[np.append(own, piece)], np.append(own, ancestor)
+        reader, giver = reader[count[giver] > 0], giver[count[giver] > 0]
+        held = RangeTable.of(self.ranks, self.rank, first, first + count)
+        wanted = RangeTable.of(self.ranks, reader, first[giver], (first + count)[giver])
+        return self._transfer(name, tensor, held, wanted, _between(self.rank[giver], reader, self.ranks))
 
     def tail(self, count: int) -> Transfer:
         """Each rank gets the last tokens of the row."""

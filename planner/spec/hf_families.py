@@ -11,6 +11,7 @@ from typing import Literal
 from planner.spec import hf_multimodal as towers
 from planner.spec import hf_text as text
 from planner.spec.hf_generic import usual_decoder
+from planner.spec.hf_mixers import compressed_sizes, sparse_sizes
 from planner.spec.hf_multimodal import TowerReader
 from planner.spec.hf_text import MIXER, WINDOW, Config, Decoder, Reader, Sections, full_every
 from planner.spec.model_types import main_model
@@ -133,9 +134,9 @@ def _latent(nope: int = 128, value: int = 128) -> Decoder:
     return Decoder(defaults=defaults, sizes=text.sent_latent_sizes)
 
 
-def _sparse(decoder: Decoder, index_heads: int) -> Decoder:
-    defaults = {**decoder.defaults, "index_topk": 2048, "index_n_heads": index_heads, "index_head_dim": 128}
-    return replace(decoder, defaults=defaults, is_sparse=True)
+def _sparse(decoder: Decoder, index_heads: int, top_k: int = 2048) -> Decoder:
+    defaults = {**decoder.defaults, "index_topk": top_k, "index_n_heads": index_heads, "index_head_dim": 128}
+    return replace(decoder, defaults=defaults, as_mixers=sparse_sizes)
 
 
 def _multimodal(decoder: str, module: str | None = "language_model") -> Family:
@@ -151,6 +152,7 @@ _GEMMA4 = replace(_decoder(4, 256, 512), adjusted=text.gemma4_layers, of_full_la
 _LLAMA4 = Decoder(defaults={**_decoder(8, 128).defaults, "attention_chunk_size": 8192}, layer_type=text.llama4_layer)
 _QWEN3_MOE = replace(_decoder(4, window=4096), layer_type=lambda c, _: WINDOW if c.get("use_sliding_window") else "")
 _NEMOTRON = replace(_decoder(8, 128), modules="model.layers.*.mixer", shares_names=True, adjusted=text.nemotron_layers)
+_COMPRESSED = replace(_sparse(_decoder(1, 512, 128), 64, top_k=512), as_mixers=compressed_sizes)
 _GPT2 = Decoder(
     "transformer.h.*.attn",
     names={"num_attention_heads": "n_head", "hidden_size": "n_embd", "num_hidden_layers": "n_layer"},
@@ -211,6 +213,9 @@ FAMILIES: dict[str, Family] = {
     **dict.fromkeys(("deepseek_v3", "kimi_k2"), Family(_latent())),
     "deepseek_v32": Family(_sparse(_latent(), 64), mixing=("Attention", "Indexer")),
     "glm_moe_dsa": Family(_sparse(_latent(192, 256), 32), mixing=("Attention", "Indexer")),
+    "deepseek_v4": Family(
+        _COMPRESSED, balanced=True, mixing=("Attention", "Compressor", "Indexer"), patch="compression"
+    ),
     "glm4_moe": Family(_decoder(8)),
     "qwen3_5_text": Family(_gated_delta(4)),
     "mistral": Family(_windowed(_decoder(8, window=4096))),

@@ -1,10 +1,13 @@
-"""Read the sizes of a model's convolutions, recurrences and sparse attention from its config.json."""
+"""Read the sizes of a model's convolutions, recurrences and sparse or compressed attention from its config.json."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 Config = Mapping[str, Any]
 Entry = dict[str, Any]
+
+_WINDOWED, _SPARSE, _HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
 
 
 def mixer_sizes(config: Config) -> Entry | None:
@@ -44,6 +47,26 @@ def sparse_sizes(config: Config) -> dict[str, Entry]:
     shared = list(config.get("indexer_types") or ()).count("shared")
     entries = {"sparse": sizes | indexer | {"layers": config["num_hidden_layers"] - shared}}
     return entries | ({"sparse_shared": sizes | {"layers": shared}} if shared else {})
+
+
+def compressed_sizes(config: Config) -> dict[str, Entry]:
+    """The entries for DeepSeek-V4's three kinds of layer. Released configs list them by their rates."""
+    count, by_rate = config["num_hidden_layers"], {0: _WINDOWED, 4: _SPARSE, 128: _HEAVY}
+    usual = [_SPARSE if layer > 2 and layer % 2 else _HEAVY for layer in range(count)]
+    types = config.get("layer_types") or [by_rate[rate] for rate in config.get("compress_ratios") or ()] or usual
+    rates = {_SPARSE: 4, _HEAVY: 128, **(config.get("compress_rates") or {})}
+    light, heavy = config.get("compress_rate_csa") or rates[_SPARSE], config.get("compress_rate_hca") or rates[_HEAVY]
+    indexer = {"top_k": config["index_topk"], "index_heads": config["index_n_heads"]}
+    indexer["index_dim"] = config["index_head_dim"]
+    kinds = {
+        _WINDOWED: ("window", {}),
+        _SPARSE: ("compressed_sparse", {"compress_rate": light, "compress_width": 2 * light, **indexer}),
+        _HEAVY: ("heavily_compressed", {"compress_rate": heavy, "compress_width": heavy}),
+    }
+    shared = {"kind": "compressed_attention", "sequence": "text", "window": config["sliding_window"]}
+    shared |= {"heads": config["num_attention_heads"], "key_dim": config["head_dim"]}
+    layers = Counter(types[:count])
+    return {kinds[kind][0]: shared | kinds[kind][1] | {"layers": layers[kind]} for kind in layers}
 
 
 def _entry(kind: str, width: int, channels: int, *state: int) -> Entry:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from planner.spec.hf_mixers import mixer_sizes, sparse_sizes
+from planner.spec.hf_mixers import mixer_sizes
 
 Config = Mapping[str, Any]
 Entry = dict[str, Any]
@@ -45,7 +45,7 @@ class Decoder:
     names: the family's own spelling of a key.
     layer_type: the type of a layer, where the config has no `layer_types`.
     adjusted: keys that transformers derives from the others. of_full_layers: keys that differ in full attention.
-    is_sparse: its attention has an indexer.
+    as_mixers: reads its layers, where all have sparse or compressed attention.
     """
 
     modules: str | None = "model.layers.*.self_attn"
@@ -57,7 +57,7 @@ class Decoder:
     adjusted: Callable[[Config], Entry] = lambda config: {}
     of_full_layers: Callable[[Config], Entry] = lambda config: {}
     name: str = "decoder"
-    is_sparse: bool = False
+    as_mixers: Callable[[Config], dict[str, Entry]] | None = None
 
     def __call__(self, given: Config) -> Sections:
         renamed = {key: given[own] for key, own in self.names.items() if own in given}
@@ -88,8 +88,8 @@ class Decoder:
         is_beside = HYBRID in listed if listed else mixer is not None and mixer["kind"].startswith("mamba")
         mixers = {mixer["kind"]: mixer} if mixer is not None and (mixing or is_beside) else {}
         mixers = {name: entry | {"layers": mixing or count} for name, entry in mixers.items()}
-        if self.is_sparse:
-            attention, mixers = {}, sparse_sizes(config)
+        if self.as_mixers:
+            attention, mixers = {}, self.as_mixers(config)
         tensors = _by_token("text", "input_ids", "labels")
         return {"sequences": {"text": {}}, "attention": attention, "mixers": mixers, "tensors": tensors}
 

@@ -10,13 +10,15 @@ from planner.spec.schema import Attention, Sequence, Spec, Topology
 
 DEFAULT_SEQUENCE = "text"
 _CONVOLUTION = ("conv_width", "conv_channels")
-# For each kind of mixer, the keys that it needs, and those that it may have, all or none.
-_MIXER_KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
-    "convolution": (_CONVOLUTION, ()),
+_INDEXER = ("index_heads", "index_dim")
+# For each kind of mixer, the keys that it needs. Each further set is optional, and needs those before it.
+_MIXER_KEYS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "convolution": (_CONVOLUTION,),
     "delta_rule": (("heads", "key_dim", "value_dim"), _CONVOLUTION),
     "mamba2": (("heads", "key_dim", "value_dim"), _CONVOLUTION),
     "mamba": (("heads", "key_dim"), _CONVOLUTION),
-    "sparse_attention": (("heads", "top_k", "latent_dim", "rope_dim"), ("index_heads", "index_dim")),
+    "sparse_attention": (("heads", "top_k", "latent_dim", "rope_dim"), _INDEXER),
+    "compressed_attention": (("heads", "key_dim", "window"), ("compress_rate", "compress_width"), ("top_k", *_INDEXER)),
 }
 
 
@@ -225,9 +227,12 @@ def _mixer_problems(spec: Spec, name: str) -> Iterator[Problem]:
     mixer, at = spec.mixers[name], ("mixers", name)
     if mixer.sequence not in spec.sequences:
         yield Problem((*at, "sequence"), f"is {mixer.sequence or 'missing'}. Use {either(spec.sequences)}.")
-    needed, optional = _MIXER_KEYS[mixer.kind]
+    sets = _MIXER_KEYS[mixer.kind]
     given = {key for key, value in mixer if value is not None} - {"kind", "sequence", "layers"}
-    needed += optional * bool(given.intersection(optional))
+    last = max((index for index, keys in enumerate(sets) if given.intersection(keys)), default=0)
+    needed = [key for keys in sets[: last + 1] for key in keys]
+    if mixer.compress_rate and (mixer.compress_width or 0) % mixer.compress_rate:
+        yield Problem((*at, "compress_width"), f"is {mixer.compress_width}. Use a multiple of {mixer.compress_rate}.")
     for key in (key for key in needed if key not in given):
         yield Problem((*at, key), f"is missing. A {mixer.kind} layer needs {', '.join(needed)}.")
     for key in sorted(given.difference(needed)):

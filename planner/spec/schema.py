@@ -36,7 +36,7 @@ _Inputs = Literal["shared", "local"]
 _Padding = Literal["left", "right"]
 _Checkpoint = Literal["none", "layers"]
 _Optimizer = Literal["adamw", "adamw_8bit", "adafactor", "muon", "sgd"]
-_MixerKind = Literal["convolution", "delta_rule", "mamba2", "mamba", "sparse_attention"]
+_MixerKind = Literal["convolution", "delta_rule", "mamba2", "mamba", "sparse_attention", "compressed_attention"]
 
 Strategy = Annotated[
     _Strategy,
@@ -222,7 +222,7 @@ class Mixer(Section):
     """A type of layer that mixes tokens without dense attention. Its sizes are those on one tensor-parallel rank."""
 
     kind: Annotated[_MixerKind, _choice(_MixerKind, gated_delta_rule="delta_rule", kda="delta_rule")]
-    """A causal convolution alone, a recurrence that may follow one, or attention to an indexer's choice."""
+    """A causal convolution alone, a recurrence that may follow one, or attention to chosen or pooled tokens."""
     sequence: str | None = None
     """Default: the only one."""
     layers: Size | None = None
@@ -238,7 +238,7 @@ class Mixer(Section):
     value_dim: Size | None = None
     """The size of a value. For mamba2, the head dim."""
     top_k: TokenCount | None = None
-    """For sparse_attention, the keys that a query attends to."""
+    """The keys that an indexer chooses for a query. For compressed_attention, pooled ones."""
     latent_dim: Size | None = None
     """For sparse_attention, the size of the latent from which keys and values are made."""
     rope_dim: Size | None = None
@@ -247,6 +247,17 @@ class Mixer(Section):
     """The indexer's heads. Left out where the layer takes an earlier layer's choice."""
     index_dim: Size | None = None
     """The size of the indexer's one key."""
+    window: TokenCount | None = None
+    """For compressed_attention, the latest tokens that a query sees as they are, its own included."""
+    compress_rate: Size | None = None
+    """For compressed_attention, the tokens for which there is one pooled token. Left out where it has only a window."""
+    compress_width: Size | None = None
+    """The tokens that one pooled token is made of: a multiple of `compress_rate`."""
+
+    @property
+    def attends(self) -> bool:
+        """Whether a token's work grows with its place in the document."""
+        return self.kind in ("sparse_attention", "compressed_attention")
 
 
 class Tensor(Section):

@@ -1,13 +1,14 @@
 """One rank's pieces of a sequence, and what all mixers do with them. Tensors are [batch, tokens, ...]."""
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from planner.backend import Compiled, Ints, RangeTable, ints, pieces_of
+from planner.backend import Compiled, Ints, RangeTable, expand, ints, pieces_of
 from runtime.comm.collectives import Route, move
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
@@ -24,12 +25,33 @@ class _Compared(set[Hashable]):
     """The kinds of call whose arguments the ranks have compared."""
 
 
+class Path(NamedTuple):
+    """A piece in one row, with `length` local tokens from `first` on, and all that comes before it.
+
+    pieces, tokens: those of the path, ending with its own. real: for each token, whether it is no padding.
+    width: the length of its document, with its ancestors.
+    """
+
+    row: int
+    first: int
+    length: int
+    pieces: Ints
+    tokens: Ints
+    real: NDArray[np.bool_]
+    width: int
+
+    @property
+    def seen(self) -> Ints:
+        """How many real tokens of the path each of its own sees. Padding sees none."""
+        return ints(self.real.cumsum() * self.real)[-self.length :]
+
+
 class RankPieces:
     """own: the numbers of the rank's pieces. first, length: where each lies in its tensors, with the rows joined."""
 
-    def __init__(self, compiled: Compiled, sequence: str) -> None:
+    def __init__(self, compiled: Compiled, sequence: str, *, by_padding: bool = False) -> None:
         self.compiled, self.sequence, self.group = compiled, sequence, parallel_dims_of(compiled).cp
-        self.all, self.rank = pieces_of(compiled, sequence), self.group.index
+        self.all, self.rank = pieces_of(compiled, sequence, by_padding), self.group.index
         self.own = np.flatnonzero(self.all.rank == self.rank)
         self.first = self.local(self.all.tokens, self.all.tree.start[self.own])
         self.length = (self.all.tree.stop - self.all.tree.start)[self.own]
@@ -41,6 +63,22 @@ class RankPieces:
     def joined(self, x: Tensor) -> Tensor:
         """The rows end to end, where their documents differ."""
         return x if self.all.rows == 1 else x.flatten(0, 1)[None]
+
+    def paths(self, batch: int) -> Iterator["Path"]:
+        """One for each of the rank's pieces in each row."""
+        shape, tree, (descendant, ancestor) = self.compiled.shape(self.sequence), self.all.tree, self.all.ancestors
+        tokens, real = int(self.length.sum()) // self.all.rows, np.ones((len(shape.rows), shape.length), bool)
+        for described, flags in zip(shape.rows, real, strict=True):
+            for start, stop in (*described.padding, *described.unseen):
+                flags[start:stop] = False
+        for piece, first, length in zip(self.own, self.first.tolist(), self.length.tolist(), strict=True):
+            chain = np.append(np.sort(ancestor[descendant == piece]), piece)
+            path = expand(tree.start[chain], tree.stop[chain])[1]
+            positions = path % shape.length
+            for row in range(batch) if self.all.rows == 1 else [int(path[0]) // shape.length]:
+                ends = np.cumsum(shape.rows[row % len(real)].documents)
+                width = len(path) + int(ends[ends.searchsorted(positions[-1], "right")] - positions[-1]) - 1
+                yield Path(row, first % tokens, length, chain, path, real[row % len(real), positions], width)
 
     def fetch(self, route: Route, x: Tensor) -> Tensor:
         moved = move(route, self.group, x.flatten(2)[:, :, None])

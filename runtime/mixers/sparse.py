@@ -7,12 +7,11 @@ it may see, and the plan does not depend on the data. Both steps work on blocks 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from planner.backend import Compiled, Ints, expand, ints
+from planner.backend import Compiled, Ints
 from runtime.base.online_softmax import accum_dtype
 from runtime.base.torch_internals import first_order_only
 from runtime.base.upload import upload
@@ -30,22 +29,28 @@ def select_tokens(compiled: Compiled, sequence: str, keys: Tensor, score: Score,
     """The positions that each local query attends to, [batch, local tokens, top_k], with -1 for none.
 
     keys: the indexer's, [batch, local tokens, dim]. heads: how many scores `score` holds for each pair.
-    A query's scores are ranked in a row as long as its document, as on one device, so that ties fall alike.
     """
     check_call(compiled, sequence, "an indexer", {"the index keys": keys})
     paths = routing(_Paths, compiled, sequence, len(keys), keys.device)
-    fetched = paths.fetch(paths.index_keys, keys)
     chosen = keys.new_full((*keys.shape[:2], top_k), -1, dtype=torch.int32)
-    for piece in paths.by_piece:
-        own = fetched[piece.row % len(fetched)].index_select(0, piece.keys)[None]
-        for block in _blocks(len(piece.seen), piece.width * heads, keys.device):
+    return choose(chosen, paths.by_piece, paths.fetch(paths.index_keys, keys), score, heads)
+
+
+def choose(chosen: Tensor, by_piece: list["Candidates"], keys: Tensor, score: Score, heads: int) -> Tensor:
+    """Fill `chosen` with each query's best keys, of those that were fetched.
+
+    A query's scores are ranked in a row as long as its document, as on one device, so that ties fall alike.
+    """
+    for piece in by_piece:
+        own = keys[piece.row % len(keys)].index_select(0, piece.keys)[None]
+        for block in query_blocks(len(piece.seen), piece.width * heads, keys.device):
             count = int(piece.seen[block].max())
             if not count:
                 continue
             queries = slice(piece.first + block.start, piece.first + block.stop)
             scores = F.pad(score(piece.row, queries, own[:, :count])[0], (0, piece.width - count))
             hidden = torch.arange(piece.width, device=keys.device) >= piece.seen_on_device[block, None]
-            best, columns = scores.masked_fill_(hidden, -torch.inf).topk(min(top_k, piece.width))
+            best, columns = scores.masked_fill_(hidden, -torch.inf).topk(min(chosen.shape[2], piece.width))
             positions = piece.positions[columns.clamp_(max=count - 1)].masked_fill_(best == -torch.inf, -1)
             chosen[piece.row, queries, : positions.shape[1]] = positions
     return chosen
@@ -79,7 +84,7 @@ class _AttendToRows(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, table: Tensor, rows: Tensor, value_dim: int) -> Tensor:
         ctx.save_for_backward(q, table, rows)
         out = q.new_empty(*q.shape[:2], value_dim)
-        for block in _blocks(len(q), rows.shape[1] * sum(q.shape[1:]), q.device):
+        for block in query_blocks(len(q), rows.shape[1] * sum(q.shape[1:]), q.device):
             out[block] = _attend(q[block], table[rows[block].clamp(min=0)], rows[block] < 0, value_dim)
         return out
 
@@ -88,7 +93,7 @@ class _AttendToRows(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, table, rows = ctx.saved_tensors
         dq, dtable = torch.empty_like(q), torch.zeros_like(table, dtype=accum_dtype(table.dtype))
-        for block in _blocks(len(q), rows.shape[1] * sum(q.shape[1:]), q.device):
+        for block in query_blocks(len(q), rows.shape[1] * sum(q.shape[1:]), q.device):
             index = rows[block].clamp(min=0)
             with torch.enable_grad():
                 queries, keys = (x.detach().requires_grad_() for x in (q[block], table[index]))
@@ -104,16 +109,17 @@ def _attend(q: Tensor, keys: Tensor, hidden: Tensor, value_dim: int) -> Tensor:
     return weights.masked_fill(hidden[:, None], 0).to(q.dtype) @ keys[..., :value_dim]
 
 
-def _blocks(queries: int, each: int, device: torch.device) -> Iterator[slice]:
-    size = max((_BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_DEVICE) // each, 1)
+def query_blocks(queries: int, each: int, device: torch.device, most: int | None = None) -> Iterator[slice]:
+    """each: the numbers that one query holds. most: a limit on the queries of a block."""
+    size = max(min((_BLOCK_ON_CPU if device.type == "cpu" else _BLOCK_ON_DEVICE) // each, most or queries), 1)
     return (slice(first, min(first + size, queries)) for first in range(0, queries, size))
 
 
-class _Piece(NamedTuple):
+class Candidates(NamedTuple):
     """The queries of one piece in one row, from the local token `first` on.
 
-    keys, positions: the real tokens of its path, as rows of the fetched keys and as positions in the row.
-    seen: how many of those each query sees. width: the length of its document, with its ancestors.
+    keys, positions: what they choose from, as rows of the fetched keys and as the numbers that stand for those.
+    seen: how many of those each query sees. width: how many its whole document has on one device.
     """
 
     row: int
@@ -131,21 +137,10 @@ class _Paths:
         self._pieces, (self.index_keys, self.latents) = pieces, (Route(step, pieces.rank) for step in steps)
         shape, held = pieces.compiled.shape(pieces.sequence), steps[0].target.table().positions(pieces.rank)
         self._held, self._length, self.by_piece = upload(held, device), shape.length, []
-        tree, (descendant, ancestor) = pieces.all.tree, pieces.all.ancestors
-        tokens, real = int(pieces.length.sum()) // pieces.all.rows, np.ones((len(shape.rows), shape.length), bool)
-        for described, flags in zip(shape.rows, real, strict=True):
-            for start, stop in (*described.padding, *described.unseen):
-                flags[start:stop] = False
-        for piece, first, length in zip(pieces.own, pieces.first.tolist(), pieces.length.tolist(), strict=True):
-            chain = np.append(np.sort(ancestor[descendant == piece]), piece)
-            path = expand(tree.start[chain], tree.stop[chain])[1]
-            own_row, positions = int(path[0]) // shape.length, path % shape.length
-            for row in range(batch) if pieces.all.rows == 1 else [own_row]:
-                flags, ends = real[row % len(real), positions], np.cumsum(shape.rows[row % len(real)].documents)
-                seen = ints(flags.cumsum() * flags)[-length:]
-                width = len(path) + int(ends[ends.searchsorted(positions[-1], "right")] - positions[-1]) - 1
-                keys, places = upload(held.searchsorted(path[flags]), device), upload(positions[flags], device)
-                self.by_piece.append(_Piece(row, first % tokens, keys, places, seen, upload(seen, device), width))
+        for path in pieces.paths(batch):
+            real, seen = path.tokens[path.real], path.seen
+            keys, places = upload(held.searchsorted(real), device), upload(real % shape.length, device)
+            self.by_piece.append(Candidates(path.row, path.first, keys, places, seen, upload(seen, device), path.width))
 
     def fetch(self, route: Route, x: Tensor) -> Tensor:
         return self._pieces.fetch(route, self._pieces.joined(x))

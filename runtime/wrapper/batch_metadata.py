@@ -121,10 +121,11 @@ class TextInputs:
         return targets
 
 
-def positions_in_documents(starts: Flags) -> Tensor:
-    """How far each token is from the start of its document, on the host."""
-    index = np.broadcast_to(np.arange(starts.shape[1]), starts.shape)
-    return torch.from_numpy(index - np.maximum.accumulate(index * starts, axis=1))
+def positions_in_documents(starts: Flags, counted: Flags | None = None) -> Tensor:
+    """How far each token is from the start of its document, on the host. counted: the tokens that count, or all."""
+    counted = np.ones_like(starts) if counted is None else counted
+    count = counted.cumsum(1)
+    return torch.from_numpy(np.maximum(count - 1 - np.maximum.accumulate((count - counted) * starts, axis=1), 0))
 
 
 def runs_of(flags: Flags) -> Runs:

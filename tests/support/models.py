@@ -40,6 +40,11 @@ _LATENT = (
     | {"num_experts_per_tok": 2, "moe_intermediate_size": 16, "experts_implementation": "eager"}
 )
 _SPARSE = {"index_topk": 6, "index_n_heads": 3, "index_head_dim": 16}
+_COMPRESSED = {key: SIZES[key] for key in ("vocab_size", "hidden_size", "num_attention_heads")} | _EXPERTS | _SPARSE
+_COMPRESSED |= {"head_dim": 16, "qk_rope_head_dim": 4, "q_lora_rank": 12, "o_groups": 2, "o_lora_rank": 8}
+_COMPRESSED |= {"n_routed_experts": 4, "moe_intermediate_size": 16, "hc_mult": 2, "hc_sinkhorn_iters": 2}
+_COMPRESSED |= {"num_hidden_layers": 3, "compress_ratios": [4, 128, 0], "num_hash_layers": 1, "sliding_window": 4}
+_COMPRESSED |= {"compress_rate_csa": 3, "compress_rate_hca": 7, "index_topk": 3}
 _MAMBA = {key: SIZES[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers")} | {"state_size": 4}
 _MAMBA2 = {key: size for key, size in SIZES.items() if key != "head_dim"} | {"mamba_chunk_size": 8}
 _MAMBA2 |= {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_n_groups": 2, "mamba_d_state": 4}
@@ -52,6 +57,7 @@ FAMILY_SIZES = {
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT | _SPARSE,
     "glm_moe_dsa": _LATENT | _SPARSE | {"indexer_types": ["full", "shared"]},
+    "deepseek_v4": _COMPRESSED,
     "olmo_hybrid": _DELTA,
     "kimi_linear": _LATENT
     | {"layer_types": _DELTA["layer_types"], "linear_head_dim": 8, "linear_num_heads": 2, "num_local_experts": 4}
@@ -97,9 +103,14 @@ def tiny(family="llama", seed=0, auto=transformers.AutoModelForCausalLM, **chang
             parameter.data = torch.tensor([-2.0, 0.0, 1.0, 3.0])
         if name.endswith("relative_attention_bias.weight"):
             parameter.data *= 8
+        if name.endswith(("compressor.position_bias", "indexer.position_bias")):
+            parameter.data.normal_()
         if name.endswith("A_log"):
             # A slow decay, so that a recurrent state which is lost or carried over shows.
             parameter.data.fill_(-3.0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("tid2eid"):
+            buffer.copy_(torch.rand(len(buffer), 4).argsort()[:, :2])
     return model
 
 

@@ -14,7 +14,7 @@ from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.input_shapes import PER_TOKEN
 from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import checkpoints_outside
-from runtime.adapters.hf.patches import BucketBias
+from runtime.adapters.hf.patches import BucketBias, compression_masks
 from runtime.base.patching import Forward
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.sharded_tensor.monitor import Event
@@ -56,6 +56,8 @@ class SplitStack:
             ctx.stacks.biases |= {
                 m: bias if layers[name].kv_sequence == sequence else None for m, name in self.layer_types.items()
             }
+        if self.patch == "compression":
+            given["attention_mask"] = compression_masks(self.module, given["attention_mask"])
         if ctx.replicated:
             return original(**given)
         # Collected outputs, DeepStack's features and some checkpoints come between the layers.

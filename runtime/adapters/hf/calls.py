@@ -113,6 +113,9 @@ class Entry:
                 raise ValueError(f"{label} had its attention switched to {current}, which would see only a shard.")
         if cache := [name for name in arguments if name in CACHES]:
             raise ValueError(f"{label} cannot take {cache[0]}. Call it inside runtime.without_cp(model).")
+        mask, family = arguments.get("attention_mask"), self.wrapped.family
+        if family and family.mixing and mask is not None and getattr(mask, "ndim", None) != 2:
+            raise ValueError(f"{label} chooses its own keys, so attention_mask must be a tensor of [rows, tokens].")
         if arguments.get("output_attentions", model.config.output_attentions):
             raise ValueError(f"{label} never builds the attention weights. Leave out output_attentions.")
 

@@ -61,6 +61,8 @@ def read_sequences(config: Config, stacks: Sequence[Stack], arguments: Arguments
         tokens = TOKENS_OF[stack.takes](config, own)
         # Positions that are made here go where this tensor is, and are checked on the host.
         inputs[stack.sequence] = read = TextInputs.read(own, tokens.new_empty(*tokens.shape[:2], 0, device="cpu"))
+        if "position_ids" not in own and _pools_tokens(config):
+            inputs[stack.sequence] = read = replace(read, position_ids=positions_in_documents(read.starts, read.real))
         if "token_type_ids" in own:
             check_shape("token_type_ids", own["token_type_ids"], tokens.shape[:2])
         for name, key in stack.limits.items():
@@ -78,6 +80,11 @@ def read_sequences(config: Config, stacks: Sequence[Stack], arguments: Arguments
             "and mark the padding with 2-D masks."
         )
     return inputs
+
+
+def _pools_tokens(config: Config) -> bool:
+    """The positions of a pooled token skip the padding, so such a model's default positions do."""
+    return any("compressed" in kind for kind in getattr(config, "layer_types", None) or ())
 
 
 def without_placeholders(config: Config, ids: Tensor) -> Tensor:

@@ -30,8 +30,8 @@ TESTED_RELEASES: dict[str, tuple[str, ...]] = {
     "4.57": ("bert", "modernbert", "olmoe"),
     "5.2": ("ministral3",),
     "5.6": ("modernvbert",),
-    "5.16": (),
-    "5.19": (),
+    "5.16": ("deepseek_v4",),
+    "5.19": ("deepseek_v4",),
     "5.27": (),
 }
 """Those on which the tests compare each family's fast paths with one process.

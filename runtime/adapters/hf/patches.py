@@ -4,10 +4,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import masking_utils
 
 from runtime.adapters.hf.attention_interface import QUERY_SCALE
 from runtime.adapters.hf.internals import relative_bucket
+from runtime.adapters.hf.masks import lazy_mask
 from runtime.base.patching import Forward, override_forward
 
 
@@ -28,6 +31,17 @@ class BucketBias(nn.Module):
     def forward(self, queries: Tensor, keys: Tensor) -> Tensor:
         tile: Tensor = self.table(self._bucket(keys[None] - queries[:, None]))
         return tile.permute(2, 0, 1)
+
+
+def compression_masks(stack: Any, real: Tensor) -> dict[str, Tensor]:
+    """DeepSeek-V4 would build its window's mask for all pairs. This one is built only for a layer that is not split."""
+    rows, length = real.shape
+    window = masking_utils.sliding_window_causal_mask_function(stack.config.sliding_window)
+    given = {"mask_function": window, "attention_mask": real, "dtype": stack.dtype, "device": real.device}
+    return {
+        "sliding_attention": lazy_mask(batch_size=rows, q_length=length, kv_length=length, **given),
+        "compression": F.pad(real.cumsum(1), (1, 0)),
+    }
 
 
 def install_patch(name: str | None, attention: nn.Module) -> None:

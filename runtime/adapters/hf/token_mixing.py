@@ -1,10 +1,11 @@
-"""Which modules of a transformers model have a split form of their own: mixers, and latent and sparse attention."""
+"""Which modules of a transformers model have a split form of their own: mixers, and attention that is not dense."""
 
 from functools import partial
 
 from torch import nn
 
 from runtime.adapters.hf.attention_interface import IMPLEMENTATION
+from runtime.adapters.hf.compressed import can_split_compressed, is_compressed, run_compressed
 from runtime.adapters.hf.internals import is_tested_release
 from runtime.adapters.hf.latents import expand_later, has_latents
 from runtime.adapters.hf.mixers import SPLIT_FILES, has_split_form, is_mixer, is_unchanged, run_mixer
@@ -20,14 +21,18 @@ def install_token_mixing(model: nn.Module) -> None:
             override_forward(module, partial(run_mixer, module))
         elif is_sparse(module):
             override_forward(module, partial(run_sparse, module))
+        elif is_compressed(module):
+            override_forward(module, partial(run_compressed, module))
         elif has_latents(module):
             override_forward(module, partial(expand_later, module, IMPLEMENTATION), "expand_kv")
 
 
 def can_split(module: nn.Module, hooks: str | None, proof: Proof) -> bool:
-    """Whether this is a mixer or sparse attention that may run on the rank's plain tensors. hooks: as in the spec."""
+    """Whether this is a mixer, or such attention, that may run on the rank's plain tensors. hooks: as in the spec."""
     if is_mixer(module):
         is_known = has_split_form(module) and is_unchanged(module, SPLIT_FILES)
+    elif is_compressed(module):
+        is_known = can_split_compressed(module)
     else:
         is_known = is_sparse(module) and can_split_sparse(module)
     if not (is_known and is_tested_release() and all(map(proof, module.modules()))):

@@ -186,7 +186,7 @@ def bytes_of_a_forward(family, length):
     return sum(sent), sum(count * layer["sent_bytes"][dist.get_rank()] for layer, count in layers)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text", "nemotron_h", "lfm2", *SPARSE])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text", "nemotron_h", "lfm2", "deepseek_v4", *SPARSE])
 def test_the_bytes_that_explain_states_are_those_sent(ranks, family):
     for sent, stated in ranks(3).run(bytes_of_a_forward, family, 41):
         assert sent == stated > 0
