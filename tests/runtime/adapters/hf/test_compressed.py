@@ -119,6 +119,13 @@ def with_sharded_weights(ep):
         return assert_same_step(model, reference, own_rows(batch, 2), batch)[0].loss.item()
 
 
+def with_memory_keys():
+    memory = {"checkpoint": "layers", "offload": True, "mlp_tiles": 3}
+    with nothing_gathered():
+        packed_step(*twins(V4, plan=plan_of(memory=memory)), [[9, 24]])
+    return True
+
+
 def with_lora():
     peft, ids = pytest.importorskip("peft"), token_ids(1, 29)
     adapters = peft.LoraConfig(target_modules=["kv_proj", "q_b_proj"], init_lora_weights=False)
@@ -153,6 +160,7 @@ def generating():
         (3, with_shared_prefixes, ()),
         (4, with_sharded_weights, (1,)),
         (4, with_sharded_weights, (2,)),
+        (2, with_memory_keys, ()),
         (2, with_lora, ()),
         (2, with_a_hook_on_the_compressor, ()),
         (2, generating, ()),
@@ -160,6 +168,26 @@ def generating():
 )
 def test_with_other_features(ranks, size, step, arguments):
     assert len(set(ranks(size).run(step, *arguments))) == 1
+
+
+def errors_in_bfloat16(autocast):
+    """Of ours and of one process, against float32. Every expert and pooled token is used, so no choice can flip."""
+    sizes = {"num_hash_layers": 0, "num_experts_per_tok": 4, "index_topk": 99, "initializer_range": 0.1}
+    exact, stock, ids = tiny(V4, **sizes), tiny(V4, **sizes), token_ids(2, 90)
+    stock = stock if autocast else stock.bfloat16()
+    model, gradients = runtime.apply(plan_of(), copy.deepcopy(stock)), []
+    for each in (exact, model, stock):
+        with nothing_gathered(), torch.autocast("cpu", enabled=autocast and each is not exact):
+            loss = each(input_ids=ids, labels=ids).loss
+        loss.backward()
+        gradients.append(torch.cat([p.grad.flatten().float() for p in each.parameters() if p.grad is not None]))
+    return [float((each - gradients[0]).norm()) for each in gradients[1:]]
+
+
+@sweep
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_is_as_near_to_float32_as_on_one_device(ranks, autocast):
+    assert all(ours <= 1.25 * theirs for ours, theirs in ranks(2).run(errors_in_bfloat16, autocast))
 
 
 def with_a_mask_of_pairs(family):
