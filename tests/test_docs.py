@@ -159,14 +159,6 @@ def unedited_gpt():
     return {"GPT": with_convolutions, "ids": token_ids(2, 19)}
 
 
-def own_attention():
-    model = nn.Linear(8, 24)
-    model.project = lambda x, positions: model(x + positions[:, None]).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
-    names = {"model": model, "x": torch.randn(1, 1000, 8), "positions": torch.arange(1000)}
-    plan = plan_of({"sequences": {"text": {"layout": "zigzag"}}, "attention": {"decoder": {}}}, cp=2)
-    return names | {"plan": plan, "relative_bias": torch.randn(1000, 1000)}
-
-
 def own_kernel():
     plan = plan_of(cp=2).bind({"text": 11})
     whole = {name: torch.randn(1, heads, 11, 4) for name, heads in zip("qkv", (12, 4, 4), strict=True)}
@@ -187,21 +179,19 @@ def spec_under(page, heading):
 
 # The ranks and the names that a fragment assumes. One that is not listed goes on from its page's first block.
 FRAGMENTS = {
-    "checks: A bad step": (2, loop),
+    "troubleshooting: Recovering from an error on one rank": (2, loop),
     "long-context: 2. Run it": (2, trainer),
-    "trainers: Trainer": (2, trainer),
-    "trainers: TRL": (2, with_trl),
-    "trainers: accelerate": (2, lambda: loop() | {"Accelerator": Accelerator, "on_cpu": True}),
-    "trainers: Lightning": (2, with_lightning),
+    "frameworks: TRL": (2, with_trl),
+    "frameworks: accelerate": (2, lambda: loop() | {"Accelerator": Accelerator, "on_cpu": True}),
+    "frameworks: Lightning": (2, with_lightning),
     "training: Your own loop": (2, lambda: {"plan": plan_of(cp=2), "model": tiny(), "data": samples(8, 0)}),
     "training: `external`": (2, external),
     "training: Tensor parallelism": (4, tensor_parallel),
     "training: Expert parallelism": (2, cut_at_loading),
     "training: Your own mesh": (2, own_mesh),
-    "multimodal: Multimodal models": (2, processed_images),
+    "multimodal: Multimodal and diffusion models": (2, processed_images),
     "multimodal: Your own model": (4, own_tower),
     "own-models: Wrap it unedited": (2, unedited_gpt),
-    "own-models: Call attention yourself": (2, own_attention),
     "own-models: Call your own kernel": (2, own_kernel),
 }
 PROGRAMS = [block for block in blocks("python") if not block.indented]
@@ -228,7 +218,7 @@ def run_block(index, folder):
 
 def program(index):
     """Two of them import a large library."""
-    marks = [pytest.mark.sweep] * (str(PROGRAMS[index]) in ("trainers: TRL", "trainers: Lightning"))
+    marks = [pytest.mark.sweep] * (str(PROGRAMS[index]) in ("frameworks: TRL", "frameworks: Lightning"))
     return pytest.param(index, id=str(PROGRAMS[index]), marks=marks)
 
 
