@@ -16,7 +16,9 @@ import planner
 from benchmarks.placement import prepare_rank
 from planner.compiled import Compiled
 from planner.cost.counts import LayerStats, imbalance
-from planner.ir.ranges import overlapping, total_by
+from planner.cost.machine import pair_flops
+from planner.ir.ranges import total_by
+from planner.ir.steps import Transfer
 from planner.job.estimate import Job
 from planner.plan import compiled_of
 
@@ -50,13 +52,16 @@ def batches_of(seed: int) -> list[list[int]]:
 
 
 def figures(bound: Compiled) -> Figures:
-    (name,), layout = bound.spec.attention, bound.layout("text")
-    needs, tokens = bound.mask_bands(name).restrict_to_queries(layout).keys(RANKS) - layout, bound.shape("text").length
-    wanted, held = overlapping(needs.start, needs.stop, layout.start, layout.stop)
-    keys = np.minimum(needs.stop[wanted], layout.stop[held]) - np.maximum(needs.start[wanted], layout.start[held])
-    crossing, sent = needs.row[wanted] // NODE != layout.row[held] // NODE, total_by(layout.row[held], keys, RANKS)
-    work, sizes = imbalance(LayerStats.of(bound, name).pairs), imbalance(layout.sizes().tolist())
-    return Figures(work, sizes, keys.sum() / tokens, keys[crossing].sum() / tokens, imbalance(sent.tolist()))
+    (name,), tokens = bound.spec.attention, bound.shape("text").length
+    sent, crossing = np.zeros(RANKS, np.int64), 0
+    for step in bound.schedule(name).forward.steps:
+        if isinstance(step, Transfer):
+            messages = step.messages()[0]
+            keys = messages.tokens.sizes() * (messages.sender != messages.receiver)
+            sent += total_by(messages.sender, keys, RANKS)
+            crossing += keys[messages.sender // NODE != messages.receiver // NODE].sum()
+    work, sizes = imbalance(LayerStats.of(bound, name).pairs), imbalance(bound.layout("text").sizes().tolist())
+    return Figures(work, sizes, sent.sum() / tokens, crossing / tokens, imbalance(sent.tolist()))
 
 
 def plan_of(inputs: str, cp: int, **keys: Any) -> planner.Plan:
@@ -72,8 +77,8 @@ def planning_seconds(batches: list[list[int]]) -> tuple[float, float]:
     return placed - start, time.perf_counter() - start
 
 
-def step_seconds(inputs: str, cp: int, draws: list[list[list[int]]]) -> float | None:
-    """The mean over the draws of the slowest group's step, or None if some group does not fit."""
+def slowest_groups(inputs: str, cp: int, draws: list[list[list[int]]]) -> list[Job] | None:
+    """The slowest CP group of each draw, or None if some group does not fit."""
     for memory in MEMORIES:
         plan, steps = plan_of(inputs, cp, memory=memory), []
         for batches in draws:
@@ -83,8 +88,20 @@ def step_seconds(inputs: str, cp: int, draws: list[list[list[int]]]) -> float | 
             if not all(job.fits for job in steps[-1]):
                 break
         else:
-            return mean(max(job.seconds for job in step) for step in steps)
+            return [max(step, key=lambda job: job.seconds) for step in steps]
     return None
+
+
+def least_seconds(batches: list[list[int]]) -> float:
+    """What no placement can beat: even shares of everything, nothing sent, and attention at the best kernel's rate."""
+    bound = compiled_of(plan_of("shared", RANKS).bind({"text": np.concatenate(batches)}))
+    (name,), job = bound.spec.attention, Job.of(bound)
+    speeds = job.work.hardware.kernel.nearest(bound.spec.dtype)[1]
+    pairs = sum(LayerStats.of(bound, name).pairs) * LLAMA["num_hidden_layers"] / RANKS
+    forward = pair_flops(bound.heads(name), backward=False) / speeds.forward.tflops
+    backward = pair_flops(bound.heads(name), backward=True) / speeds.backward.tflops
+    token_wise = sum(job.parts[part] for part in ("linear layers", "norms and activations", "loss"))
+    return token_wise * SHARE / job.work.shares["text"].tokens + pairs * (forward + backward) * 1e-12
 
 
 def main() -> None:
@@ -100,10 +117,14 @@ def main() -> None:
         print(f"| {name} | {' | '.join(f'{x:.2f}' for x in means)} |")
     placing, planning = np.mean([np.median([planning_seconds(x) for _ in range(5)], axis=0) for x in draws], axis=0)
     print(f"\nPlanning a step takes {planning * 1e3:.0f} ms, of which the placement takes {placing * 1e3:.0f}.\n")
-    print("| inputs | cp | predicted step |\n|---|---|---|")
+    print("| inputs | cp | predicted step | attention | loss |\n|---|---|---|---|---|")
     for inputs, cp in [*(("shared", 2**power) for power in range(1, 7)), ("local", NODE), ("local", RANKS)]:
-        seconds = step_seconds(inputs, cp, draws)
-        print(f"| {inputs} | {cp} | {'does not fit' if seconds is None else f'{seconds:.2f} s'} |", flush=True)
+        cells = "does not fit | |"
+        if jobs := slowest_groups(inputs, cp, draws):
+            seconds = np.mean([(job.seconds, job.parts["attention"], job.parts["loss"]) for job in jobs], axis=0)
+            cells = " | ".join(f"{each:.2f} s" for each in seconds)
+        print(f"| {inputs} | {cp} | {cells} |", flush=True)
+    print(f"\nWith even shares and no traffic, a step would take {mean(map(least_seconds, draws)):.2f} s.")
 
 
 if __name__ == "__main__":

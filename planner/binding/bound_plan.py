@@ -10,14 +10,14 @@ from planner.binding.placement import LayoutProblem, choose_layout, degree_of, h
 from planner.errors import Problem, ProblemsError, SpecError, either, suggest
 from planner.ir.bands import Bands
 from planner.ir.batch_shape import Shape
-from planner.ir.ranges import RangeTable
+from planner.ir.ranges import RangeTable, ints
 from planner.ir.steps import ShardSpec
 from planner.masks import BoundMask, GeneralMask
 from planner.masks.structured import mask_bands
 from planner.schedule.passes import Schedule
 from planner.schedule.strategies.placed_layer import Layer
 from planner.spec.load import located
-from planner.spec.resolve import Heads, cp_of, cp_ranks_in_a_node, heads_of
+from planner.spec.resolve import Heads, cp_of, cp_ranks_in_a_node, heads_of, nodes_of
 from planner.spec.schema import Spec
 from planner.spec.yaml_reader import Origin
 
@@ -159,6 +159,7 @@ class BoundPlan:
             topology.buffer_tokens,
             cp_ranks_in_a_node(topology),
             latent=bool(heads.latent_dim) and self.degree(name) == 1,
+            relay_nodes=ints(nodes_of(topology)) if self.spec.inputs == "local" else None,
         )
 
     def schedule(self, name: str, sizes: Heads | None = None) -> Schedule:

@@ -8,15 +8,13 @@ from numpy.typing import NDArray
 
 from planner.binding.bound_plan import BoundPlan
 from planner.ir.bands import ALL_ROWS, Bands
-from planner.ir.ranges import Ints
-from planner.spec.hardware import Hardware, Link, read_preset
-from planner.spec.resolve import Heads
+from planner.ir.ranges import Ints, ints
+from planner.spec.hardware import Hardware, Link
+from planner.spec.resolve import Heads, hardware_of, nodes_of
 from planner.spec.schema import ITEM_BYTES, Spec
 
 Floats = NDArray[np.float64]
 
-_DEFAULT = "h100"
-_DEFAULT_FOR_KERNEL = {"cpu": "cpu", "npu": "ascend-910b"}
 # A partial tile's mask is read as bool, written as float32, and read again by the kernel.
 _MASK_BYTES = 9
 # The shortest side of a tile that goes to cuDNN, unless the hardware has a `library_tile`. The tiles of a pack differ
@@ -135,11 +133,8 @@ class Machine:
     @classmethod
     def of(cls, spec: Spec) -> "Machine":
         topology = spec.topology
-        hardware = topology.hardware or _DEFAULT_FOR_KERNEL.get(topology.kernel, _DEFAULT)
-        if isinstance(hardware, str):
-            hardware = read_preset(hardware)
-        node = np.arange(topology.cp) * topology.tp // (topology.ranks_per_node or hardware.ranks_per_node)
-        return cls(hardware, topology.hardware is not None, spec.dtype, node, topology.kernel)
+        stated = topology.hardware is not None
+        return cls(hardware_of(topology), stated, spec.dtype, ints(nodes_of(topology)), topology.kernel)
 
     @property
     def item(self) -> int:

@@ -30,7 +30,7 @@ def move_sentences(compiled: Compiled) -> list[str]:
     return [
         brought,
         f"{moved:,} move before the layers, and back after. Tokens go from {before:.2f} to {after:.2f} max / mean.",
-        f"Of the documents, {split:,} lie on several ranks, and {spread:,} on several nodes.",
+        f"Documents on several ranks: {split:,}. On several nodes: {spread:,}.",
         "The embedding, any towers, the head and the loss run at home.",
     ]
 

@@ -36,7 +36,7 @@ class ShardSpec:
 
     def in_common(self, ranks: Ints, other: "ShardSpec", other_ranks: Ints) -> RangeTable:
         """The tokens that each of `ranks` shares with its peer in `other`. A fetch and its return ask the same."""
-        if self.remote is None and other.remote is not None:
+        if other.remote is not None and other.remote.owner is self:
             return other.in_common(other_ranks, self, ranks)
         key = (other, ranks.tobytes(), other_ranks.tobytes())
         if key not in self._common:
@@ -49,8 +49,9 @@ class ShardSpec:
 
 @dataclass(frozen=True, eq=False)
 class RemoteShard:
-    """Whose tokens a rank has fetched. Results and gradients go straight back there.
+    """Whose tokens a rank has fetched. Results and gradients go back there.
 
+    owner: where the tokens belong, or the relays that passed them on, which are remote themselves.
     links: from each owner to each rank that fetches, whichever way the tokens travel.
     used: the tokens that a rank computes with, where it only passes others on.
     """
@@ -240,6 +241,12 @@ def shifted(groups: Ints, shifts: range | list[int]) -> Links:
 def everyone(groups: Ints) -> Links:
     """Link each member of a group to each member, itself included."""
     return shifted(groups, range(groups.shape[1]))
+
+
+def links_among(sender: Ints, receiver: Ints, rank: int | None) -> tuple[Ints, Ints]:
+    """Of a list of links, those that `Links` gives for a rank."""
+    own = slice(None) if rank is None else (sender == rank) | (receiver == rank)
+    return sender[own], receiver[own]
 
 
 def reverse(links: Links) -> Links:

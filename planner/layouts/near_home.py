@@ -1,224 +1,230 @@
-"""Even out the batches that the ranks have brought, with few moves and few documents cut.
+"""Even out the batches that the ranks have brought, with few moves and few keys to fetch.
 
-A document is folded in the middle, so that any layer of the fold, some early tokens and as many late ones, has its
-share of the attention work. What remains is to pack amounts of documents into nodes, and then into each node's ranks.
-One bin is filled at a time: with the heaviest document, then others that fit whole, then the lightest.
+A rank that holds a late piece of a document fetches all that comes before it, however small the piece is. So a rank
+spends its share of the attention work on one such piece, and makes up its tokens with light ones: short documents, or
+the start of a long one. Ranks are filled one at a time, and documents are cut from their ends:
 
-Every rank must reach the same layout. Sums are therefore taken in integers, and sorts are stable.
+    documents   a a a a a a a a a a a a   b b   c c
+    rank        2 2 2 3 3 3 3 2 1 1 0 0   0 0   1 1
+
+Every rank must reach the same layout. Sums are therefore taken in integers, and no order depends on a hash.
 """
 
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from math import ceil, inf
 from typing import NamedTuple
 
-import numpy as np
+from planner.layouts.unplaced import Document, Piece, Unplaced
 
-from planner.ir.ranges import Ints, RangeTable, ints, totals_before
-
-_NOWHERE = -1
-_STEPS = np.arange(65) / 64
-
-
-class Documents(NamedTuple):
-    """density: the attention work of a token. home: the rank that brought it."""
-
-    sizes: Ints
-    density: Ints
-    home: Ints
-
-
-class Pieces(NamedTuple):
-    """So many tokens of a document lie on a rank. They are sorted by document."""
-
-    document: Ints
-    rank: Ints
-    sizes: Ints
+# How far a rank may lie above the mean, to spare a move or a cut.
+_TOKEN_SLACK = 0.09
+_WORK_SLACK = 0.045
+# Attention's work may also differ by this share of the linear layers' work.
+_NEGLIGIBLE = 0.01
+# A rank may leave the others this many times the slack that one of them has.
+_SHORTFALL = 1.5
 
 
 class _Load(NamedTuple):
     tokens: float
     work: float
 
-    def times(self, factor: float) -> "_Load":
-        return _Load(self.tokens * factor, self.work * factor)
+    def plus(self, *pieces: Piece) -> "_Load":
+        tokens, work = self
+        for piece in pieces:
+            tokens += piece.tokens
+            work += piece.work
+        return _Load(tokens, work)
 
 
-# How far a rank may lie above the mean, to spare a move or a cut. The nodes may use a part of that.
-_SLACK, _OF_NODES = _Load(0.09, 0.045), 0.9
-# Attention's work may also differ by this share of the linear layers' work.
-_NEGLIGIBLE = 0.01
+def place(documents: Sequence[Document], nodes: dict[int, int], token_work: int) -> dict[int, list[Piece]]:
+    """The pieces of each rank.
 
-
-def place(documents: Documents, node: Ints, token_work: int, *, across_nodes: bool = True) -> Pieces:
-    """node: that of each rank. token_work: what a token costs outside attention, in the units of `density`."""
-    sizes, density, home = documents
-    ranks = np.bincount(node)
-
-    def limit(among: Ints, count: int, part: float) -> _Load:
-        tokens, work = int(among.sum()) / count, int(among @ density) / count
-        spare = max(_SLACK.work * work, _NEGLIGIBLE * token_work * tokens)
-        return _Load(tokens * (1 + part * _SLACK.tokens), work + part * spare)
-
-    in_nodes = [sizes * (node[home] == index) for index in range(len(ranks))]
-    if across_nodes:
-        in_nodes = _pack(Documents(sizes, density, node[home]), ranks, limit(sizes, len(node), _OF_NODES))
-    found = []
-    for index, (amounts, first) in enumerate(zip(in_nodes, ranks.cumsum() - ranks, strict=True)):
-        here = np.flatnonzero(amounts)
-        most = limit(sizes, len(node), 1) if across_nodes else limit(amounts, ranks[index], 1)
-        own = Documents(amounts[here], density[here], np.where(node[home[here]] == index, home[here] - first, _NOWHERE))
-        in_ranks = np.stack(_pack(own, np.ones(ranks[index], np.int64), most))
-        rank, which = np.nonzero(in_ranks)
-        found.append((here[which], first + rank, in_ranks[rank, which]))
-    document, rank, amounts = map(np.concatenate, zip(*found, strict=True))
-    order = np.argsort(document, kind="stable")
-    return Pieces(document[order], rank[order], amounts[order])
-
-
-def layout_of(pieces: Pieces, sizes: Ints, folds: Ints, ranks: int) -> RangeTable:
-    """sizes: of the documents, which lie end to end. folds: 0 for those whose pieces are to be single runs."""
-    document, rank, amounts = pieces
-    outer = totals_before(document, amounts, len(sizes))
-    inner, stop, fold = outer + amounts, sizes.cumsum()[document], folds[document]
-    start, late = stop - sizes[document], (fold * (outer // 2), fold * (inner // 2))
-    starts = np.concatenate([start + outer - late[0], stop - late[1]])
-    stops = np.concatenate([start + inner - late[1], stop - late[0]])
-    return RangeTable.of(ranks, np.tile(rank, 2), starts, stops)
-
-
-def _pack(documents: Documents, ranks: Ints, most: _Load) -> list[Ints]:
-    """For each bin, its tokens of each document. ranks: of each bin. most: for one rank."""
-    sizes, density, home = documents
-    left, packed = sizes.copy(), {}
-    brought = [_load(sizes * (home == index), density) for index in range(len(ranks))]
-    while unfilled := [index for index in range(len(ranks)) if index not in packed]:
-        total, count = _load(left, density), int(ranks[unfilled].sum())
-        bounds = {size: _bounds(total, size, count, most) for size in set(ranks[unfilled].tolist())}
-        # A bin whose own documents are a fair share keeps them.
-        whole = (index for index in unfilled if _is_within(brought[index], bounds[ranks[index]]))
-        index = next((each for each in whole if (left == sizes)[home == each].all()), None)
-        if len(unfilled) == 1 or not total.tokens:
-            index, taken = unfilled[0], left.copy()
-        elif index is not None:
-            taken = left * (home == index)
-        else:
-            heaviest = int(np.where(left > 0, density, -1).argmax())
-            index = int(home[heaviest]) if home[heaviest] in unfilled else unfilled[0]
-            room = ints([(each not in packed) * size * total.tokens // count for each, size in enumerate(ranks)])
-            negligible = 2 * (most.work * count - total.work) / total.tokens
-            order = _lightest_first(Documents(left, density, home), index, room, negligible)
-            taken = _Bin(left, density, order, bounds[ranks[index]]).fill(heaviest)
-        packed[index], left = taken, left - taken
-    return [packed[index] for index in range(len(ranks))]
-
-
-class _Bounds(NamedTuple):
-    low: _Load
-    fair: _Load
-    high: _Load
-
-
-def _bounds(total: _Load, ranks: int, all_ranks: int, most: _Load) -> _Bounds:
-    """A bin may take less than its share only while the others have room for the rest."""
-    fair = total.times(ranks / all_ranks)
-    high = _Load(*map(max, fair, most.times(ranks)))
-    others = min(all_ranks / ranks - 1, 1.5)
-    return _Bounds(_Load(*(mean - others * (top - mean) for mean, top in zip(fair, high, strict=True))), fair, high)
-
-
-def _load(amounts: Ints, density: Ints) -> _Load:
-    return _Load(int(amounts.sum()), int(amounts @ density))
-
-
-def _is_within(load: _Load, bounds: _Bounds) -> bool:
-    return all(low <= own <= high for low, own, high in zip(bounds.low, load, bounds.high, strict=True))
-
-
-def _lightest_first(documents: Documents, index: int, room: Ints, negligible: float) -> Ints:
-    """Among documents of negligible density, the bin's own come first, and last those that another bin can keep.
-
-    room: the tokens that each bin has yet to get.
+    nodes: the node of each rank. token_work: what a token costs outside attention, in the units of `work_before`.
     """
-    left, density, home = documents
-    by_home = np.argsort(home, kind="stable")
-    through = np.empty_like(left)
-    through[by_home] = totals_before(home[by_home] + 1, left[by_home], len(room) + 1) + left[by_home]
-    can_stay = (home != _NOWHERE) & (through <= room[home])
-    return ints(np.lexsort((np.where(home == index, 0, 1 + can_stay), density * (density > negligible))))
+    left = Unplaced(documents, list(nodes))
+    mean = _Load(left.tokens / len(nodes), left.work / len(nodes))
+    spare_work = max(_WORK_SLACK * mean.work, _NEGLIGIBLE * token_work * mean.tokens)
+    most = _Load(mean.tokens * (1 + _TOKEN_SLACK), mean.work + spare_work)
+    brought = {rank: _Load(0, 0).plus(*own) for rank, own in left.at_home.items()}
+    placed = {}
+    for rank in nodes:
+        share = _Share(left, rank, most)
+        if len(left.at_home) > 1 and share.would_do(brought[rank]):
+            placed[rank] = share.keep_own()
+    free = sorted(left.at_home, key=lambda rank: -brought[rank].work - token_work * brought[rank].tokens)
+    last_rank: dict[int, int] = {}
+    while len(free) > 1 and left.pieces:
+        rank, first, heaviest = free[0], None, left.pieces[-1]
+        if heaviest.density * mean.tokens > most.work or heaviest.tokens > most.tokens:
+            document, first = heaviest.document, heaviest
+            rank = _nearest(last_rank.get(document.start, document.home), free, nodes)
+            last_rank[document.start] = rank
+        free.remove(rank)
+        placed[rank] = _Share(left, rank, most).fill(first)
+    return placed | {free[0]: left.pieces}
 
 
-class _Bin:
-    """light: the order in which documents fill the room that the heavy ones leave."""
+def _nearest(rank: int, fullest_first: list[int], nodes: dict[int, int]) -> int:
+    """The rank itself if it is free. Otherwise the emptiest in its node, or else in the node with the most room."""
+    if rank in fullest_first:
+        return rank
+    by_node: dict[int, list[int]] = {}
+    for each in fullest_first:
+        by_node.setdefault(nodes[each], []).append(each)
+    return (by_node.get(nodes[rank]) or max(by_node.values(), key=len))[-1]
 
-    def __init__(self, left: Ints, density: Ints, light: Ints, bounds: _Bounds) -> None:
-        self._left, self._density, self._light = left.copy(), density, light
-        self._low, self._fair, self._high = bounds
-        self._taken = np.zeros_like(left)
-        self._light_tokens, self._light_work = np.zeros((2, len(left) + 1), np.int64)
-        self._take(0, 0)
 
-    def fill(self, heaviest: int) -> Ints:
-        # The last bins could not hold the heaviest document, unless it is light too.
-        if self._density[heaviest] * self._fair.tokens > self._high.work:
-            if self._fits_whole()[heaviest]:
-                self._take(heaviest, self._left[heaviest])
-            else:
-                self._cut(heaviest)
-        while self._work + self._filler(self._fair.tokens - self._tokens) < self._low.work and self._add_work():
-            pass
-        self._add_tokens()
-        return self._taken
+class _Share:
+    """What one rank takes. It aims at the mean of what is left, and must end between a low and a high load."""
 
-    def _take(self, document: int | Ints, amount: int | Ints) -> None:
-        self._taken[document] += amount
-        self._left[document] -= amount
-        self._tokens, self._work = _load(self._taken, self._density)
-        self._left[self._light].cumsum(out=self._light_tokens[1:])
-        (self._left * self._density)[self._light].cumsum(out=self._light_work[1:])
+    def __init__(self, left: Unplaced, rank: int, most: _Load) -> None:
+        self._left = left
+        self._rank = rank
+        self._nearest_first = (left.at_home[rank], left.homeless, left.pieces)
+        self._pieces: list[Piece] = []
+        self._load = _Load(0, 0)
+        ranks = len(left.at_home)
+        shortfall = min(ranks - 1, _SHORTFALL)
+        self._fair = fair = _Load(left.tokens / ranks, left.work / ranks)
+        self._high = high = _Load(max(fair.tokens, most.tokens), max(fair.work, most.work))
+        self._low = _Load(*(mean - shortfall * (top - mean) for mean, top in zip(fair, high, strict=True)))
 
-    def _filler(self, tokens: float | np.ndarray) -> np.ndarray:
-        """The work of so many of the lightest tokens."""
-        return np.asarray(np.interp(tokens, self._light_tokens, self._light_work))
+    def would_do(self, load: _Load) -> bool:
+        return self._low.tokens <= load.tokens <= self._high.tokens and self._low.work <= load.work <= self._high.work
 
-    def _fits_whole(self) -> np.ndarray:
-        tokens = self._tokens + self._left
-        work = self._work + self._left * self._density + self._filler(self._low.tokens - tokens)
-        return np.asarray((self._left > 0) & (tokens <= self._high.tokens) & (work <= self._high.work))
+    def keep_own(self) -> list[Piece]:
+        for piece in self._left.at_home[self._rank][::-1]:
+            self._take(piece, piece)
+        self._left.close(self._rank)
+        return self._pieces
 
-    def _add_work(self) -> bool:
-        """Take the heaviest document that fits whole, or else cut the lightest that has enough. True to go on."""
-        room, lacking = self._high.tokens - self._tokens, self._low.work - self._work
-        helps = (self._left > 0) & (self._density * room >= lacking)
-        if (whole := helps & self._fits_whole()).any():
-            self._take(document := int(np.where(whole, self._density, -1).argmax()), self._left[document])
-            return True
-        amounts = np.minimum(self._left, max(self._fair.tokens - self._tokens, 0))
-        reached = amounts * self._density + self._filler(self._fair.tokens - self._tokens - amounts)
-        enough = np.flatnonzero(helps & (reached >= self._fair.work - self._work))
-        self._cut(int(enough[self._density[enough].argmin()] if len(enough) else (self._density * helps).argmax()))
-        return False
+    def fill(self, first: Piece | None) -> list[Piece]:
+        heavy = first or self._next_heavy()
+        while heavy is not None and self._add(heavy):
+            heavy = self._next_heavy()
+        self._left.close(self._rank)
+        return self._pieces
 
-    def _cut(self, document: int) -> None:
-        """Take so much that, with the lightest tokens, the bin has its share of both tokens and work."""
-        goal = self._fair
-        if self._left[document] * self._density[document] > 2 * goal.work:
+    def _take(self, piece: Piece, *parts: Piece) -> None:
+        self._left.take(piece, *parts)
+        self._pieces += parts
+        self._load = self._load.plus(*parts)
+
+    def _next_heavy(self) -> Piece | None:
+        """The nearest piece that is dense enough for the work that is lacking, and fits whole if any such does."""
+        lacking = self._fair.tokens - self._load.tokens
+        room = self._high.tokens - self._load.tokens
+        if lacking <= 0 or not self._left.pieces:
+            return None
+        if self.would_do(self._load):
+            # It may still come nearer to the mean, but takes nothing for that which another rank could keep.
+            fitting = (_heaviest_within(pieces, min(room, 2 * lacking)) for pieces in self._nearest_first[:2])
+            return next((piece for piece in fitting if piece and self.would_do(self._load.plus(piece))), None)
+        for tokens in (room, inf):
+            for pieces in self._nearest_first:
+                piece = _heaviest_within(pieces, tokens)
+                if piece and self._load.work + piece.density * lacking >= self._low.work:
+                    return piece
+        return max(self._left.pieces, key=lambda piece: piece.tail(min(ceil(lacking), piece.tokens)).density)
+
+    def _add(self, heavy: Piece) -> bool:
+        """Take light pieces until the heavy one fits whole, or its tail completes the share. True if it fitted."""
+        while True:
+            whole = self._load.plus(heavy)
+            is_light = whole.work * self._fair.tokens <= self._high.work * whole.tokens
+            if self.would_do(whole) or (is_light and whole.tokens <= self._fair.tokens):
+                self._take(heavy, heavy)
+                return True
+            goal = self._goal(heavy)
+            lacking = max(ceil(goal.tokens - self._load.tokens), 0)
+            budget = goal.work - self._load.work
+            if lacking <= heavy.tokens and heavy.tail_work(lacking) <= budget:
+                self._take_tail(heavy, lacking, budget)
+                return False
+            # A document that two ranks can share needs no filler that another rank could keep.
+            fills_itself = goal == self._fair and lacking <= heavy.tokens and heavy.head_work(lacking) <= budget
+            light = self._next_light(heavy, goal, self._nearest_first[:2] if fills_itself else self._nearest_first)
+            if light is not None and self._leaves_too_little_work(whole, light, heavy.density):
+                self._take(heavy, heavy)
+                return True
+            if light is None or not self._fits_beside(light, heavy, goal):
+                self._cut(heavy, light, lacking, budget)
+                return False
+            self._take(light, light)
+
+    def _take_tail(self, heavy: Piece, lacking: int, budget: float) -> None:
+        """More tokens than are lacking, where that adds work which is needed or would be hard to place."""
+        if heavy.tail_work(lacking) * self._fair.tokens <= self._high.work * lacking:
+            budget = self._low.work - self._load.work
+        room = min(heavy.tokens, int(self._high.tokens - self._load.tokens))
+        self._take(heavy, heavy.tail(_most_tokens(lacking, room, heavy.tail_work, budget)))
+
+    def _leaves_too_little_work(self, load: _Load, light: Piece, density: float) -> bool:
+        """Whether work would be lacking after the light piece, even if all further tokens had this density."""
+        rest = int(self._fair.tokens - load.tokens)
+        filler = min(rest, light.tokens)
+        return rest > 0 and load.work + light.head_work(filler) + density * (rest - filler) < self._low.work
+
+    def _goal(self, heavy: Piece) -> _Load:
+        """The fewest tokens and the most work to end with."""
+        if self._load.work + heavy.work <= self._high.work or heavy.density * self._fair.tokens <= self._high.work:
+            return _Load(self._fair.tokens, self._high.work)
+        if heavy.work > 2 * self._fair.work:
             # Each further rank would fetch most of this document, so these take more of it and less of the others.
-            goal = _Load(0.3 * goal.tokens + 0.7 * self._low.tokens, 0.3 * goal.work + 0.7 * self._high.work)
-        room = max(goal.tokens - self._tokens, 0)
-        amounts = min(room, self._left[document]) * _STEPS
-        work = np.maximum.accumulate(amounts * self._density[document] + self._filler(room - amounts))
-        self._take(document, round(float(np.interp(goal.work - self._work, work, amounts))))
+            return _Load(self._low.tokens, self._high.work)
+        return self._fair
 
-    def _add_tokens(self) -> None:
-        """The lightest documents that fit, then one more that comes near, or else a part of the next."""
-        affordable = float(np.interp(self._high.work - self._work, self._light_work, self._light_tokens))
-        wanted = max(min(self._fair.tokens - self._tokens, affordable), self._low.tokens - self._tokens, 0)
-        goal, count = self._tokens + wanted, int(self._light_tokens.searchsorted(wanted, "right")) - 1
-        whole, rest = self._light[:count], self._light[count:]
-        self._take(whole, self._left[whole])
-        tokens, work = self._tokens + self._left[rest], self._work + (self._left * self._density)[rest]
-        is_enough = _is_within(_Load(self._tokens, self._work), _Bounds(self._low, self._fair, self._high))
-        fits = (self._low.tokens <= tokens) & (tokens <= self._high.tokens) & (work <= self._high.work)
-        fits &= (self._left[rest] > 0) & (np.abs(tokens - goal) < goal - self._tokens if is_enough else True)
-        if fits.any():
-            self._take(document := int(rest[fits.argmax()]), self._left[document])
-        elif len(rest) and not is_enough:
-            self._take(int(rest[0]), min(round(goal - self._tokens), self._left[rest[0]]))
+    def _next_light(self, heavy: Piece, goal: _Load, nearest_first: Sequence[list[Piece]]) -> Piece | None:
+        """The nearest piece that is light enough to leave the heavy one whole, or else the lightest."""
+        whole, light = self._load.plus(heavy), None
+        for pieces in nearest_first:
+            light = next((piece for piece in pieces if piece != heavy), light)
+            if light and whole.work + light.density * max(goal.tokens - whole.tokens, 0) <= goal.work:
+                break
+        return light
+
+    def _fits_beside(self, light: Piece, heavy: Piece, goal: _Load) -> bool:
+        """Whether it leaves room for as much of the heavy piece as the work allows."""
+        tokens, work = self._load.plus(light)
+        room = int(self._high.tokens - tokens)
+        if room <= 0 or work >= goal.work:
+            return False
+        return room >= heavy.tokens or work + heavy.tail_work(room) >= goal.work
+
+    def _cut(self, heavy: Piece, light: Piece | None, lacking: int, budget: float) -> None:
+        """Complete the share with the tail of the heavy piece, and the head of that or of another piece."""
+
+        def work_with(filler: Piece, tail: int) -> int:
+            return filler.head_work(min(lacking - tail, filler.tokens)) + heavy.tail_work(tail)
+
+        def least_work(filler: Piece) -> float:
+            shortest = max(lacking - filler.tokens, 0)
+            beside = 0 if filler == heavy else heavy.tokens
+            return work_with(filler, shortest) if shortest <= beside else inf
+
+        # The heavy piece's own head is also so many keys less to fetch, which pays for twice the density.
+        if light is None or (least_work(heavy) <= budget and heavy.head(lacking).density <= 2 * light.density):
+            filler = heavy
+        else:
+            filler = light if least_work(light) <= budget else min(self._left.pieces, key=least_work)
+        longest = min(lacking, heavy.tokens)
+        shortest = min(max(lacking - filler.tokens, 0), longest)
+        tail = _most_tokens(shortest, longest, lambda tokens: work_with(filler, tokens), budget)
+        if filler == heavy:
+            self._take(heavy, heavy.head(longest - tail), heavy.tail(tail))
+        else:
+            self._take(filler, filler.head(min(lacking - tail, filler.tokens)))
+            self._take(heavy, heavy.tail(tail))
+
+
+def _heaviest_within(pieces: list[Piece], tokens: float) -> Piece | None:
+    """Density mostly grows with length, so a binary search finds the heaviest that is so short, or one near it."""
+    count = bisect_right(pieces, tokens, key=lambda piece: piece.tokens)
+    return pieces[count - 1] if count else None
+
+
+def _most_tokens(fewest: int, most: int, work: Callable[[int], int], budget: float) -> int:
+    """The largest count whose work is within the budget, or else the fewest."""
+    return fewest + bisect_right(range(fewest + 1, most + 1), budget, key=work)

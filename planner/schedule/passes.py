@@ -120,24 +120,31 @@ def _again(step: Step) -> Step:
 
 
 def _with_returns(rounds: tuple[Step, ...]) -> list[Step]:
-    """After the last step that computes on remote tokens, send what it wrote to their owners."""
+    """After the last step that computes on remote tokens, send what it wrote to their owners.
+
+    A relay sends on what it has summed one attend step later, so that this step hides the first hop.
+    """
     last = {value.shard_spec: step for step in rounds if isinstance(step, Attend) for value in step.writes}
     steps: list[Step] = []
+    at_relays: list[Transfer] = []
     for step in rounds:
         steps.append(step)
         if isinstance(step, Attend):
             remote = (held for held in (step.queries, step.keys) if held.remote and last.get(held) is step)
-            steps += [_return(step, shard_spec) for shard_spec in remote]
-    return steps
+            returns = [_return(step, shard_spec) for shard_spec in remote]
+            steps += [*at_relays, *returns]
+            at_relays = [_return(each, each.target) for each in returns if each.target.remote]
+    return steps + at_relays
 
 
-def _return(step: Attend, shard_spec: ShardSpec) -> Transfer:
+def _return(step: Attend | Transfer, shard_spec: ShardSpec) -> Transfer:
     remote = shard_spec.remote
     assert remote is not None, "only a remote shard has somewhere to return to"
     tensors = tuple(value.tensor for value in step.writes if value.shard_spec is shard_spec)
     label = {PARTIAL: "parts", ("dq",): "dq"}.get(tensors, "dkv")
+    name = f"reduce {label} {step.name.removeprefix('attend ')}"
     return Transfer(
-        f"reduce {label} {step.name.removeprefix('attend ')}",
+        name if isinstance(step, Attend) else f"{step.name} from relays",
         "reduce",
         tensors,
         shard_spec,

@@ -8,14 +8,14 @@ Where the rows of a batch differ in their documents, they are laid end to end, a
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.ir.batch_shape import Row, Shape
 from planner.ir.ranges import Ints, RangeTable, check_table_size, distinct, expand, ints
-from planner.ir.steps import Links, ShardSpec, Transfer
+from planner.ir.steps import Links, ShardSpec, Transfer, links_among
 from planner.ir.trees import ROOT, Tree, depths
 from planner.masks.structured import tree_of
 
@@ -165,10 +165,4 @@ def _cut(row: Row, layout_starts: Ints) -> tuple[Ints, Ints]:
 
 
 def _between(senders: Ints, receivers: Ints, ranks: int) -> Links:
-    sender, receiver = np.divmod(distinct(senders * ranks + receivers), ranks)
-
-    def links(rank: int | None) -> tuple[Ints, Ints]:
-        own = slice(None) if rank is None else (sender == rank) | (receiver == rank)
-        return sender[own], receiver[own]
-
-    return links
+    return partial(links_among, *np.divmod(distinct(senders * ranks + receivers), ranks))

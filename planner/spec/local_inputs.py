@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import cast
 
 from planner.errors import KeyPath, Problem, ProblemsError
-from planner.ir.batch_shape import Shape
+from planner.ir.batch_shape import Row, Shape
 from planner.spec import values
-from planner.spec.lengths import shape_of
+from planner.spec.lengths import shape_of, with_prefixes
 from planner.spec.schema import Lengths, Sequence, Spec
 
 _NO_EFFECT = "has no effect under `inputs: local`, which places the tokens and fetches the keys itself. Remove it."
@@ -23,9 +23,9 @@ def batch_of(spec: Spec, lengths: Lengths, at: KeyPath) -> Shape | None:
         return shape_of(lengths, at)
     cp, documents = spec.topology.cp, lengths.documents
     by_rank = documents is not None and isinstance(documents[0], tuple)
-    if by_rank and not any(getattr(lengths, key) for key in Lengths.model_fields if key != "documents"):
-        own = (lengths.model_copy(update={"documents": each}) for each in documents or ())
-        batches = [cast(Shape, shape_of(each, at)) for each in own]
+    if by_rank and not any(getattr(lengths, key) for key in Lengths.model_fields.keys() - {"documents", "prefix"}):
+        rows = [Row(cast(tuple[int, ...], own)) for own in documents or ()]
+        batches = [Shape((row,)) for row in with_prefixes(rows, lengths.prefix, at)]
     elif (shape := shape_of(lengths, at)) is None:
         return None
     elif shape.is_tree:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from math import gcd
 
 from planner.errors import KeyPath, Problem, ProblemsError, either, suggest
+from planner.spec.hardware import Hardware, read_preset
 from planner.spec.local_inputs import batch_of, between_the_moves, local_problems, moves_tokens
 from planner.spec.schema import Attention, Sequence, Spec, Topology
 
 DEFAULT_SEQUENCE = "text"
+_HARDWARE_OF_KERNEL = {"cpu": "cpu", "npu": "ascend-910b"}
 _CONVOLUTION = ("conv_width", "conv_channels")
 _INDEXER = ("index_heads", "index_dim")
 # For each kind of mixer, the keys that it needs. Each further set is optional, and needs those before it.
@@ -66,6 +68,18 @@ def heads_of(layer: Attention, tp: int) -> Heads | None:
 def cp_of(spec: Spec, sequence: str | None) -> int:
     """The ranks that share one document of a sequence."""
     return spec.sequences[str(sequence)].cp or spec.topology.cp
+
+
+def hardware_of(topology: Topology) -> Hardware:
+    """What the spec names, or else what its kernel suggests."""
+    hardware = topology.hardware or _HARDWARE_OF_KERNEL.get(topology.kernel, "h100")
+    return read_preset(hardware) if isinstance(hardware, str) else hardware
+
+
+def nodes_of(topology: Topology) -> list[int]:
+    """The node of each rank of the first CP group."""
+    ranks_per_node = topology.ranks_per_node or hardware_of(topology).ranks_per_node
+    return [rank * topology.tp // ranks_per_node for rank in range(topology.cp)]
 
 
 def cp_ranks_in_a_node(topology: Topology) -> int | None:

@@ -1,22 +1,29 @@
-"""Each rank fetches exactly what its tiles need, once, straight from the owners, in rounds of bounded size."""
+"""Each rank fetches exactly what its tiles need, once, in rounds of bounded size, from the owners or from relays."""
 
 from collections.abc import Iterator
-from functools import cache
+from typing import NamedTuple
 
 from planner.errors import Problem, ProblemsError
-from planner.ir.ranges import Ints, RangeTable, distinct, expand
+from planner.ir.bands import Bands
 from planner.ir.steps import KEYS, QUERIES, Attend, Links, RemoteShard, ShardSpec, Step, Tiles, Transfer
-from planner.schedule.strategies.direct_rounds import in_rounds
+from planner.schedule.strategies.direct_rounds import MOST_ROUNDS, in_rounds
 from planner.schedule.strategies.local_overlap import split_for_overlap
 from planner.schedule.strategies.pass_q import split_pass_q
 from planner.schedule.strategies.placed_layer import Layer
+from planner.schedule.strategies.relays import relayed_fetches
 
-_MOST_ROUNDS = 8192
+# Relays wait for each other, and some have few tiles of their own. So all keep the stages without a round short.
+_STAGES_WITH_RELAYS = 24
+
+
+class _Round(NamedTuple):
+    hops: tuple[Transfer, ...]
+    attend: Attend
 
 
 def direct(layer: Layer) -> list[Step]:
     by_queries, by_keys = split_pass_q(layer)
-    rounds: list[tuple[Transfer, Attend]] = []
+    rounds: list[_Round] = []
     own, work = by_queries.own_tiles, by_queries.work
     share = int(layer.key_table.sizes().max())
     # Queries go first, so that their results travel home behind the other rounds.
@@ -26,18 +33,34 @@ def direct(layer: Layer) -> list[Step]:
         limit = layer.buffer_tokens or max(int(layer.query_table.sizes().max()), share // group)
         for number, (held, links) in enumerate(_fetches(by_keys, limit, "queries"), 1):
             fetch = Transfer(f"fetch queries {number}", "fetch", QUERIES, layer.queries, held, links)
-            rounds.append((fetch, Attend(f"attend queries {number}", held, layer.keys, _flipped(by_keys.tiles(held)))))
-    for number, (held, links) in enumerate(_fetches(by_queries, layer.buffer_tokens or share, "keys"), 1):
-        fetch = Transfer(f"fetch {number}", "fetch", KEYS, layer.keys, held, links)
-        rounds.append((fetch, by_queries.attend(f"attend {number}", held)))
+            attend = Attend(f"attend queries {number}", held, layer.keys, _flipped(by_keys.tiles(held)))
+            rounds.append(_Round((fetch,), attend))
+    fetches = relayed_fetches(by_queries) or [
+        (Transfer(f"fetch {number}", "fetch", KEYS, layer.keys, held, links),)
+        for number, (held, links) in enumerate(_fetches(by_queries, layer.buffer_tokens or share, "keys"), 1)
+    ]
+    for number, hops in enumerate(fetches, 1):
+        rounds.append(_Round(hops, by_queries.attend(f"attend {number}", hops[-1].target)))
+    return _overlapped(layer, rounds, own, work)
 
-    steps: list[Step] = []
-    for stage, tiles in enumerate(split_for_overlap(own, work, layer.ranks, len(rounds))):
-        steps += [fetch for fetch, _ in rounds[stage : stage + 1]]
-        steps += [attend for _, attend in rounds[max(stage - 1, 0) : stage]]
+
+def _overlapped(layer: Layer, rounds: list[_Round], own: Bands, work: Bands) -> list[Step]:
+    """Each stage starts some hops, and then attends to an earlier round and to some of the rank's own keys."""
+    lead = max((len(each.hops) for each in rounds), default=1)
+    stages: list[list[Step]] = [[] for _ in range(len(rounds) + lead + 1)]
+    for index, each in enumerate(rounds):
+        for stage, hop in enumerate(each.hops, index):
+            stages[stage].append(hop)
+    for stage, each in enumerate(rounds, lead):
+        stages[stage].append(each.attend)
+    count = len(stages) if lead == 1 else max(len(stages), _STAGES_WITH_RELAYS)
+    first, *later = split_for_overlap(own, work, layer.ranks, len(rounds), count)
+    if first is not None:
+        stages[0].append(Attend("attend 0", layer.queries, layer.keys, first))
+    for number, tiles in enumerate(later, 1):
         if tiles is not None:
-            steps.append(Attend(f"attend own {stage}" if stage else "attend 0", layer.queries, layer.keys, tiles))
-    return steps
+            stages[number + lead - 1].append(Attend(f"attend own {number}", layer.queries, layer.keys, tiles))
+    return [step for stage in stages for step in stage]
 
 
 def _flipped(tiles: Tiles) -> Tiles:
@@ -46,34 +69,20 @@ def _flipped(tiles: Tiles) -> Tiles:
 
 def _fetches(layer: Layer, limit: int, noun: str) -> Iterator[tuple[ShardSpec, Links]]:
     """What the ranks fetch of `layer.keys` in each round, and from whom."""
-    missing, ranks = layer.needs - layer.key_table, layer.ranks
+    missing, ranks = layer.missing, layer.ranks
     sizes = missing.sizes()
     count = -(-int(sizes.max()) // limit)
-    if count > _MOST_ROUNDS:
+    if count > MOST_ROUNDS:
         text = f"is {limit}, so a rank would fetch its {noun} in {count:,} rounds."
-        mend = f"Use at least {-(-int(sizes.max()) // _MOST_ROUNDS):,}."
+        mend = f"Use at least {-(-int(sizes.max()) // MOST_ROUNDS):,}."
         raise ProblemsError(Problem(("topology", "buffer_tokens"), f"{text} {mend}"))
     wanted = missing
     if count > 1:
         wanted = in_rounds(layer.work.restrict_to_keys(missing), layer.member_of, count, limit)
     for index in range(count):
         table = wanted.part(index * ranks, (index + 1) * ranks)
-        links = _from_owners(layer, table)
+        links = layer.links_from_owners(table)
         yield (
             ShardSpec(f"{noun} of round {index + 1}", table.take, layer.keys.heads, RemoteShard(layer.keys, links)),
             links,
         )
-
-
-def _from_owners(layer: Layer, wanted: RangeTable) -> Links:
-    @cache
-    def links(rank: int | None) -> tuple[Ints, Ints]:
-        starts, members = layer.owners
-        which, piece = expand(starts.searchsorted(wanted.start, "right") - 1, starts.searchsorted(wanted.stop))
-        receiver = wanted.row[which]
-        sender = layer.rings[layer.ring_of[receiver], members[piece]]
-        pairs = sender * layer.ranks + receiver
-        pairs = distinct(pairs if rank is None else pairs[(sender == rank) | (receiver == rank)])
-        return pairs // layer.ranks, pairs % layer.ranks
-
-    return links

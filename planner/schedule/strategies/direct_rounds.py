@@ -11,6 +11,7 @@ import numpy as np
 from planner.ir.bands import Bands
 from planner.ir.ranges import Ints, RangeTable, distinct, expand, total_by, totals_before
 
+MOST_ROUNDS = 8192
 _RANK = 1 << 32
 
 

@@ -10,15 +10,17 @@ from planner.ir.steps import Tiles
 _FEWEST_TOKENS = 512
 
 
-def split_for_overlap(own: Bands, work: Bands, ranks: int, rounds: int) -> list[Tiles | None]:
+def split_for_overlap(own: Bands, work: Bands, ranks: int, rounds: int, stages: int) -> list[Tiles | None]:
     """The own tiles for before the rounds, for each round, and for after them. None where no rank has any.
 
     The first part hides the first fetch, and the last part the last return. A rank sends only between steps, so
     one that ran all its own tiles at once would stall those that wait for its keys: the rest is spread evenly.
+
+    stages: the first and the last part each have at most a rank's work over this number.
     """
     if not rounds:
         return [_tiles(own)]
-    mine, stage = total_by(own.rank, own.pairs(), ranks), total_by(work.rank, work.pairs(), ranks) // (rounds + 2)
+    mine, stage = total_by(own.rank, own.pairs(), ranks), total_by(work.rank, work.pairs(), ranks) // stages
     pieces, done = _pieces(own, np.minimum(stage, -(-mine // 2)), ranks)
     edge, mine = np.minimum(stage, mine // 2)[pieces.rank], mine[pieces.rank]
     middle = 1 + (done - edge) // np.maximum(-((2 * edge - mine) // rounds), 1)

@@ -62,4 +62,4 @@ def _band_traffic(layer: Layer) -> Ints:
 
 
 def _traffic(layer: Layer) -> int:
-    return int(((layer.needs - layer.key_table).sizes() * np.diff(layer.keys.heads)[:, 0]).sum())
+    return int((layer.missing.sizes() * np.diff(layer.keys.heads)[:, 0]).sum())

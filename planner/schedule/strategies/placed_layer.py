@@ -6,8 +6,8 @@ from functools import cache, cached_property
 import numpy as np
 
 from planner.ir.bands import Bands
-from planner.ir.ranges import Ints, RangeTable, ints
-from planner.ir.steps import Attend, ShardSpec, Tiles
+from planner.ir.ranges import Ints, RangeTable, distinct, expand, ints
+from planner.ir.steps import Attend, Links, ShardSpec, Tiles, links_among
 from planner.schedule.strategies.local_overlap import halves
 
 
@@ -16,6 +16,7 @@ class Layer:
     """mask: the visible pairs, by global position.
     rings: [groups, members]. The ranks of a group hold the same heads and, between them, every key that they see.
     inner_ring, buffer_tokens: as in the spec. node: how many consecutive CP ranks share a node, where that is known.
+    relay_nodes: the node of each rank, where `direct` may send a key to a node once and pass it on there.
     latent: latents travel in place of the keys and values, and are far smaller than any query.
     """
 
@@ -27,6 +28,7 @@ class Layer:
     buffer_tokens: int | None = None
     node: int | None = None
     latent: bool = False
+    relay_nodes: Ints | None = None
     _work_of: dict[int, Bands] = field(default_factory=dict, init=False)
 
     @property
@@ -53,6 +55,11 @@ class Layer:
         return self.work.keys(self.ranks)
 
     @cached_property
+    def missing(self) -> RangeTable:
+        """The keys that each rank needs and does not hold."""
+        return self.needs - self.key_table
+
+    @cached_property
     def own_tiles(self) -> Bands:
         """The work of each rank on the keys that it holds."""
         return self.work.restrict_to_keys(self.key_table)
@@ -73,6 +80,19 @@ class Layer:
         held = self.key_table
         starts, first = np.unique(held.start, return_index=True)
         return starts, self.member_of[held.row[first]]
+
+    def links_from_owners(self, wanted: RangeTable) -> Links:
+        """From the owner of each key to the ranks that want it."""
+
+        @cache
+        def pairs() -> tuple[Ints, Ints]:
+            starts, members = self.owners
+            which, piece = expand(starts.searchsorted(wanted.start, "right") - 1, starts.searchsorted(wanted.stop))
+            receiver = wanted.row[which]
+            sender = self.rings[self.ring_of[receiver], members[piece]]
+            return np.divmod(distinct(sender * self.ranks + receiver), self.ranks)
+
+        return lambda rank: links_among(*pairs(), rank)
 
     def flipped(self) -> "Layer":
         """With queries and keys in each other's place."""

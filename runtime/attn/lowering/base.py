@@ -121,7 +121,7 @@ class Lowering(ABC):
         return self._exchanges[step]
 
     def format(self, tensors: Sequence[str]) -> Format:
-        """Sums travel in the dtype of the inputs. Each is rounded once, so the error does not grow with the ranks."""
+        """Sums travel in the dtype of the inputs. Each hop rounds once, so the error does not grow with the ranks."""
         dtypes: list[torch.dtype] = [self.traits.dtype, accum_dtype(self.traits.dtype)]
         widths = tuple(map(self.schedule.sizes.width, tensors))
         return Format(self.batch, widths, tuple(dtypes[name.endswith("lse")] for name in tensors))
