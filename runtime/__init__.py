@@ -5,9 +5,8 @@ from runtime.adapters.apply import apply
 from runtime.adapters.megatron.attention import core_attention
 from runtime.adapters.megatron.balanced import shard_megatron_batch
 from runtime.adapters.model_log_probs import model_log_probs
-from runtime.adapters.remove import remove
+from runtime.adapters.remove import remove, without_cp
 from runtime.adapters.stats import last_plan, stats
-from runtime.adapters.without_cp import without_cp
 from runtime.attn.api import attention
 from runtime.attn.decode.kv_cache import KVCache
 from runtime.comm.dtensor import clip_grad_norm_

@@ -17,7 +17,8 @@ from runtime.base.versions import require
 from runtime.comm.dtensor import axes_within, is_dtensor
 from runtime.comm.mesh import parallel_dims_of
 from runtime.parallel.fsdp_internals import is_fully_sharded
-from runtime.wrapper.memory import prepare_memory
+from runtime.wrapper.memory.checkpoints import prepare_checkpoints
+from runtime.wrapper.memory.tiles import prepare_tiles
 
 Target = TypeVar("Target")
 
@@ -108,18 +109,19 @@ def _comes_from(value: object, package: str) -> bool:
 def _wrap(compiled: Compiled, model: nn.Module) -> None:
     if any(map(is_wrapped, model.modules())):
         raise ValueError(f"This {type(model).__name__} is context-parallel already. Apply one plan to a model.")
-    pretrained, cut = None, None
+    pretrained = None
     if any(_comes_from(module, "transformers") for module in model.modules()):
         require("runtime.apply on a transformers model", "transformers", "4.57")
         from runtime.adapters.hf.experts import as_transformers_cut_it
-        from runtime.adapters.hf.wrap import find_pretrained, wrap_pretrained
+        from runtime.adapters.hf.find_parts import find_pretrained
+        from runtime.adapters.hf.wrap import wrap_pretrained
 
         pretrained = next(iter(find_pretrained(model)), None)
-        compiled = compiled if pretrained is None else as_transformers_cut_it(compiled, pretrained) or compiled
+        compiled = compiled if pretrained is None else as_transformers_cut_it(compiled, pretrained)
     topology = compiled.spec.topology
     if topology.weights == "replicated" and any(map(is_fully_sharded, model.modules())):
         raise ValueError("fully_shard has been applied to this model. Set topology.weights to external.")
-    if find_diffusion_model(compiled, model) is not None:
+    if (diffusion := find_diffusion_model(compiled, model)) is not None:
         _refuse_local_inputs(compiled, f"the diffusers model {type(model).__name__}")
     if pretrained is None:
         _refuse_local_inputs(compiled, f"the plain module {type(model).__name__}")
@@ -129,18 +131,22 @@ def _wrap(compiled: Compiled, model: nn.Module) -> None:
             f"sequences.{towers[0]}.feeds describes the tower of a transformers model. In {type(model).__name__} the "
             f"tower's result is gathered after sequences.{towers[0]}.modules. Remove the key."
         )
+    # Each `prepare` refuses what it cannot do, and returns the step that does it once the model is wrapped.
+    steps = []
     if topology.cuts_weights:
         from runtime.adapters.shard_weights import prepare  # FSDP2 and DTensor are slow to import.
 
-        cut = prepare(compiled, model, pretrained)
-    save_memory = prepare_memory(compiled, model, pretrained)
-    if find_diffusion_model(compiled, model) is not None:
-        wrap_diffusion(compiled, model)
+        steps.append(prepare(compiled, model, pretrained))
+    if compiled.spec.memory.mlp_tiles > 1:
+        steps.append(prepare_tiles(compiled, model if pretrained is None else pretrained))
+    if compiled.spec.memory.checkpoint == "layers":
+        steps.append(prepare_checkpoints(compiled, model, pretrained))
+    if diffusion is not None:
+        wrap_diffusion(compiled, model, diffusion)
     else:
         (wrap_plain if pretrained is None else wrap_pretrained)(compiled, model)
-    if cut is not None:
-        cut()
-    save_memory()
+    for step in steps:
+        step()
 
 
 def _refuse_local_inputs(compiled: Compiled, model: str) -> None:
@@ -155,11 +161,8 @@ def _refuse_other_parallelism(compiled: Compiled, model: nn.Module) -> None:
     """Tensor or expert parallelism takes all its ranks to hold the same tokens. FSDP2's DTensors are gathered."""
     gathered = {id(p) for module in filter(is_fully_sharded, model.modules()) for p in module.parameters()}
     for name, parameter in model.named_parameters():
-        if (
-            is_dtensor(parameter)
-            and id(parameter) not in gathered
-            and axes_within(parameter, parallel_dims_of(compiled).cp)
-        ):
+        is_gathered = id(parameter) in gathered
+        if not is_gathered and is_dtensor(parameter) and axes_within(parameter, parallel_dims_of(compiled).cp):
             raise ValueError(
                 f"{name} is cut over ranks of one CP group, as by tp_size or a distributed_config, but those hold "
                 "different tokens. Load the model whole, and set topology.tp."

@@ -11,19 +11,15 @@ from itertools import chain
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.module.match_spec import named_modules
+from runtime.adapters.module.match_spec import PatternPolicy
 from runtime.base.patching import Args, Forward, Kwargs, by_keyword, override_forward
 from runtime.base.torch_internals import not_traced, uncompiled
-from runtime.base.trees import map_tensors, tensors_in
-from runtime.sharded_tensor.boundary import as_input
-from runtime.sharded_tensor.placement import Placement
+from runtime.base.trees import tensors_in
 from runtime.wrapper.context import CPContext, ForwardState, warn_once
 from runtime.wrapper.forward import ModelCall, Wrapper, facts_of
-from runtime.wrapper.gathered import GatheredModule
-from runtime.wrapper.module_calls import ModuleRule
+from runtime.wrapper.module_calls import Cuts
 from runtime.wrapper.module_modes import Policy
 from runtime.wrapper.proof import Proof
-from runtime.wrapper.regions import DeclaredRegion, Region
 from runtime.wrapper.sdpa import AttentionCall, SdpaContext
 
 
@@ -34,27 +30,37 @@ def find_diffusion_model(compiled: Compiled, model: nn.Module) -> nn.Module | No
     return next((each for each in model.modules() if isinstance(each, sys.modules["diffusers"].ModelMixin)), None)
 
 
-def wrap_diffusion(compiled: Compiled, model: nn.Module) -> None:
+def wrap_diffusion(compiled: Compiled, model: nn.Module, root: nn.Module) -> None:
     spec, label = compiled.spec, type(model).__name__
     unused = [key for key in ("tensors", "loss") if getattr(spec, key) not in ({}, type(spec.loss)())]
     if unused or list(spec.sequences)[1:] or any(shape.packed for shape in compiled.shapes.values()):
         what = f"the spec's `{unused[0]}`" if unused else "documents, or a second sequence"
         raise ValueError(f"{label} is split at its blocks, so {what} has no effect. Remove it.")
-    root = find_diffusion_model(compiled, model)
-    assert root is not None, "the caller has found one"
     wrapper = DiffusionModel(compiled, model, root)
-    wrapper.policy(Proof())
     wrapper.install()
     override_forward(root, wrapper.call)
 
 
 class DiffusionModel(Wrapper):
     def policy(self, proof: Proof) -> Policy:
-        return _DiffusionPolicy(self.compiled, self.root)
+        policy = PatternPolicy(self.compiled.spec, self.root)
+        [sequence] = self.compiled.spec.sequences
+        lists = [child for child in self.root.children() if isinstance(child, nn.ModuleList)]
+        blocks = set(policy.sharded) or {uncompiled(each) for each in chain(*lists) if _is_block(each)}
+        if not blocks:
+            raise ValueError(
+                f"{type(self.root).__name__} has no list of transformer blocks, at which its tokens could be split. "
+                f"Name the modules that take [batch, tokens, width] in sequences.{sequence}.modules."
+            )
+        for module in self.root.modules():
+            if uncompiled(module) in blocks and module not in policy.gathered:
+                policy.rules[module].shard_inputs = partial(_hidden_states, sequence)
+        policy.sees_whole = set(self.root.modules()) - {inner for block in blocks for inner in block.modules()}
+        return policy
 
     @not_traced
     def call(self, original: Forward, /, *args: object, **kwargs: object) -> object:
-        return self.forward(_DiffusionCall(self, original, args, kwargs))
+        return self.forward(_DiffusionCall(self, self.root, original, args, kwargs))
 
 
 class _DiffusionContext(SdpaContext):
@@ -64,22 +70,12 @@ class _DiffusionContext(SdpaContext):
 
 
 class _DiffusionCall(ModelCall[_DiffusionContext]):
-    def __init__(self, wrapper: Wrapper, original: Forward, args: Args, kwargs: Kwargs) -> None:
-        super().__init__(wrapper.root)
-        self._wrapper = wrapper
-        self._original = original
-        self._given = (args, kwargs)
-
     def read_inputs(self) -> dict[str, object]:
-        self.arguments = by_keyword(self._original, *self._given)
+        self.arguments = by_keyword(self.original, *self.given)
         return facts_of(self.module, self.arguments)
 
     def make_context(self, forward: ForwardState) -> _DiffusionContext:
-        return _DiffusionContext(forward, self._wrapper.compiled, {})
-
-    def call_model(self, ctx: _DiffusionContext) -> object:
-        args, kwargs = map_tensors(as_input, self._given)
-        return self._original(*args, **kwargs)
+        return _DiffusionContext(forward, self.wrapper.compiled, {})
 
     def finish(self, ctx: _DiffusionContext, output: object) -> object:
         # A cache may skip all blocks in a step.
@@ -89,38 +85,7 @@ class _DiffusionCall(ModelCall[_DiffusionContext]):
                 'attends over all tokens. Call model.set_attention_backend("native").'
             )
             warn_once(ctx.compiled, "attention", message)
-        return self._wrapper.whole_outputs(ctx, output)
-
-
-class _DiffusionPolicy(Policy):
-    def __init__(self, compiled: Compiled, model: nn.Module) -> None:
-        [(self._sequence, own)] = compiled.spec.sequences.items()
-        named = {
-            key: named_modules(model, f"sequences.{{}}.{key}", {self._sequence: getattr(own, key)})
-            for key in ("modules", "gather", "local")
-        }
-        self._gathered, self._local = named["gather"], named["local"]
-        lists = [child for child in model.children() if isinstance(child, nn.ModuleList)]
-        self._blocks = set(named["modules"]) or {uncompiled(each) for each in chain(*lists) if _is_block(each)}
-        if not self._blocks:
-            raise ValueError(
-                f"{type(model).__name__} has no list of transformer blocks, at which its tokens could be split. Name "
-                f"the modules that take [batch, tokens, width] in sequences.{self._sequence}.modules."
-            )
-        self._inside = {inner for block in self._blocks for inner in block.modules()}
-
-    def rule(self, module: nn.Module) -> ModuleRule:
-        if module in self._gathered:
-            return ModuleRule(run=GatheredModule(self._sequence), inside_hooks=True)
-        return ModuleRule(
-            shard_inputs=partial(_hidden_states, self._sequence) if uncompiled(module) in self._blocks else None
-        )
-
-    def declared_local(self, module: nn.Module) -> Region | None:
-        return DeclaredRegion() if module in self._local else None
-
-    def sees_whole(self, module: nn.Module) -> bool:
-        return module not in self._inside
+        return self.wrapper.whole_outputs(ctx, output)
 
 
 def _is_block(module: nn.Module) -> bool:
@@ -129,7 +94,7 @@ def _is_block(module: nn.Module) -> bool:
     return any("Attention" in name for name in names) and not any("Resnet" in name for name in names)
 
 
-def _hidden_states(sequence: str, ctx: CPContext, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
+def _hidden_states(sequence: str, ctx: CPContext, args: Args, kwargs: Kwargs) -> Cuts:
     x = kwargs.get("hidden_states", next(tensors_in((args, kwargs)), None))
     if not isinstance(x, Tensor) or x.ndim != 3 or getattr(x, "axis", None) is not None:
         return []

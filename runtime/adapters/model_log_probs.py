@@ -2,10 +2,13 @@
 
 from typing import Literal, overload
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runtime.base.patching import overrides_in
 from runtime.loss.log_probs import read_temperature, unstacked
+
+_UNUSED = ("num_items_in_batch", "logits_to_keep", "return_dict", "output_hidden_states", "output_router_logits")
 
 
 @overload
@@ -48,6 +51,22 @@ def model_log_probs(
             f"This {type(model).__name__} is not context-parallel. Wrap it with runtime.apply, and call "
             "model_log_probs outside runtime.without_cp."
         )
-    from runtime.adapters.hf.log_prob_head import run_log_probs  # transformers is optional.
+    from runtime.adapters.hf.calls import Mode  # transformers is optional.
+    from runtime.adapters.hf.forward import MODE_KEYWORD, ModelForward
+    from runtime.adapters.hf.heads import LogProbHead, TokenHead
 
-    return unstacked(run_log_probs(model, batch, temperature=temperature, entropy=entropy))
+    owners = [getattr(override.run, "__self__", None) for override in overrides_in(model)]
+    entry = next((owner for owner in owners if isinstance(owner, ModelForward) and owner.head is not None), None)
+    if entry is None or not isinstance(entry.head, TokenHead) or not (entry.head.is_language and entry.is_stock):
+        raise ValueError(
+            f"{type(model).__name__} has no language head of transformers' own, so its logits cannot be made in "
+            "chunks. Load it as a ...ForCausalLM, or use runtime.log_probs."
+        )
+    if unused := [name for name in _UNUSED if batch.get(name) is not None and batch[name] is not False]:
+        raise ValueError(f"model_log_probs returns only log-probabilities and entropies. Leave out {unused[0]}.")
+    head = LogProbHead(**vars(entry.head), temperature=temperature, entropy=entropy)
+    # The outermost module is called, so that its wrappers and hooks do their work.
+    result: Tensor = model(**batch | {"return_dict": True, MODE_KEYWORD: Mode(head=head)})[head.field]
+    if head.shifts and batch.get("shift_labels") is None:
+        result = F.pad(result[:, :-1], (0, 0, 1, 0))
+    return unstacked(result)

@@ -113,7 +113,8 @@ def _moved(x: Any, dim: int, placement: Placement) -> Tensor:
     return local
 
 
-def _with_filler(local: Tensor, dim: int, size: int = 1) -> Tensor:
+def with_filler(local: Tensor, dim: int, size: int = 1) -> Tensor:
+    """With tokens of zeros at the end of `dim`, for code that fails on an empty input."""
     return F.pad(local, [0, 0] * (local.ndim - 1 - dim) + [0, size])
 
 
@@ -139,7 +140,7 @@ class _ToLocal(torch.autograd.Function):
         out = []
         for x, part in zip(tensors, parts, strict=True):
             local = whole(x) if part is None else _moved(x, *part)
-            out.append(_with_filler(local, part[0]) if filler and part and not part[1].count else local.detach())
+            out.append(with_filler(local, part[0]) if filler and part and not part[1].count else local.detach())
         ctx.mark_non_differentiable(*(y for y, needed in zip(out, ctx.needs_input_grad[3:], strict=True) if not needed))
         return tuple(out)
 
@@ -180,7 +181,7 @@ class _FromLocal(torch.autograd.Function):
         if scaled is None or (split_dim(gradient), getattr(gradient, "placement", None)) != ctx.part:
             with subclasses_off():
                 scaled = _moved(gradient, dim, placement) * ctx.context.group.size
-        return None, None, None, None, _with_filler(scaled, dim, ctx.filler) if ctx.filler else scaled
+        return None, None, None, None, with_filler(scaled, dim, ctx.filler) if ctx.filler else scaled
 
 
 def _gathered(x: ShardedTensor) -> Tensor:

@@ -10,7 +10,7 @@ from runtime.sharded_tensor.placement import Placement
 
 
 class ShardContext:
-    """Enough to run ops on shards. A wrapped model's `Batch` adds the plan, attention and random streams.
+    """Enough to run ops on shards. A wrapped model's `CPContext` adds the plan, attention and random streams.
 
     lengths: of the batch's sequences. slices: for (a slice's placement, the size it was cut from, its start), the
     placement that it was cut from, so that its gradient returns there and needs no move later.

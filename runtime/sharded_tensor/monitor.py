@@ -3,7 +3,6 @@
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -35,8 +34,9 @@ class Monitor:
     traffic: the bytes of the whole tensors that each op has communicated.
     mean_losses: each mean cross-entropy of the running forward, and the weight of its targets.
     watches_integers: ops on ids and positions count as mixing too.
-    on_mixing: told of each op in forward that combines different tokens, and whether it communicated.
-    on_row_position: told of each op in forward that combines a shard with a whole tensor that has a value per token.
+    watches_positions: so does an op that combines a shard with a whole tensor that has a value per token.
+    mixed: for each sequence, the first op of the forward since its last attention that combined tokens.
+    gathered: likewise, the first that communicated.
     """
 
     def __init__(self, group: Group, *, guarded: bool = False, sequence: str = "text") -> None:
@@ -47,8 +47,9 @@ class Monitor:
         self.mean_losses: list[tuple[Tensor, Tensor]] = []
         self._lent: list[tuple[str, Tensor, Tensor]] = []
         self.traffic: Counter[Event] = Counter()
-        self.on_mixing: Callable[[Event, bool], None] | None = None
-        self.on_row_position: Callable[[Event], None] | None = None
+        self.watches_positions = False
+        self.mixed: dict[str, Event] = {}
+        self.gathered: dict[str, Event] = {}
 
     def where(self) -> str:
         return self.modules[-1] if self.modules else "backward" if self.finished and in_backward() else "the model"
@@ -57,8 +58,11 @@ class Monitor:
         return Event(op or self.op, self.where(), self.sequence)
 
     def mixes(self, op: str | None = None, *, communicates: bool = False) -> None:
-        if self.on_mixing is not None and not self.finished:
-            self.on_mixing(self.event(op), communicates)
+        if self.finished:
+            return
+        self.mixed.setdefault(self.sequence, self.event(op))
+        if communicates:
+            self.gathered.setdefault(self.sequence, self.event(op))
 
     def communicates(self, nbytes: int, *, mixes: bool, op: str | None = None) -> None:
         """Call this before a collective that the model's own code has caused."""
@@ -80,7 +84,7 @@ class Monitor:
             places = self.group.all_gather_text(place)
             ranks = {text: rank for rank, text in reversed([*zip(self.group.members, places, strict=True)])}
             listed = "; ".join(f"rank {rank} is at {text}" for text, rank in ranks.items())
-            raise ValueError(f"The ranks of a CP group run different code: {listed}. {self._mend()}")
+            raise ValueError(f"The ranks of a CP group run different code: {listed}. {self._read_advice()}")
 
     def lend(self, copy: Tensor) -> None:
         """For a gathered copy that numpy gets. `torch.from_numpy` would write to it even if it is read-only."""
@@ -96,7 +100,7 @@ class Monitor:
     def local_advice(self) -> str:
         return f"If the module treats each token alone, name it in sequences.{self.sequence}.local."
 
-    def _mend(self) -> str:
+    def _read_advice(self) -> str:
         return f"Reading a shard's values is collective, so every rank must do it. {self.local_advice()}"
 
     def _meet(self, op: str) -> None:
@@ -111,7 +115,7 @@ class Monitor:
                 store.add(key, -1)
                 raise ValueError(
                     f"Rank {self.group.members[self.group.index]} reads a shard that was kept from {self.origin} "
-                    f"({op}), and the other ranks did not within {_LONE_READ_SECONDS} s. {self._mend()}"
+                    f"({op}), and the other ranks did not within {_LONE_READ_SECONDS} s. {self._read_advice()}"
                 )
             time.sleep(0.001)
             arrived = store.add(key, 0)

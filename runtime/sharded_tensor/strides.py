@@ -25,6 +25,6 @@ def in_order(x: Tensor, order: Order) -> Tensor:
     """`x`, or a copy of it, dense in that order."""
     if order is None:
         return x.contiguous()
-    return (
-        x if x.permute(order).is_contiguous() else x.new_empty_strided(x.shape, dense_strides(x.shape, order)).copy_(x)
-    )
+    if x.permute(order).is_contiguous():
+        return x
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, order)).copy_(x)

@@ -96,11 +96,13 @@ class ShardedTensor(Tensor):
         func = called_function(func)
         with subclasses_off():
             if func in _ATTENTION or is_flex_attention(func):
-                shard = next(x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor))
+                shard = _shards(args, kwargs or {})[0]
                 if (out := shard.context.attention_function(func, args, kwargs or {})) is not NotImplemented:
                     return out
-            if kwargs and kwargs.get("out") is not None and not _needs_gradient((args, kwargs)):
-                return _with_out(func, args, kwargs)
+            if kwargs and kwargs.get("out") is not None:
+                needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((args, kwargs)))
+                if not needs_gradient:
+                    return _with_out(func, args, kwargs)
             if func in _READ_AN_OPERAND:
                 args = (args[0], *map(whole, args[1:]))
             return func(*args, **kwargs or {})
@@ -194,10 +196,10 @@ def split(context: ShardContext, local: Tensor, dim: int, placement: Placement, 
 
 
 def view_of(
-    base: ShardedTensor, like: Tensor, device: torch.device, local: Any, dim: int | None = None, placement: Any = None
+    base: ShardedTensor, like: Tensor, local: Any, dim: int | None = None, placement: Any = None
 ) -> ShardedTensor:
     """A view that shares the storage of `base`, and has the shape, strides and dtype of `like`."""
-    x = wrapper_tensor(ShardedTensor, like.shape, like.stride(), int(like.storage_offset()), like.dtype, device)
+    x = wrapper_tensor(ShardedTensor, like.shape, like.stride(), int(like.storage_offset()), like.dtype, base.device)
     x._local, x.axis, x.placement, x.context, x.shared = local, dim, placement, base.context, base.shared
     x.origin, base.shared.viewed = base.origin, True
     return x
@@ -287,8 +289,7 @@ def _dispatch(op: Operator, args: Args, kwargs: dict[str, object]) -> object:
     if first.axis is not None:
         monitor.sequence = first.placement.table.sequence
     leaf = accumulating_leaf() if schema.name in _STORING else None
-    is_stored = leaf is not None and not is_sharded(leaf)
-    if is_stored and (out := _store_gradient(op, entry, leaf, args, kwargs)) is not NotImplemented:
+    if leaf is not None and (out := _store_gradient(op, entry, leaf, args, kwargs)) is not NotImplemented:
         return out
     if entry.linear_rule is not None and (out := entry.linear_rule(op, *args, **kwargs)) is not NotImplemented:
         return out
@@ -309,12 +310,10 @@ def _shards(args: tuple[object, ...], kwargs: dict[str, object]) -> list[Sharded
     return [x for x in tensors_in((args, kwargs)) if isinstance(x, ShardedTensor)]
 
 
-def _store_gradient(
-    op: Operator, entry: Entry, leaf: Any, args: tuple[object, ...], kwargs: dict[str, object]
-) -> object:
+def _store_gradient(op: Operator, entry: Entry, leaf: Tensor, args: Args, kwargs: Kwargs) -> object:
     """A leaf's `.grad` is a plain tensor. Where it will be averaged over the ranks, a partial mean goes in as it is."""
     gradient = args[1] if entry.schema.name in ("add", "add_", "copy_") else args[0]
-    if not isinstance(gradient, ShardedTensor) or gradient.shape != leaf.shape:
+    if is_sharded(leaf) or not isinstance(gradient, ShardedTensor) or gradient.shape != leaf.shape:
         return NotImplemented
     if args[0] is not gradient and is_sharded(args[0]):  # A hook of the leaf is at work, and not autograd.
         return NotImplemented
@@ -361,10 +360,6 @@ def _run_whole(op: Operator, entry: Entry, args: tuple[object, ...], kwargs: dic
         return split(lead.context, lead.placement.take(y, dim), dim, lead.placement, order_of(y))
 
     return map_tensors(split_again, out)
-
-
-def _needs_gradient(values: object) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(values))
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from planner.backend import Row, Shape, documents_between
+from planner.backend import Ints, Row, Shape, documents_between
 from runtime.base.patching import Kwargs
 from runtime.base.readback import read_back, to_device
 from runtime.base.torch_internals import parameters_in
@@ -53,8 +52,9 @@ def _describes_batch(name: str, value: object) -> bool:
 
 @dataclass(frozen=True)
 class TextInputs:
-    """real: [rows, tokens], False at padding. starts: True where a document begins, except a row's first.
+    """The documents, padding and positions of a whole batch.
 
+    real: [rows, tokens], False at padding. starts: True where a document begins, except a row's first.
     general_mask: a 4-D attention mask. As in transformers, it then decides alone what each token sees.
     blocks: for each row, the runs of tokens that see each other both ways. Empty where no row has any.
     """
@@ -90,12 +90,29 @@ class TextInputs:
                     starts |= restarts
         return cls(real, starts, position_ids, general)
 
+    @classmethod
+    def of_row(cls, row: Row, position_ids: Tensor) -> "TextInputs":
+        starts = np.zeros((1, sum(row.documents)), dtype=bool)
+        starts[0, np.cumsum(row.documents)[:-1]] = True
+        return cls(real_tokens(row)[None], starts, position_ids, None)
+
+    def documents(self) -> list[Ints]:
+        """The real tokens of each document that has any, counted through the rows."""
+        starts = self.starts.copy()
+        starts[:, 0] = True
+        real = np.flatnonzero(self.real)
+        return [tokens for tokens in np.split(real, real.searchsorted(np.flatnonzero(starts))) if len(tokens)]
+
+    def mask(self, device: torch.device) -> Tensor:
+        """[rows, tokens], False at the padding."""
+        if self.real.all():
+            return torch.ones(1, 1, dtype=torch.bool, device=device).expand(self.real.shape)
+        return to_device(torch.from_numpy(self.real), device)
+
     def shape(self) -> Shape:
         rows, computed = [], np.zeros_like(self.real) if self.computed is None else self.computed
         for index, (real, starts) in enumerate(zip(self.real, self.starts, strict=True)):
-            documents = tuple(
-                stop - start for start, stop in pairwise([0, *np.flatnonzero(starts).tolist(), len(real)])
-            )
+            documents = tuple(np.diff([0, *np.flatnonzero(starts), len(real)]).tolist())
             padding, unseen = runs_of(~real & ~computed[index]), runs_of(computed[index])
             rows.append(Row(documents, padding, unseen=unseen, blocks=self.blocks[index] if self.blocks else ()))
         return Shape.of_rows(rows)
@@ -115,9 +132,8 @@ class TextInputs:
             targets = targets if name == "shift_labels" else F.pad(targets[:, 1:], (0, 1), value=ignore_index)
             silent[:, :-1] |= self.starts[:, 1:]
         targets = targets.masked_fill(torch.from_numpy(silent).to(targets.device), ignore_index)
-        check_range(
-            name, targets[targets != ignore_index], classes, "the vocabulary" if shift else "the list of classes"
-        )
+        table = "the vocabulary" if shift else "the list of classes"
+        check_range(name, targets[targets != ignore_index], classes, table)
         return targets
 
 
@@ -126,6 +142,13 @@ def positions_in_documents(starts: Flags, counted: Flags | None = None) -> Tenso
     counted = np.ones_like(starts) if counted is None else counted
     count = counted.cumsum(1)
     return torch.from_numpy(np.maximum(count - 1 - np.maximum.accumulate((count - counted) * starts, axis=1), 0))
+
+
+def real_tokens(row: Row) -> Flags:
+    real = np.ones(sum(row.documents), dtype=bool)
+    for start, stop in (*row.padding, *row.unseen):
+        real[start:stop] = False
+    return real
 
 
 def runs_of(flags: Flags) -> Runs:
@@ -150,7 +173,7 @@ def check_range(name: str, indices: Tensor, count: int, table: str) -> None:
         raise ValueError(f"{name} holds {int(out_of_range[0])}, but {table} runs from 0 to {count - 1}.")
 
 
-def _real(mask: Any, size: tuple[int, int]) -> Flags:
+def _real(mask: Tensor | None, size: tuple[int, int]) -> Flags:
     if mask is None:
         return np.ones(size, dtype=bool)
     check_shape("attention_mask", mask, size)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Final, Protocol
+from typing import Final, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor, nn
@@ -15,13 +15,13 @@ from planner import Plan
 from planner.backend import Compiled, RangeTable
 from runtime.attn.api import attention
 from runtime.attn.latent import latent_attention
-from runtime.base.patching import Args, Forward
+from runtime.base.patching import Args, Forward, Kwargs
 from runtime.base.torch_internals import after_backward, backward_id, without_function_mode
 from runtime.comm.sharding import RunningForward
 from runtime.parallel.fsdp_internals import sharded_parameters
-from runtime.sharded_tensor.boundary import GuardData, distribute, to_local, to_whole
+from runtime.sharded_tensor.boundary import GuardData, distribute, to_local
 from runtime.sharded_tensor.context import ShardContext
-from runtime.sharded_tensor.monitor import Event, Monitor
+from runtime.sharded_tensor.monitor import Monitor
 from runtime.sharded_tensor.placement import Placement, Placements
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.rng_streams import Streams
@@ -77,27 +77,20 @@ class Parameters:
         return {parameter.shape for parameter in self._model.parameters()}
 
 
-class LayerChain(Protocol):
-    """Consecutive layers that hand each other plain local tensors."""
-
-    @property
-    def is_between_layers(self) -> bool: ...
-
-    def step(self, module: nn.Module, call: Forward, args: Args, kwargs: dict[str, object]) -> object: ...
-
-    def refuse(self) -> None: ...
-
-    def end(self) -> None: ...
-
-
 class LayerMover(Protocol):
     """Under `inputs: local`, it runs layers on other ranks' tokens."""
 
     def takes(self, module: nn.Module) -> bool: ...
 
-    def call(
-        self, ctx: "CPContext", module: nn.Module, call: Forward, args: Args, kwargs: dict[str, object]
-    ) -> object: ...
+    def call(self, ctx: "CPContext", module: nn.Module, call: Forward, args: Args, kwargs: Kwargs) -> object: ...
+
+
+class PlannedCall(NamedTuple):
+    """An attention call as a layer type of a plan, with its options for `runtime.attention`."""
+
+    compiled: Compiled
+    name: str
+    options: Kwargs
 
 
 @dataclass(eq=False)
@@ -120,23 +113,15 @@ class ForwardState:
     saw_shards: set[nn.Module] = field(default_factory=set)
     local_depth: int = 0
     """Above 0 in code that runs on plain tensors, where no module is intercepted."""
-    chain: LayerChain | None = None
+    run_next_layer: Callable[[nn.Module, Forward, Args, Kwargs], object] | None = None
+    """Set between two layers of a chain, which hand each other plain local tensors."""
     stance: object = None
     """torch.compile's stance from before the forward, which regions go back to."""
     compiler: object = None
     """The torch.compile that regions run under."""
-    mixed: dict[str, Event] = field(default_factory=dict)
-    """For each sequence, the first op since its last attention that combined tokens."""
-    gathered: dict[str, Event] = field(default_factory=dict)
-    """Likewise, the first that communicated."""
     kept: dict[nn.Module, dict[str, object]] = field(default_factory=dict)
     """Attention's results, for their recomputation."""
     backward: int = -1
-
-    def note_mixing(self, event: Event, communicates: bool) -> None:
-        self.mixed.setdefault(event.sequence, event)
-        if communicates:
-            self.gathered.setdefault(event.sequence, event)
 
     @contextmanager
     def on_plain_tensors(self) -> Iterator[None]:
@@ -184,9 +169,6 @@ class CPContext(ShardContext):
         """A whole tensor as a shard."""
         return distribute(self, x, dim % x.ndim, self.placement(sequence))
 
-    def distribute_as(self, x: Tensor, dim: int, placement: Placement) -> ShardedTensor:
-        return distribute(self, to_whole(x), dim, placement)
-
     @contextmanager
     def on_own_tokens(self) -> Iterator[None]:
         """For code that is handed this rank's plain tensors."""
@@ -214,26 +196,20 @@ class CPContext(ShardContext):
     def activate(self) -> Iterator[None]:
         """Inside, this is the running context, and `runtime.shard` uses its layout."""
         running = self.compiled.plan_state.get(RunningForward)
-        token, outer, running.compiled = _RUNNING.set(self), running.compiled, self.compiled
+        token = _RUNNING.set(self)
+        outer = running.compiled
+        running.compiled = self.compiled
         try:
             yield
         finally:
             _RUNNING.reset(token)
             running.compiled = outer
 
-    def attend(
-        self,
-        module: nn.Module | None,
-        compiled: Compiled,
-        name: str,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        **options: object,
-    ) -> Tensor:
+    def attend(self, module: nn.Module | None, planned: PlannedCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """`runtime.attention` for a module, on this rank's [batch, heads, tokens, dim] tensors."""
         self.monitor.check_in(f"the attention of {self.forward.labels.get(module, 'the model')}")  # type: ignore[arg-type]
-        attend: Any = latent_attention if "up_projection" in options else attention
+        compiled, name, options = planned
+        attend: Forward = latent_attention if "up_projection" in options else attention
         out: Tensor = attend(Plan(compiled), q, k, v, name=name, keep=self._keep(module), **options)
         self.forward.step.attention[name] = compiled
         self.forward.attended.update((module, *self.forward.modules))
@@ -241,9 +217,9 @@ class CPContext(ShardContext):
 
     def warn_of_gathering(self, sequence: str) -> None:
         """Warn only of gathers that precede an attention layer. They cost the memory of one device."""
-        if (event := self.forward.gathered.pop(sequence, None)) is not None:
-            mend = f"Name the module in sequences.{sequence}.gather if that is meant."
-            warn_once(self.compiled, "gathering", f"{event} runs on the gathered sequence. {mend}")
+        if (event := self.monitor.gathered.pop(sequence, None)) is not None:
+            advice = f"Name the module in sequences.{sequence}.gather if that is meant."
+            warn_once(self.compiled, "gathering", f"{event} runs on the gathered sequence. {advice}")
 
     def rank_stream(self) -> AbstractContextManager[None]:
         return self.forward.streams.of_rank()
@@ -255,7 +231,8 @@ class CPContext(ShardContext):
         return shape in self.forward.parameters.shapes
 
     def entering_backward(self, *, communicates: bool) -> None:
-        forward, running = self.forward, self.compiled.plan_state.get(RunningForward)
+        forward = self.forward
+        running = self.compiled.plan_state.get(RunningForward)
         if forward.backward == -1:
             forward.backward = backward_id()
             self.group.meter.start(forward.step.costs)
@@ -293,6 +270,7 @@ class _EndOfBackward:
         self.forward.after_backward(self.forward)
 
     def __del__(self) -> None:
-        self.forward.backward, self.running.compiled = -1, None
+        self.forward.backward = -1
+        self.running.compiled = None
         if (meter := self.forward.monitor.group.meter).costs is self.forward.step.costs:
             meter.stop()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Compiled, Keys
-from runtime.base.patching import remove_overrides
+from runtime.base.patching import Args, Forward, Kwargs, remove_overrides
 from runtime.base.torch_internals import (
     compiler_stance,
     in_backward,
@@ -23,14 +23,14 @@ from runtime.base.torch_internals import (
     running_node_number,
     suspended_compiler,
 )
-from runtime.base.trees import tensors_in
+from runtime.base.trees import map_tensors, tensors_in
 from runtime.comm.bad_step import guarded_forward
 from runtime.comm.consistency import agreement
 from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import first_ranks_rng
 from runtime.parallel.grad_sync import Averager
 from runtime.parallel.weight_sync import WeightSync
-from runtime.sharded_tensor.boundary import as_output
+from runtime.sharded_tensor.boundary import as_input, as_output
 from runtime.sharded_tensor.monitor import Monitor
 from runtime.wrapper import module_modes
 from runtime.wrapper.batch_metadata import batch_device
@@ -38,12 +38,11 @@ from runtime.wrapper.context import CPContext, ForwardState, Parameters, current
 from runtime.wrapper.module_modes import ModuleModes, Policy
 from runtime.wrapper.offload import saving_local_parts
 from runtime.wrapper.parameter_hooks import refuse_parameter_hooks, remove_parameter_hooks, serve_parameter_hooks
-from runtime.wrapper.prediction import add_memory_note, disagreement, is_out_of_memory, plan_as_run
 from runtime.wrapper.proof import Proof
 from runtime.wrapper.replicated import compare_ranks
-from runtime.wrapper.report import logger, report
+from runtime.wrapper.report import add_memory_note, disagreement, is_out_of_memory, plan_as_run, report
 from runtime.wrapper.rng_streams import Streams
-from runtime.wrapper.steps import Step, StepLog
+from runtime.wrapper.steps import Step, StepLog, autocast_dtype, logger
 
 _ATTRIBUTE = "_seqplan_wrapper"
 
@@ -76,8 +75,11 @@ class ModelCall(ABC, Generic[Context]):
     arguments: Mapping[str, object]
     """By name, once they are read. The ranks compare the floats among them."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, wrapper: "Wrapper", module: nn.Module, original: Forward, args: Args, kwargs: Kwargs) -> None:
+        self.wrapper = wrapper
         self.module = module
+        self.original = original
+        self.given = (args, kwargs)
         self.training = module.training and torch.is_grad_enabled()
         self.with_replicas = self.training
         """A loss or a backward will follow, so the other replicas must hear of a failure."""
@@ -89,9 +91,10 @@ class ModelCall(ABC, Generic[Context]):
     @abstractmethod
     def make_context(self, forward: ForwardState) -> Context: ...
 
-    @abstractmethod
     def call_model(self, ctx: Context) -> object:
         """The model's output, which may hold shards."""
+        args, kwargs = map_tensors(as_input, self.given)
+        return self.original(*args, **kwargs)
 
     @abstractmethod
     def finish(self, ctx: Context, output: object) -> object:
@@ -118,7 +121,8 @@ class Wrapper:
 
     def forward(self, call: ModelCall[Context]) -> object:
         """Collective."""
-        parallel_dims, outer = parallel_dims_of(self.compiled), call.outer
+        parallel_dims = parallel_dims_of(self.compiled)
+        outer = call.outer
         if parallel_dims.is_local:
             # As under DDP, a rank may evaluate alone.
             call.with_replicas = torch.is_grad_enabled()
@@ -143,6 +147,7 @@ class Wrapper:
 
     def install(self) -> None:
         """Give all ranks the first one's weights, and average their gradients from now on. Collective."""
+        self.policy(Proof())  # A model that does not fit the spec is refused before anything changes.
         self.weights.share()
         self.averager = Averager.of(self.compiled, self.model)
         vars(self.model)[_ATTRIBUTE] = self
@@ -186,7 +191,8 @@ class Wrapper:
         return plan_as_run(step, max(sizes, key=sizes.__getitem__, default=torch.float32), self.job_keys())
 
     def note_batch(self, step: Step, bound: Compiled) -> None:
-        step.batch, parallel_dims = bound, parallel_dims_of(bound)
+        step.batch = bound
+        parallel_dims = parallel_dims_of(bound)
         # What a rank needs follows from its group's batches, which are noted later.
         if self.state.is_predicted or not step.is_training or parallel_dims.movers is not parallel_dims.cp:
             return
@@ -210,31 +216,31 @@ class Wrapper:
         """Autograd numbers its nodes as it makes them, so a recomputation belongs to the context that made its node."""
         if not in_backward():
             return None
-        number, nodes = running_node_number(), self.state.nodes
+        number = running_node_number()
+        nodes = self.state.nodes
         return min((ctx for ctx in nodes if number in nodes[ctx]), key=lambda ctx: len(nodes[ctx]), default=None)
 
     @contextmanager
     def _forward_state(self, call: ModelCall[Context], seed: int) -> Iterator[ForwardState]:
-        parallel_dims, found = parallel_dims_of(self.compiled), self.state.modes
-        arguments, training, with_replicas = call.arguments, call.training, call.with_replicas
-        device = batch_device(call.module, arguments)
+        parallel_dims = parallel_dims_of(self.compiled)
+        modes = self.state.modes
+        device = batch_device(call.module, call.arguments)
         compared = compare_ranks(
-            parallel_dims, arguments, has_user_code=found.has_user_code, with_replicas=with_replicas
+            parallel_dims, call.arguments, has_user_code=modes.has_user_code, with_replicas=call.with_replicas
         )
         if call.compares_weights:
-            self.weights.keep_equal(with_replicas=with_replicas)
+            self.weights.keep_equal(with_replicas=call.with_replicas)
         if torch.is_grad_enabled() and self.compiled.spec.topology.weights != "sharded":
             serve_parameter_hooks(self.model, parallel_dims.dp_cp, self.state.plumbing_hooks)
         monitor = Monitor(
             parallel_dims.cp, guarded=compared.has_user_code, sequence=next(iter(self.compiled.spec.sequences))
         )
         streams = Streams(seed, parallel_dims.dp_cp.index, device)
-        autocast = torch.get_autocast_dtype(device.type) if _is_autocast_on(device) else None
-        step, meter = Step(device, autocast, training), parallel_dims.cp.meter
-        forward = ForwardState(self, monitor, streams, found.labels, Parameters(self.model), self._report, step)
-        monitor.on_mixing = forward.note_mixing
+        step = Step(device, autocast_dtype(device), call.training)
+        meter = parallel_dims.cp.meter
+        forward = ForwardState(self, monitor, streams, modes.labels, Parameters(self.model), self._report, step)
         try:
-            with guarded_forward(parallel_dims, with_replicas=with_replicas), ExitStack() as stack:
+            with guarded_forward(parallel_dims, with_replicas=call.with_replicas), ExitStack() as stack:
                 self.state.steps.begin(step, parallel_dims.cp_tp)
                 meter.start(step.costs)
                 if compared.generators_differ and (compared.has_user_code or self.draws_elsewhere):
@@ -242,7 +248,8 @@ class Wrapper:
                 stack.enter_context(streams.shared())
                 stack.enter_context(saving_local_parts())
                 # The compiler cannot trace shards. Regions go back to the caller's stance.
-                forward.stance, forward.compiler = stack.enter_context(compiler_stance()), suspended_compiler()
+                forward.stance = stack.enter_context(compiler_stance())
+                forward.compiler = suspended_compiler()
                 yield forward
                 monitor.check_in("the end of forward")
                 monitor.check_lent()
@@ -251,9 +258,9 @@ class Wrapper:
             raise
         finally:
             meter.stop()
-            monitor.finished, monitor.on_mixing, monitor.on_row_position = True, None, None
+            monitor.finished = True
             monitor.mean_losses.clear()
-        if not training:
+        if not call.training:
             self._report(forward)
 
     @contextmanager
@@ -282,30 +289,20 @@ class Wrapper:
             return _map_fields(convert, value)
 
         output = convert(value)
-        self.keep_for_backward(ctx, [*copies.values(), *also])
-        return output
-
-    def keep_for_backward(self, ctx: CPContext, outputs: list[Tensor]) -> None:
-        """The graph keeps the context alive, for the recomputations that look it up."""
+        outputs = [*copies.values(), *also]
+        # The graph keeps the context alive, for the recomputations that look it up.
         for node in {x.grad_fn for x in outputs} - {None}:
             node.metadata[ctx] = None  # type: ignore[union-attr,index]
         self.averager.guard.on_error = WeakMethod(self._note_failure)
         self.averager.watch_outputs(outputs)
+        return output
 
     def _report(self, forward: ForwardState) -> None:
         forward.step.is_finished = True
         parallel_dims = parallel_dims_of(self.compiled)
-        if (
-            not self.state.reported
-            and parallel_dims.rank == parallel_dims.world.members[0]
-            and parallel_dims.cp.size > 1
-        ):
+        if not self.state.reported and parallel_dims.world.index == 0 and parallel_dims.cp.size > 1:
             logger.warning(report(self.root, self.state.modes, forward.monitor, forward.saw_shards))
         self.state.reported = True
-
-
-def _is_autocast_on(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def facts_of(model: nn.Module, arguments: Mapping[str, object]) -> dict[str, object]:

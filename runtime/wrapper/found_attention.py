@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from planner.backend import Attention, Compiled, Heads, RangeTable, Sequence, Shape, ints
+from planner.backend import Attention, Compiled, Heads, RangeTable, Row, Sequence, Shape, ints
 from runtime.sharded_tensor.placement import Placement
 
 _MAX_KEPT = 16
@@ -37,6 +37,10 @@ class _Specs(dict[Hashable, Compiled]):
 
 class _OnLayouts(dict[tuple[Placement, ...], Compiled]):
     """One binding on each set of placements."""
+
+
+def one_document(placement: Placement) -> Shape:
+    return Shape((Row((placement.size,)),))
 
 
 def heads_of(q: Tensor, k: Tensor, v: Tensor) -> Heads:

@@ -1,8 +1,10 @@
 """Run a module that mixes tokens outside attention: on the gathered sequence, a document at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from runtime.base.readback import to_device
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import as_input, distribute, to_whole
 from runtime.sharded_tensor.tensor import split_dim
+from runtime.wrapper.batch_metadata import real_tokens
 from runtime.wrapper.context import CPContext
 
 
@@ -83,18 +86,12 @@ class GatheredModule:
 def by_document(rows: Sequence[Row], run: Callable[[slice, slice], object], dim: int, row_dim: int) -> object:
     """Call `run(rows, tokens)` for each document, and join the results. Rows with the same documents go together."""
     alike = len({row.documents for row in rows}) == 1
-    results = [
-        _joined([run(slice(None) if alike else slice(index, index + 1), tokens) for tokens in _spans(row)], dim)
-        for index, row in enumerate(rows[:1] if alike else rows)
-    ]
+    results = []
+    for index, row in enumerate(rows[:1] if alike else rows):
+        chosen = slice(None) if alike else slice(index, index + 1)
+        spans = pairwise(accumulate(row.documents, initial=0))
+        results.append(_joined([run(chosen, slice(start, stop)) for start, stop in spans], dim))
     return _joined(results, row_dim)
-
-
-def _spans(row: Row) -> Iterator[slice]:
-    start = 0
-    for length in row.documents:
-        yield slice(start, start + length)
-        start += length
 
 
 def _joined(results: list[object], dim: int) -> object:
@@ -108,8 +105,5 @@ def _padding_mask(rows: Sequence[Row], chosen: slice, tokens: slice, like: Tenso
     """[rows, tokens], False at the padding, or None where there is none."""
     if not any(row.padding or row.unseen for row in rows):
         return None
-    real = torch.ones(len(rows), sum(rows[0].documents), dtype=torch.bool, device="cpu")
-    for index, row in enumerate(rows):
-        for start, stop in (*row.padding, *row.unseen):
-            real[index, start:stop] = False
+    real = torch.from_numpy(np.stack([real_tokens(row) for row in rows]))
     return to_device(real.expand(len(like), -1)[chosen, tokens], like.device)

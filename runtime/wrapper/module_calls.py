@@ -2,15 +2,15 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from runtime.base.patching import Args, Forward, Kwargs
+from runtime.base.patching import Args, Forward, Kwargs, patched
 from runtime.base.torch_internals import (
     CALL_OVERRIDE,
     call_with_hooks,
@@ -30,11 +30,11 @@ from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, current_context
 from runtime.wrapper.stock import is_tensor_parallel_hook
 
-RunModule = Callable[[CPContext, Forward, Args, Kwargs], Any]
+RunModule = Callable[[CPContext, Forward, Args, Kwargs], object]
 """Runs a module in its own way. It is given the function that runs it as usual."""
 
-ShardInputs = Callable[[CPContext, Args, Kwargs], list[tuple[Tensor, int, Placement]]]
-"""Picks the whole arguments to split, each with its dim and placement."""
+Cuts = list[tuple[Tensor, int, Placement]]
+"""The whole arguments to split, each with its dim and placement."""
 
 
 class Owner(Protocol):
@@ -46,7 +46,7 @@ class Owner(Protocol):
 class ModuleRule:
     """How a module that sees shards is called. By default it runs as it is."""
 
-    shard_inputs: ShardInputs | None = None
+    shard_inputs: Callable[[CPContext, Args, Kwargs], Cuts] | None = None
     run: RunModule | None = None
     inside_hooks: bool = False
     """`run` gets the module's forward alone, so that its hooks see shards. Otherwise it gets the hooks too."""
@@ -82,9 +82,8 @@ class ModuleCall:
         if torch.compiler.is_compiling():
             return self._intercept_untraced(args, kwargs)
         ctx = current_context()
-        chain = ctx and ctx.forward.chain
-        if chain and chain.is_between_layers:
-            return chain.step(self.module, self.compiled_call or call_with_hooks(self.module), args, kwargs)
+        if ctx is not None and (run_next_layer := ctx.forward.run_next_layer) is not None:
+            return run_next_layer(self.module, self.compiled_call or call_with_hooks(self.module), args, kwargs)
         return self._intercept_untraced(args, kwargs) if compiler_is_on() else self._intercept(args, kwargs)
 
     def _intercept(self, args: Args, kwargs: Kwargs) -> object:
@@ -95,7 +94,8 @@ class ModuleCall:
             ctx = current_context(shards) if shards else self.owner.recomputed_context()
         if ctx is None or ctx.forward.owner is not self.owner or ctx.forward.local_depth:
             return call(*args, **kwargs)
-        forward, outer_compiler = ctx.forward, ctx.forward.compiler
+        forward = ctx.forward
+        outer_compiler = ctx.forward.compiler
         if self.compiler is not None:
             call = call_with_hooks(self.module)
             forward.compiler = self.compiler
@@ -124,12 +124,8 @@ class ModuleCall:
         if ctx.mover is not None and ctx.mover.takes(self.module):
             return ctx.mover.call(ctx, self.module, self, args, kwargs)
         rule = self.rule
-        cut = (
-            [(each[0], distribute(ctx, *each)) for each in rule.shard_inputs(ctx, args, kwargs)]
-            if rule.shard_inputs
-            else []
-        )
-        if shards := {id(source): shard for source, shard in cut}:
+        cuts = rule.shard_inputs(ctx, args, kwargs) if rule.shard_inputs else []
+        if shards := {id(x): distribute(ctx, x, dim, placement) for x, dim, placement in cuts}:
             args, kwargs = map_tensors(lambda x: shards.get(id(x), x), (args, kwargs))
         if any(isinstance(x, ShardedTensor) for x in tensors_in((args, kwargs))):
             ctx.forward.saw_shards.add(self.module)
@@ -141,40 +137,32 @@ class ModuleCall:
             output = self._with_forward(partial(rule.run, ctx), call, args, kwargs)
         else:
             output = rule.run(ctx, call, args, kwargs)
-        for source, shard in cut:
-            if shard.shared.writes:
-                source.copy_(shard)
+        for source, _, _ in cuts:
+            if shards[id(source)].shared.writes:
+                source.copy_(shards[id(source)])
         return output if rule.post_process is None else rule.post_process(ctx, output)
 
     def _with_forward(self, body: Forward, call: Forward, args: Args, kwargs: Kwargs) -> object:
-        attributes, forward = vars(self.module), self.module.forward
-        before, module = attributes.get("forward"), self.module
+        module = self.module
+        forward = module.forward
         # Tensor parallelism takes only plain tensors, so its hooks run inside the body.
-        inner, outer = (
-            [
-                OrderedDict((k, h) for k, h in t.items() if is_tensor_parallel_hook(h) == inside)
-                for t in forward_hooks(module)
-            ]
-            for inside in (True, False)
-        )
-
-        def restore() -> None:
-            attributes.pop("forward", None)
-            attributes.update({} if before is None else {"forward": before})
+        inner = [_hooks_in(table, tensor_parallel=True) for table in forward_hooks(module)]
+        outer = [_hooks_in(table, tensor_parallel=False) for table in forward_hooks(module)]
 
         def once(*args: object, **kwargs: object) -> object:
-            restore()
+            patch.close()
             if not any(inner):
                 return body(forward, args, kwargs)
             with with_forward_hooks(module, inner):
                 return body(call_with_hooks(module), args, kwargs)
 
-        attributes["forward"] = once
-        try:
-            with with_forward_hooks(module, outer) if any(inner) else nullcontext():
-                return call(*args, **kwargs)
-        finally:
-            restore()
+        with ExitStack() as patch, with_forward_hooks(module, outer) if any(inner) else nullcontext():
+            patch.enter_context(patched(module, "forward", once))
+            return call(*args, **kwargs)
+
+
+def _hooks_in(table: dict[int, object], *, tensor_parallel: bool) -> dict[int, object]:
+    return OrderedDict((key, hook) for key, hook in table.items() if is_tensor_parallel_hook(hook) == tensor_parallel)
 
 
 def _guarded(call: Forward, /, *args: object, **kwargs: object) -> object:

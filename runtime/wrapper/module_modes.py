@@ -1,7 +1,8 @@
 """Decide how each module of a model runs. This is done again whenever a module, a forward or a hook has changed."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
@@ -13,11 +14,11 @@ from runtime.base.torch_internals import (
     is_compiled_wrapper,
 )
 from runtime.comm.dtensor import holds_dtensors
-from runtime.wrapper.hooks import LocalHook, unwrap_hooks
+from runtime.wrapper.gathered import GatheredModule
 from runtime.wrapper.module_calls import ModuleCall, ModuleRule, Owner
 from runtime.wrapper.proof import Proof
 from runtime.wrapper.quantized import ExtremesRegion, takes_extremes
-from runtime.wrapper.regions import EmbeddingRegion, ExpertsRegion, Region, TensorParallelRegion
+from runtime.wrapper.regions import EmbeddingRegion, ExpertsRegion, LocalHook, Region, TensorParallelRegion
 from runtime.wrapper.stock import (
     has_caller_hooks,
     hook_origin,
@@ -31,13 +32,16 @@ from runtime.wrapper.stock import (
 class Policy:
     """What a kind of model knows about its modules."""
 
-    def rule(self, module: nn.Module) -> ModuleRule:
-        """A new rule for a module that sees shards. One with a `run` is no region, and nothing in it is visited."""
-        return ModuleRule()
+    def __init__(self) -> None:
+        self.rules = defaultdict[nn.Module, ModuleRule](ModuleRule)
+        """For modules that see shards. One whose rule has a `run` is no region, and nothing in it is visited."""
+        self.declared_local: dict[nn.Module, Region] = {}
+        """The modules that are regions whatever they hold."""
+        self.sees_whole: set[nn.Module] = set()
+        """Hooks on these have the one-device meaning, whatever `hooks` says."""
 
-    def declared_local(self, module: nn.Module) -> Region | None:
-        """The region of a module that is one whatever it holds."""
-        return None
+    def gather(self, module: nn.Module, sequence: str) -> None:
+        self.rules[module] = ModuleRule(run=GatheredModule(sequence), inside_hooks=True)
 
     def region(self, module: nn.Module) -> Region | None:
         """The region of a module of the model's family, if all that it holds is `is_local`."""
@@ -45,10 +49,6 @@ class Policy:
 
     def is_local(self, module: nn.Module) -> bool:
         """Whether the family's table covers this module's own code, inside one of its regions."""
-        return False
-
-    def sees_whole(self, module: nn.Module) -> bool:
-        """Whether hooks on this module have the one-device meaning, whatever `hooks` says."""
         return False
 
     def ignores(self, hook: object) -> bool:
@@ -95,7 +95,8 @@ class ModuleModes:
 def undo(model: nn.Module) -> None:
     for module in model.modules():
         ModuleCall.remove(module)
-        unwrap_hooks(module)
+        for table in forward_hooks(module):
+            table.update({key: hook.hook for key, hook in table.items() if isinstance(hook, LocalHook)})
 
 
 def _children(module: nn.Module) -> list[nn.Module]:
@@ -104,14 +105,17 @@ def _children(module: nn.Module) -> list[nn.Module]:
 
 class _ModeFinder:
     def __init__(self, modes: ModuleModes, owner: Owner, compiled: Compiled, policy: Policy) -> None:
-        self.modes, self.owner, self.compiled, self.policy = modes, owner, compiled, policy
-        self.mode = compiled.spec.hooks
+        self.modes = modes
+        self.owner = owner
+        self.compiled = compiled
+        self.policy = policy
 
     def visit(self, module: nn.Module, seen: set[nn.Module]) -> None:
         if module in seen:
             return
         seen.add(module)
-        modes, rule = self.modes, self.policy.rule(module)
+        modes = self.modes
+        rule = replace(self.policy.rules.get(module, ModuleRule()))
         region = self._region(module) if rule.run is None else None
         if region is not None:
             inside = list(module.modules())
@@ -133,11 +137,14 @@ class _ModeFinder:
             rule.has_user_code = not modes.proof.of_code(module)
         if rule.run is None or rule.inside_hooks:
             rule.has_user_code |= has_caller_hooks(module)
-            self._show_hooks(module)
+            if self._has_local_hooks(module):
+                for table in forward_hooks(module):
+                    table.update({key: LocalHook(hook) for key, hook in table.items() if hook_origin(hook) == "caller"})
         modes.has_user_code |= rule.has_user_code
         ModuleCall(self.owner, module, modes.labels[module], rule)
-        for child in _children(module) if rule.run is None else ():
-            self.visit(child, seen)
+        if rule.run is None:
+            for child in _children(module):
+                self.visit(child, seen)
         if self._is_movable(module, region, rule):
             modes.movable.add(module)
 
@@ -152,8 +159,8 @@ class _ModeFinder:
         if is_compiled_wrapper(module):
             (inner,) = _children(module)
             return None if self._needs_shards(inner) else self._region(inner)
-        if (region := self.policy.declared_local(module)) is not None:
-            return region
+        if module in self.policy.declared_local:
+            return self.policy.declared_local[module]
         if type(module).forward is nn.Module.forward:
             return None
         if takes_extremes(module) and self.modes.proof.of_code(module):
@@ -172,32 +179,19 @@ class _ModeFinder:
 
     def _holds_only(self, root: nn.Module, is_local: Callable[[nn.Module], bool]) -> bool:
         def fits(module: nn.Module) -> bool:
-            if module is not root and (self._needs_shards(module) or self._has_rule(module)):
+            if module is not root and (self._needs_shards(module) or module in self.policy.rules):
                 return False
-            if (
-                module is not root
-                and self.policy.declared_local(module) is not None
-                and is_local == self.policy.is_local
-            ):
+            if module is not root and module in self.policy.declared_local and is_local == self.policy.is_local:
                 return True
-            known = is_compiled_wrapper(module) or (
-                (is_tokenwise(module) or is_local(module)) and self.modes.proof(module)
-            )
-            return known and all(map(fits, _children(module)))
+            is_proved = (is_tokenwise(module) or is_local(module)) and self.modes.proof(module)
+            return (is_proved or is_compiled_wrapper(module)) and all(map(fits, _children(module)))
 
         return fits(root)
-
-    def _has_rule(self, module: nn.Module) -> bool:
-        rule = self.policy.rule(module)
-        return any(each is not None for each in (rule.shard_inputs, rule.run, rule.post_process))
 
     def _needs_shards(self, module: nn.Module) -> bool:
         """Whether one of the module's hooks must not be given plain local tensors."""
         origins = {hook_origin(hook) for hook in hooks_on(module) if not self.policy.ignores(hook)}
-        plain_is_fine = self.mode == "local" and not self.policy.sees_whole(module)
-        return "library" in origins or ("caller" in origins and not plain_is_fine)
+        return "library" in origins or ("caller" in origins and not self._has_local_hooks(module))
 
-    def _show_hooks(self, module: nn.Module) -> None:
-        if self.mode == "local" and not self.policy.sees_whole(module):
-            for table in forward_hooks(module):
-                table.update({key: LocalHook(hook) for key, hook in table.items() if hook_origin(hook) == "caller"})
+    def _has_local_hooks(self, module: nn.Module) -> bool:
+        return self.compiled.spec.hooks == "local" and module not in self.policy.sees_whole

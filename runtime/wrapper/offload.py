@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from runtime.sharded_tensor.tensor import ShardedTensor, split
 
 
 class _SavedShard(NamedTuple):
-    packed: Any
+    packed: object
     context: ShardContext
     dim: int
     placement: Placement
@@ -25,8 +25,8 @@ class _SavedShard(NamedTuple):
 class _Hooks(NamedTuple):
     """The caller's hooks, which copy what they are given into plain tensors, and would so gather a shard."""
 
-    pack_plain: Callable[[Tensor], Any]
-    unpack_plain: Callable[[Any], Tensor]
+    pack_plain: Callable[[Tensor], object]
+    unpack_plain: Callable[[object], Tensor]
 
     def pack(self, x: Tensor) -> object:
         if not isinstance(x, ShardedTensor) or x.axis is None:

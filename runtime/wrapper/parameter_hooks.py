@@ -22,7 +22,7 @@ class _AverageFirst:
     def __init__(self, group: Group, name: str) -> None:
         self.group, self.name = group, name
 
-    def __call__(self, gradient: object) -> Tensor | None:
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return None
         if len({row[0] for row in self.group.all_gather([zlib.crc32(self.name.encode())])}) > 1:
@@ -31,16 +31,10 @@ class _AverageFirst:
                 "step. Remove the hook, and change `.grad` after backward."
             )
         with subclasses_off():
-            part = (
-                gradient.to_local()
-                if is_dtensor(gradient)
-                else gradient.local
-                if is_unreduced(gradient)
-                else whole(gradient)
-            )
-            mean = (
-                self.group.all_reduce(part.to(accum_dtype(part.dtype), copy=True)).div_(self.group.size).to(part.dtype)
-            )
+            part = gradient.to_local() if is_dtensor(gradient) else gradient
+            part = part.local if is_unreduced(part) else whole(part)
+            total = self.group.all_reduce(part.to(accum_dtype(part.dtype), copy=True))
+            mean = total.div_(self.group.size).to(part.dtype)
         if is_dtensor(gradient):
             return type(gradient).from_local(
                 mean, gradient.device_mesh, gradient.placements, shape=gradient.shape, stride=gradient.stride()

@@ -31,7 +31,7 @@ _MODEL_CODE = (
 )
 _NEVER_IN_FORWARD = frozenset({"__init__", "_init_weights", "reset_parameters", "extra_repr", "__repr__"})
 _ACTIVATIONS = (F.gelu, F.silu, F.relu, F.mish, F.softplus, torch.tanh, torch.sigmoid, torch.relu)
-# The entry that a model selects from these is proved by `adapters.hf.registries`.
+# The entry that a model selects from these is proved by `adapters.hf.configs.check_attention`.
 _SELECTED = ("AttentionInterface", "AttentionMaskInterface")
 _TRUSTED = (
     LIBRARIES | sys.stdlib_module_names | {"numpy", "typing_extensions", "huggingface_hub", "packaging", "einops"}
@@ -174,13 +174,10 @@ _OURS = ("_compiled_call_impl", "_seqplan")
 def _has_plain_data(module: nn.Module) -> bool:
     """A region leaves each weight this rank's part of its gradient. Only the model's parameters are averaged later."""
     parameters, buffers = own_tensors(module)
-    others = [*buffers, *(value for value in vars(module).values() if isinstance(value, Tensor))]
+    attributes = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+    others = [*buffers, *attributes.values()]
     is_plain = all(type(x) is nn.Parameter or is_dtensor(x) or is_tokenwise_weight(module, x) for x in parameters)
-    return is_plain and not any(x.requires_grad for x in others) and not {"weight", "bias"} & _tensor_names(module)
-
-
-def _tensor_names(module: nn.Module) -> set[str]:
-    return {name for name, value in vars(module).items() if isinstance(value, Tensor)}
+    return is_plain and not any(x.requires_grad for x in others) and not {"weight", "bias"} & attributes.keys()
 
 
 def _definitions(classes: list[type], name: str) -> Iterator[tuple[type, object]]:

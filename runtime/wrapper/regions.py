@@ -197,3 +197,23 @@ class ExpertsRegion(Region):
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
         return [(x, 0) for x in tensors_in((args, kwargs)) if not is_sharded(x) and x.shape[:1] == lead.shape[:1]]
+
+
+class LocalHook:
+    """Under `hooks: local`, it stands in for a caller's forward hook, and gives that the rank's own tokens."""
+
+    def __init__(self, hook: Forward) -> None:
+        self.hook = hook
+
+    def __call__(self, module: nn.Module, *values: object) -> object:
+        shards = [x for x in tensors_in(values) if isinstance(x, ShardedTensor) and x.axis is not None]
+        if not shards or not isinstance(ctx := shards[0].context, CPContext):
+            return self.hook(module, *values)
+        # What it returns takes the place of its last argument.
+        lead = next((x for x in tensors_in(values[-1]) if split_dim(x) is not None), shards[0])
+        lead = shards[0] if isinstance(values[-1], dict) and isinstance(values[0], tuple) and len(values) == 2 else lead
+        with subclasses_off():
+            local = LocalCall(ctx, lead, values)
+        salt = zlib.crc32(ctx.monitor.where().encode())
+        with ctx.forward.on_plain_tensors(), ctx.forward.streams.of_rank(salt):
+            return local.results(self.hook(module, *local.values))

@@ -1,9 +1,10 @@
 """Replicated code must see the same floats, and the same Python and numpy random numbers, on all ranks of a group."""
 
+import pickle
 import random
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ _CHECKSUM_PARTS = 64
 
 
 class Comparison(NamedTuple):
-    """has_user_code: some rank's model holds code of the caller's. generators_differ: Python's or numpy's do."""
+    """Whether some rank's model holds code of the caller's, and whether Python's or numpy's generators differ."""
 
     has_user_code: bool
     generators_differ: bool
@@ -44,7 +45,7 @@ def compare_ranks(
         if x.is_floating_point() and x.numel() and type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
     }
     checksum = derive_seed([part.tolist() for part in read_back({n: _checksum(x) for n, x in floats.items()}).values()])
-    generators = derive_seed(hash(random.getstate()[1]), zlib.crc32(_numpy_words().tobytes()))
+    generators = derive_seed(hash(random.getstate()[1]), zlib.crc32(pickle.dumps(np.random.get_state(legacy=False))))
     everyone = parallel_dims.world if with_replicas or parallel_dims.lockstep else group
     rows = everyone.all_gather([group.members[0], checksum, generators, has_user_code])
     ours = [row for row in rows if row[0] == group.members[0]]
@@ -73,8 +74,3 @@ def _close(x: Tensor, first: Tensor) -> bool:
     rounding = max(4 * torch.finfo(x.dtype).eps, 1e-5 if x.dtype != torch.float64 else 1e-12)
     typical = float(first.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float32))
     return torch.allclose(x, first, rtol=rounding, atol=rounding * typical, equal_nan=True)
-
-
-def _numpy_words() -> Any:
-    state: Any = np.random.get_state(legacy=False)["state"]
-    return np.append(state["key"], state["pos"]).astype(np.int64) if "key" in state else np.zeros(625, np.int64)

@@ -1,17 +1,17 @@
-"""The few lines that a wrapped model logs after its first step."""
+"""What a wrapped model tells its user: how its modules ran, where the run departs from its spec, and its memory."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
-from planner.backend import printable
+from planner.backend import ITEM_BYTES, Compiled, Job, Keys, as_run, differences, next_setting, priced, printable
+from runtime.comm.mesh import parallel_dims_of
 from runtime.sharded_tensor.monitor import Monitor
 from runtime.wrapper.module_modes import ModuleModes
-
-logger = logging.getLogger("seqplan")
+from runtime.wrapper.steps import Step
 
 _LISTED = 4
 
@@ -46,6 +46,68 @@ def _shortened(items: list[str]) -> str:
     return ", ".join(items[:_LISTED]) + more or "none"
 
 
-def _size(nbytes: int) -> str:
-    power = min((nbytes.bit_length() - 1) // 10, 3)
-    return f"{nbytes / 1024**power:.3g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+def plan_as_run(step: Step, weights: torch.dtype, keys: Keys) -> Compiled | None:
+    """The step's plan, with the keys that describe the real job. weights: the dtype of most of them."""
+    if step.plan is None:
+        return None
+    dtype = step.autocast if step.autocast is not None and weights == torch.float32 else weights
+    found: dict[tuple[str | int, ...], object] = {
+        ("training", "master_weights"): dtype != weights,
+        ("topology", "dp"): parallel_dims_of(step.plan).dp,
+    }
+    if (name := str(dtype).removeprefix("torch.")) in ITEM_BYTES:
+        found["dtype",] = name
+    if step.device.type not in ("cpu", "meta") and step.plan.spec.topology.device_memory is None:
+        properties = torch.get_device_module(step.device).get_device_properties(step.device)
+        found["topology", "device_memory"] = properties.total_memory
+    return as_run(step.plan, {**found, **keys})
+
+
+def disagreement(written: Compiled, real: Compiled) -> str | None:
+    """What to log before the first step, if anything."""
+    found, has_limit = differences(written.user_spec, real), real.spec.topology.device_memory is not None
+    job = priced(real) if found or has_limit else None
+    is_too_large = job is not None and has_limit and not job.fits
+    if not (found or is_too_large):
+        return None
+    lines = [f"seqplan: this run differs from its spec: {'; '.join(found)}."] if found else ["seqplan:"]
+    if job is not None:
+        lines.append(_peak(job))
+    if job is not None and is_too_large:
+        lines.append(f"That will not fit in {_size(job.device_bytes or 0)}. {next_setting(job)}")
+    return printable(" ".join(lines))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator: can't allocate" in str(error)
+
+
+def add_memory_note(error: BaseException, real: Compiled) -> None:
+    lines = [f"seqplan: the batch has {'; '.join(_lengths(real, name) for name in real.shapes)}."]
+    if (job := priced(real)) is None:
+        lines.append("Next, try memory.checkpoint: layers, or a larger topology.cp.")
+    else:
+        lines += [_peak(job), next_setting(job)]
+    note = printable(" ".join(lines))
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:  # Python 3.10
+        error.args = (f"{error}\n{note}",)
+
+
+def _lengths(plan: Compiled, sequence: str) -> str:
+    shape, rows = plan.shape(sequence), 1 if plan.spec.sequences[sequence].feeds else plan.batch_rows()
+    longest = max(length for row in shape.rows for length in row.documents)
+    held = rows * int(plan.layout(sequence).sizes().max())
+    return f"{rows} x {shape.length:,} tokens of {sequence}, up to {longest:,} in a document and {held:,} on a rank"
+
+
+def _peak(job: Job) -> str:
+    listed = ", ".join(f"{name} {_size(size)}" for name, size in job.peak.parts.items() if size)
+    return f"The predicted peak is {_size(job.peak.total)}, in {job.peak.name}: {listed}."
+
+
+def _size(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 3)
+    size = nbytes / 1024**power
+    return f"{size:.{3 if size < 999 else 4}g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

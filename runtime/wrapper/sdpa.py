@@ -1,24 +1,24 @@
 """torch's attention functions on shards. They run a plan on the layouts that their tensors have."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from planner.backend import Compiled, Row, Shape
-from runtime.base.patching import Args, Kwargs
-from runtime.base.torch_internals import is_identity_score_mod
-from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
+from runtime.base.patching import Args, Forward, Kwargs
+from runtime.base.torch_internals import flex_mask_parts, is_identity_score_mod
+from runtime.sharded_tensor.boundary import distribute, from_local, to_local, to_whole
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor, split_dim
 from runtime.wrapper.batch_metadata import runs_of
-from runtime.wrapper.context import CPContext
-from runtime.wrapper.flex import flex_attention
-from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, plan_call
-from runtime.wrapper.multihead import multi_head_attention
+from runtime.wrapper.context import CPContext, PlannedCall
+from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, one_document, plan_call
 
 # Beside a 0, a score this low leaves a weight of exactly 0. One below `_NEVER` does so beside any bias.
 _HIDDEN, _NEVER = -9984, -1e30
@@ -50,7 +50,7 @@ class AttnMask:
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """q, k, v: [batch, heads, tokens, dim], shards or whole. has_heads: the caller's tensors had a dim for them."""
+    """A call on [batch, heads, tokens, dim] tensors, shards or whole. has_heads: the caller's had a dim for them."""
 
     q: Tensor
     k: Tensor
@@ -62,21 +62,16 @@ class AttentionCall:
 
 
 class SdpaContext(CPContext):
-    """A batch that serves `scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention`."""
+    """A context that serves `scaled_dot_product_attention`, `nn.MultiheadAttention` and `flex_attention`."""
 
     def attention_function(self, function: Callable[..., object], args: Args, kwargs: Mapping[str, Any]) -> object:
         if function is F.scaled_dot_product_attention:
             return self.sdpa(*args, **kwargs)
         if function is F.multi_head_attention_forward:
-            return multi_head_attention(self.sdpa, args, kwargs)
-        if not is_identity_score_mod(args[3]) and any(map(self.hides_pairs, self.compiled.shapes)):
-            raise ValueError(
-                f"{self.monitor.where()} gives flex_attention a score_mod, which would ignore the documents, padding "
-                "or masks of the plan. Put those in its block mask, or call runtime.attention with bias=."
-            )
-        out = flex_attention(self.sdpa, *args, **kwargs)
+            return _multi_head_attention(self.sdpa, args, kwargs)
+        out = self._flex_attention(*args, **kwargs)
         self.forward.attended.update(self.forward.modules)
-        return out
+        return out, _NoStatistics(), _NoStatistics()
 
     def sdpa(
         self,
@@ -116,7 +111,7 @@ class SdpaContext(CPContext):
         if not isinstance(q, ShardedTensor) or q.axis in (None, 3):
             if not (isinstance(k, ShardedTensor) and k.axis == _TOKENS):
                 return NotImplemented
-            q = self.distribute_as(q, _TOKENS, k.placement.table.even(q.shape[_TOKENS]))
+            q = distribute(self, to_whole(q), _TOKENS, k.placement.table.even(q.shape[_TOKENS]))
         if q.axis == 1 and k.shape[1] not in (1, q.shape[1]):
             return NotImplemented
         if q.axis != _TOKENS or not (call.causal or split_dim(k) == _TOKENS):
@@ -129,27 +124,51 @@ class SdpaContext(CPContext):
         keys = q.placement
         if not same_length:
             keys = k.placement if isinstance(k, ShardedTensor) and k.axis == _TOKENS else keys.table.even(k.shape[2])
-        sides = [Tokens(each, Shape((Row((each.size,)),))) for each in (q.placement, keys)]
-        compiled, name, options = plan_dense(self.compiled, MaskRule(call.causal), call, *sides)
-        return self.attend_on_shards(module, compiled, name, (q, k, call.v), (q.placement, keys), options)
+        sides = [Tokens(each, one_document(each)) for each in (q.placement, keys)]
+        planned = plan_dense(self.compiled, MaskRule(call.causal), call, *sides)
+        return self.attend_on_shards(module, planned, (q, k, call.v), (q.placement, keys))
+
+    def _flex_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, score_mod: Forward, block_mask: Args, scale: float, *_: object
+    ) -> Tensor:
+        """The op behind `flex_attention`. A mask runs the plan. A score function needs the rank's own scores."""
+        if not is_identity_score_mod(score_mod) and any(map(self.hides_pairs, self.compiled.shapes)):
+            raise ValueError(
+                f"{self.monitor.where()} gives flex_attention a score_mod, which would ignore the documents, padding "
+                "or masks of the plan. Put those in its block mask, or call runtime.attention with bias=."
+            )
+        # Both functions see the positions of the whole sequence.
+        sizes = *q.shape[:3], k.shape[2]
+        indices = [torch.arange(n, device=q.device).view(-1, *[1] * (3 - dim)) for dim, n in enumerate(sizes)]
+        mask_mod, blocks, (height, width) = flex_mask_parts(block_mask)
+        visible = None if mask_mod is None else to_whole(mask_mod(*indices))
+        if not blocks.all():
+            listed = blocks[:, :, indices[2] // height, indices[3] // width]
+            visible = listed if visible is None else visible & listed
+        if is_identity_score_mod(score_mod):
+            return self.sdpa(q, k, v, visible, scale=scale, enable_gqa=True)
+        if isinstance(q, ShardedTensor) and q.axis == 2:
+            indices[2] = distribute(q.context, indices[2], 0, q.placement)
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        wide = torch.promote_types(q.dtype, torch.float32)
+        scores = score_mod(q.to(wide) @ k.to(wide).mT * scale, *indices)
+        scores = scores if visible is None else scores.masked_fill(~visible, -torch.inf)
+        blind = scores.amax(-1, keepdim=True) == -torch.inf
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        return torch.matmul(weights.to(v.dtype), v)
 
     def running_module(self) -> nn.Module | None:
         return self.forward.modules[-1] if self.forward.modules else None
 
     def attend_on_shards(
-        self,
-        module: nn.Module | None,
-        compiled: Compiled,
-        name: str,
-        operands: tuple[Tensor, Tensor, Tensor],
-        placements: tuple[Placement, Placement],
-        options: Mapping[str, object],
+        self, module: nn.Module | None, planned: PlannedCall, operands: Sequence[Tensor], sides: Sequence[Placement]
     ) -> Tensor:
         """Run a layer type of a plan whose queries and keys have these placements. The result is a shard."""
-        learned = {key: x for key, x in options.items() if isinstance(x, Tensor) and x.is_floating_point()}
-        queries, keys = ((_TOKENS, each) for each in placements)
+        learned = {key: x for key, x in planned.options.items() if isinstance(x, Tensor) and x.is_floating_point()}
+        queries, keys = ((_TOKENS, each) for each in sides)
         q, k, v, *others = to_local(self, [*operands, *learned.values()], [queries, keys, keys, *[None] * len(learned)])
-        out = self.attend(module, compiled, name, q, k, v, **{**options, **dict(zip(learned, others, strict=True))})
+        planned.options.update(zip(learned, others, strict=True))
+        out = self.attend(module, planned, q, k, v)
         return from_local(self, out, *queries, order=(0, 2, 1, 3), attends=True)
 
     def _attend_locally(self, call: AttentionCall, dim: int, placement: Placement) -> Tensor:
@@ -176,10 +195,8 @@ class SdpaContext(CPContext):
         return from_local(self, out, dim, placement)
 
 
-def plan_dense(
-    compiled: Compiled, rule: MaskRule, call: AttentionCall, queries: Tokens, keys: Tokens
-) -> tuple[Compiled, str, dict[str, object]]:
-    """Plan a call with its dense mask. Returns the plan, its layer type, and the options for `runtime.attention`."""
+def plan_dense(compiled: Compiled, rule: MaskRule, call: AttentionCall, queries: Tokens, keys: Tokens) -> PlannedCall:
+    """Plan a call with its dense mask."""
     visible, options = call.mask.visible, call.options | {"bias": call.mask.bias}
     is_self = queries == keys
     if visible is not None and visible.shape[1:] == (1, 1, keys.placement.size) and not keys.shape.packed:
@@ -191,7 +208,7 @@ def plan_dense(
     if visible is not None and visible.shape[1] > 1:
         options, visible = options | {"mask": visible}, None
     heads = heads_of(call.q, call.k, call.v)
-    return *plan_call(compiled, rule, heads, queries, None if is_self else keys, visible), options
+    return PlannedCall(*plan_call(compiled, rule, heads, queries, None if is_self else keys, visible), options)
 
 
 def _four_dims(x: Tensor, leading: torch.Size) -> Tensor:
@@ -201,3 +218,67 @@ def _four_dims(x: Tensor, leading: torch.Size) -> Tensor:
     if len(leading) < 2:
         return x[:, None] if leading else x[None, None]
     return x if len(leading) == 2 else x.expand(*leading[:-1], -1, -1, -1).flatten(0, -4)
+
+
+class NoWeights:
+    """Stands for the weights that `nn.MultiheadAttention` returns by default, and that most callers drop."""
+
+    def refuse(self, *_: object, **__: object) -> NoReturn:
+        raise ValueError("A context-parallel nn.MultiheadAttention never builds its weights. Pass need_weights=False.")
+
+    __getitem__ = __add__ = __mul__ = __matmul__ = refuse
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.refuse()
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        cls().refuse()
+
+
+def _multi_head_attention(sdpa: Callable[..., Tensor], args: Args, kwargs: Mapping[str, object]) -> object:
+    """`F.multi_head_attention_forward` hides its call of attention from shards, so it is spelled out here.
+
+    NotImplemented for its rare options, which then gather.
+    """
+    bound = inspect.signature(F.multi_head_attention_forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    call = SimpleNamespace(**bound.arguments)
+    if call.add_zero_attn or any(x is not None for x in (call.bias_k, call.static_k, call.static_v)):
+        return NotImplemented
+    separate = call.q_proj_weight, call.k_proj_weight, call.v_proj_weight
+    weights = separate if call.use_separate_proj_weight else call.in_proj_weight.chunk(3)
+    biases = [None] * 3 if call.in_proj_bias is None else call.in_proj_bias.chunk(3)
+    batched = call.query.ndim == 3
+    inputs = [x if batched else x[:, None] for x in (call.query, call.key, call.value)]
+    q, k, v = (
+        F.linear(x, weight, bias).unflatten(2, (call.num_heads, -1)).permute(1, 2, 0, 3)
+        for x, weight, bias in zip(inputs, weights, biases, strict=True)
+    )
+    mask, padding = _additive(call.attn_mask, q.dtype), _additive(call.key_padding_mask, q.dtype)
+    causal = call.is_causal and padding is None and not call.need_weights
+    if mask is not None and mask.ndim == 3:
+        mask = mask.unflatten(0, (-1, call.num_heads))
+    if padding is not None:
+        padding = padding.reshape(len(q), 1, 1, -1)
+        mask = padding if mask is None else mask + padding
+    out = sdpa(q, k, v, None if causal else mask, call.dropout_p if call.training else 0.0, causal)
+    out = F.linear(out.permute(2, 0, 1, 3).flatten(2), call.out_proj_weight, call.out_proj_bias)
+    return out if batched else out[:, 0], NoWeights() if call.need_weights else None
+
+
+def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """In this module's bool masks True hides."""
+    if mask is None or mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)
+
+
+class _NoStatistics:
+    def numel(self) -> NoReturn:
+        raise ValueError(
+            "A context-parallel flex_attention returns only its output. Leave out return_aux and return_lse, or call "
+            "runtime.attention(..., return_lse=True)."
+        )

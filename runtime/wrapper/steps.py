@@ -18,6 +18,12 @@ WINDOW = 10
 _SLOWER, _NOTICEABLE_US = 1.2, 5_000
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """None where autocast is off."""
+    is_on = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 @dataclass(eq=False)
 class Step:
     """One forward and its backward."""
@@ -59,8 +65,6 @@ class Step:
 class StepLog:
     def __init__(self) -> None:
         self.recent: deque[Step] = deque(maxlen=WINDOW + 1)
-        self.trained = 0
-        """How many training steps have begun."""
         self._window: deque[Step] = deque(maxlen=WINDOW)
         self._named: set[int] = set()
 
@@ -73,7 +77,6 @@ class StepLog:
             self._name_slow_ranks(group)
             self._window.clear()
         self._window.append(step)
-        self.trained += 1
 
     def last(self, *, training: bool = False) -> Step | None:
         """The latest that the device has got through."""
@@ -82,7 +85,9 @@ class StepLog:
 
     def _name_slow_ranks(self, group: Group) -> None:
         rows = group.all_gather([x for step in self._window for x in step.busy_microseconds()], "compare the speeds")
-        for index, rank in enumerate(group.members if group.index == 0 else ()):
+        if group.index != 0:
+            return
+        for index, rank in enumerate(group.members):
             usual = [statistics.median(column) for column in zip(*rows[:index], *rows[index + 1 :], strict=True)]
             for kind in range(2):
                 times = [pair for pair in zip(rows[index][kind::2], usual[kind::2], strict=True) if all(pair)]

@@ -1,27 +1,27 @@
 """The attention function through which a transformers model reaches its plan."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from planner.backend import Attention, Compiled, Row, Shape
+from planner.backend import Attention, Row, Shape
 from runtime.adapters.hf.context import CONTEXT_KEYWORD, HFContext
-from runtime.adapters.hf.latents import Latents, up_projection
+from runtime.adapters.hf.internals import implementation_of
 from runtime.adapters.hf.masks import LazyMask, MaskNote, lazy_mask, note_of
-from runtime.base.patching import OWN_ATTENTION, Kwargs
+from runtime.base.patching import OWN_ATTENTION, Forward, Kwargs
 from runtime.base.readback import to_device
 from runtime.base.torch_internals import not_traced, subclasses_off
-from runtime.sharded_tensor.boundary import as_input, to_whole
+from runtime.sharded_tensor.boundary import as_input, to_whole, with_filler
 from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
 from runtime.wrapper.batch_metadata import PACKING_KWARGS
-from runtime.wrapper.context import current_context, warn_once
-from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, plan_call
+from runtime.wrapper.context import PlannedCall, current_context, warn_once
+from runtime.wrapper.found_attention import MaskRule, Tokens, heads_of, one_document, plan_call
 from runtime.wrapper.sdpa import AttentionCall, AttnMask, plan_dense
+from runtime.wrapper.stock import class_name, has_transformers_forward, hooks_on
 
 # transformers reads meaning into substrings of this name, such as "flash" and "sdpa".
 IMPLEMENTATION = "seqplan"
@@ -38,6 +38,23 @@ _PASSING = frozenset(
         *("sliding_window", "deterministic", "cu_seqlens", *PACKING_KWARGS),
     }
 )
+
+
+# Their forward passes what `expand_kv` returns straight to attention.
+_LATENT_CLASSES = ("transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention",)
+
+
+class Latents(NamedTuple):
+    """Stands in for the keys. latent, rope: [batch, 1, tokens, dim]. expand: makes the keys and values."""
+
+    latent: Tensor
+    rope: Tensor
+    expand: Forward
+
+    def shaped_like_keys(self, module: Any, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Views that cost nothing, for code that reads only the shapes."""
+        one = self.latent[..., :1]
+        return one.expand(-1, query.shape[1], -1, query.shape[3]), one.expand(-1, query.shape[1], -1, module.v_head_dim)
 
 
 def register() -> None:
@@ -116,17 +133,19 @@ def _on_local_tensors(
     if ctx.replicated:
         if q.shape[2] > 1 and (note := note_of(mask)) is not None and not (note.rule and note.is_plain):
             call.options["among_new"] = note.visible
-        return ctx.attend(module, ctx.compiled, "", _scaled(ctx, q, call.options), k, v, **call.options)
+        return ctx.attend(module, PlannedCall(ctx.compiled, "", call.options), _scaled(ctx, q, call.options), k, v)
     sequences = ctx.compiled.sequences_of(ctx.layer_types[module]) if module in ctx.layer_types else (ctx.last,) * 2
     queries, keys = map(ctx.placement, sequences)
-    compiled, name, options = _plan(ctx, module, call, mask, queries, keys)
-    if latents is not None and any(options.get(key) is not None for key in ("mask", "bias", "sinks", "softcap")):
+    planned = _plan(ctx, module, call, mask, queries, keys)
+    if latents is not None and any(
+        planned.options.get(key) is not None for key in ("mask", "bias", "sinks", "softcap")
+    ):
         k, v = latents.expand(latents.latent, latents.rope)
     elif latents is not None:
-        k, v, options["up_projection"] = latents.latent, latents.rope, up_projection(module)
+        k, v, planned.options["up_projection"] = latents.latent, latents.rope, up_projection(module)
     q, k, v = (x if own.count else x[:, :, :0] for x, own in ((q, queries), (k, keys), (v, keys)))
-    out = ctx.attend(module, compiled, name, _scaled(ctx, q, options), k, v, **options)
-    return out if queries.count else F.pad(out, (0, 0, 0, call.q.shape[2]))
+    out = ctx.attend(module, planned, _scaled(ctx, q, planned.options), k, v)
+    return out if queries.count else with_filler(out, 2, call.q.shape[2])
 
 
 def _on_shards(ctx: HFContext, module: nn.Module, call: AttentionCall, mask: object) -> Tensor:
@@ -134,14 +153,14 @@ def _on_shards(ctx: HFContext, module: nn.Module, call: AttentionCall, mask: obj
     queries, keys = (_placement(ctx, x, sequence) for x, sequence in zip((call.q, call.k), sequences, strict=True))
     if sequences[0] == sequences[1] and queries.size == keys.size:
         keys = queries
-    compiled, name, options = _plan(ctx, module, call, mask, queries, keys)
+    planned = _plan(ctx, module, call, mask, queries, keys)
     q, k, v = call.q, call.k, call.v
-    if (factors := options.pop(QUERY_SCALE)) is not None:
+    if (factors := planned.options.pop(QUERY_SCALE)) is not None:
         positions = ctx.document_positions() if _is_planned(ctx, queries) else torch.arange(q.shape[2])[None]
         q = (q * factors(to_device(positions, q.device))[:, None, :, None]).to(q.dtype)
     whole = not any(map(is_sharded, (q, k, v)))
     operands = (as_input(q), as_input(k), as_input(v)) if whole else (q, k, v)
-    out = ctx.attend_on_shards(module, compiled, name, operands, (queries, keys), options)
+    out = ctx.attend_on_shards(module, planned, operands, (queries, keys))
     return to_whole(out) if whole else out
 
 
@@ -164,7 +183,7 @@ def _placement(ctx: HFContext, x: Tensor, sequence: str) -> Placement:
 
 def _plan(
     ctx: HFContext, module: nn.Module, call: AttentionCall, mask: object, queries: Placement, keys: Placement
-) -> tuple[Compiled, str, dict[str, Any]]:
+) -> PlannedCall:
     """A layer type of the batch's plan where one says what the model asks for, and else a plan for this call."""
     note, compiled, options = note_of(mask), ctx.compiled, dict(call.options)
     sequence = keys.table.sequence
@@ -175,31 +194,25 @@ def _plan(
     if module in ctx.layer_types and is_planned:
         own = ctx.layer_types[module]
         if compiled.spec.sequences[sequence].feeds or (own in compiled.masks and mask is ctx.batch.masks.get(sequence)):
-            return compiled, own, options
+            return PlannedCall(compiled, own, options)
     if rule is not None:
-        told_by_plan = (
-            note is not None and note.is_plain and note.padding is ctx.batch.masks.get(sequence) and is_planned
-        )
-        told_by_plan &= rule.chunk is None or ctx.batch.skips_padding
+        has_plans_padding = note is not None and note.is_plain and note.padding is ctx.batch.masks.get(sequence)
+        told_by_plan = has_plans_padding and is_planned and (rule.chunk is None or ctx.batch.skips_padding)
         shape = sides[1].shape if told_by_plan else _keys(ctx, note, rule, sides[1].shape)
         is_self = queries is keys
         if shape is not None and (is_self or rule == MaskRule(False)):
-            if (
-                is_planned
-                and shape.rows == sides[1].shape.rows
-                and (name := _layer_type(ctx, module, call, rule, sides))
-            ):
-                return compiled, name, options
+            has_plans_rows = is_planned and shape.rows == sides[1].shape.rows
+            if has_plans_rows and (name := _layer_type(ctx, module, call, rule, sides)):
+                return PlannedCall(compiled, name, options)
             if is_self or not (shape.packed or sides[0].shape.packed):
                 sides[1] = Tokens(keys, shape)
                 heads = heads_of(call.q, call.k, call.v)
-                return *plan_call(compiled, rule, heads, sides[is_self], None if is_self else sides[1]), options
+                compiled, name = plan_call(compiled, rule, heads, sides[is_self], None if is_self else sides[1])
+                return PlannedCall(compiled, name, options)
     return _plan_dense(ctx, call, note.visible if note else mask, sides)
 
 
-def _plan_dense(
-    ctx: HFContext, call: AttentionCall, mask: object, sides: list[Tokens]
-) -> tuple[Compiled, str, dict[str, object]]:
+def _plan_dense(ctx: HFContext, call: AttentionCall, mask: object, sides: list[Tokens]) -> PlannedCall:
     queries, keys = sides
     if mask is None:
         size = (1, 1, queries.placement.size, keys.placement.size)
@@ -217,7 +230,7 @@ def _plan_dense(
     is_self = queries.placement is keys.placement
     if not is_self and (queries.shape.packed or keys.shape.packed):
         ctx.monitor.mixes("attention")
-    shapes = [_documents_only(side.shape) if is_self else _one_document(side.placement) for side in sides]
+    shapes = [_documents_only(side.shape) if is_self else one_document(side.placement) for side in sides]
     call = AttentionCall(call.q, call.k, call.v, False, AttnMask(dense.visible, bias), call.options)
     sides = [Tokens(side.placement, shape) for side, shape in zip(sides, shapes, strict=True)]
     return plan_dense(ctx.compiled, MaskRule(False), call, *sides)
@@ -235,10 +248,6 @@ def _documents_only(shape: Shape) -> Shape:
     return Shape((rows[0],), shape.batch) if len(set(rows)) == 1 else Shape.of_rows(rows)
 
 
-def _one_document(placement: Placement) -> Shape:
-    return Shape((Row((placement.size,)),))
-
-
 def _is_planned(ctx: HFContext, placement: Placement) -> bool:
     sequence = placement.table.sequence
     return sequence in ctx.compiled.shapes and placement is ctx.placement(sequence)
@@ -248,7 +257,7 @@ def _planned_shape(ctx: HFContext, placement: Placement) -> Shape:
     if _is_planned(ctx, placement):
         return ctx.compiled.shape(placement.table.sequence)
     ctx.monitor.mixes("attention over other tokens")
-    return _one_document(placement)
+    return one_document(placement)
 
 
 def _layer_type(
@@ -266,3 +275,22 @@ def _layer_type(
         return None
     names = (ctx.layer_types[module],) if module in ctx.layer_types else compiled.spec.attention
     return next((name for name in names if fits(name, compiled.spec.attention[name])), None)
+
+
+def has_latents(module: nn.Module) -> bool:
+    return class_name(module) in _LATENT_CLASSES and hasattr(module, "expand_kv")
+
+
+def expand_later(module: nn.Module, original: Forward, latent: Tensor, rope: Tensor) -> object:
+    """The override on `expand_kv`. It hands attention the latents, and not the keys and values made of them."""
+    from_stock = has_transformers_forward(module) and getattr(original, "__module__", "").startswith("transformers.")
+    if from_stock and implementation_of(module.config) == IMPLEMENTATION:
+        return Latents(latent, rope, original), None
+    return original(latent, rope)
+
+
+def up_projection(module: Any) -> Tensor | None:
+    """The weight that makes keys and values, or None where more than a product with it happens, as under LoRA or TP."""
+    linear = module.kv_b_proj
+    is_plain = type(linear) is nn.Linear and linear.bias is None and "forward" not in vars(linear)
+    return linear.weight if is_plain and type(linear.weight) is nn.Parameter and not hooks_on(linear) else None

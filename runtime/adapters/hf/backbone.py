@@ -10,24 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from planner.backend import Stack
+from runtime.adapters.hf.chain import Chain
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.input_shapes import PER_TOKEN
-from runtime.adapters.hf.inputs import Arguments
-from runtime.adapters.hf.internals import checkpoints_outside
+from runtime.adapters.hf.inputs import PER_TOKEN
+from runtime.adapters.hf.internals import Config, checkpoints_outside
 from runtime.adapters.hf.patches import BucketBias, compression_masks
-from runtime.base.patching import Forward
+from runtime.base.patching import Forward, Kwargs, matching
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.sharded_tensor.monitor import Event
 from runtime.sharded_tensor.tensor import split_dim
 from runtime.wrapper.batch_metadata import PACKING_KWARGS
 
-COLLECTED = ("output_hidden_states", "output_router_logits")
+
+def outputs_to_collect(config: Config, arguments: Kwargs) -> tuple[str, ...]:
+    """The options that are on, of those that make a stack collect something from each layer."""
+    options = ("output_hidden_states", "output_router_logits")
+    return tuple(name for name in options if arguments.get(name, getattr(config, name, False)))
 
 
 @dataclass(eq=False)
 class SplitStack:
-    """name: what a spec's patterns call it. at_layers: the split begins at its layers, and not at its inputs.
+    """A stack of a wrapped model.
 
+    name: what a spec's patterns call it. at_layers: the split begins at its layers, and not at its inputs.
     known: a family describes its code. layer_types: the layer type of each attention module, where a pattern names it.
     next_layers: for each layer that can hand its local result to the next, that layer.
     """
@@ -48,7 +53,10 @@ class SplitStack:
         found = inspect.signature(type(self.module).forward).parameters.values()
         return {"**" if each.kind is each.VAR_KEYWORD else each.name for each in found}
 
-    def forward(self, ctx: HFContext, original: Forward, arguments: Arguments) -> Any:
+    def layers(self) -> list[nn.Module]:
+        return [layer for _, layer in matching(self.module, [self.stack.layers])]
+
+    def forward(self, ctx: HFContext, original: Forward, arguments: Kwargs) -> Any:
         """The stack's output, which holds shards."""
         given, sequence = self.arguments(ctx, arguments), self.stack.sequence
         if self.patch == "bucket_bias":
@@ -61,20 +69,19 @@ class SplitStack:
         if ctx.replicated:
             return original(**given)
         # Collected outputs, DeepStack's features and some checkpoints come between the layers.
-        collects = any(given.get(name, getattr(self.module.config, name, False)) for name in COLLECTED)
+        collects = outputs_to_collect(self.module.config, given)
         adds_features = "deepstack_visual_embeds" in (*ctx.stacks.extras, *given)
         is_interrupted = collects or adds_features or ctx.mover or any(map(checkpoints_outside, self.next_layers))
-        ctx.stacks.next_layers = {} if is_interrupted else self.next_layers
+        ctx.stacks.chain = chain = Chain(ctx, {} if is_interrupted else self.next_layers)
         try:
             output = original(**given | self._shards(ctx, given) | ctx.stacks.extras)
-            if ctx.forward.chain is not None:
-                ctx.forward.chain.refuse()
+            if ctx.forward.run_next_layer is not None:
+                chain.refuse()
         finally:
-            ctx.stacks.next_layers = {}
-            if ctx.forward.chain is not None:
-                ctx.forward.chain.end()
-        for name in ("hidden_states", "router_logits") if collects else ():
-            if isinstance(getattr(output, name, None), list):  # See `collected_outputs`.
+            ctx.stacks.chain = None
+            chain.end()
+        for name in ("hidden_states", "router_logits"):
+            if collects and isinstance(getattr(output, name, None), list):  # See `collected_outputs`.
                 output[name] = tuple(output[name])
         ctx.warn_of_gathering(sequence)
         return output
@@ -84,20 +91,20 @@ class SplitStack:
         monitor, sequence = ctx.monitor, self.stack.sequence
         if not ctx.is_packed(sequence):
             return call(), None
-        ctx.forward.mixed.pop(sequence, None)
+        monitor.mixed.pop(sequence, None)
         # Unknown code may also shift token ids, or count positions from the start of the row.
         monitor.watches_integers = not self.known or ctx.watches_integers
-        monitor.on_row_position = None if self.known else lambda event: ctx.forward.note_mixing(event, False)
+        monitor.watches_positions = not self.known
         try:
             output = call()
         finally:
-            monitor.watches_integers, monitor.on_row_position = False, None
-        event = ctx.forward.mixed.pop(sequence, None)
+            monitor.watches_integers = monitor.watches_positions = False
+        event = monitor.mixed.pop(sequence, None)
         if event is None and not self.known and (split_dim(output[0]) != 1 or not ctx.forward.attended):
             event = Event("code on whole tensors", ctx.forward.labels[self.module], sequence)
         return output, event
 
-    def arguments(self, ctx: HFContext, arguments: Arguments) -> Arguments:
+    def arguments(self, ctx: HFContext, arguments: Kwargs) -> Kwargs:
         """What the stack is given for these arguments, before any is split."""
         sequence, inputs = self.stack.sequence, ctx.batch.inputs[self.stack.sequence]
         given = {name: x for name, x in arguments.items() if name == "attention_mask" or name not in PACKING_KWARGS}
@@ -116,18 +123,15 @@ class SplitStack:
         wants_mask = "attention_mask" in self.parameters and (mask is not None or "position_ids" in given)
         if not self.known and is_flat and wants_mask:
             given["attention_mask"] = ctx.batch.masks[sequence].to(torch.int64 if mask is None else mask.dtype)
-        if (
-            self.stack.memory
-            and self.stack.memory in ctx.batch.masks
-            and "encoder_attention_mask" in self.stack.arguments
-        ):
-            given["encoder_attention_mask"] = ctx.batch.masks[self.stack.memory]
+        memory = self.stack.memory
+        if memory and memory in ctx.batch.masks and "encoder_attention_mask" in self.stack.arguments:
+            given["encoder_attention_mask"] = ctx.batch.masks[memory]
         return given
 
-    def _shards(self, ctx: HFContext, given: Arguments) -> Arguments:
+    def _shards(self, ctx: HFContext, given: Kwargs) -> Kwargs:
         """The arguments that are split here."""
         stack, size = self.stack, ctx.batch.inputs[self.stack.sequence].real.shape
-        shards: Arguments = {}
+        shards: Kwargs = {}
         if stack.memory and (states := given.get("encoder_hidden_states")) is not None:
             states = states if getattr(states, "context", ctx) is ctx else to_whole(states)
             shards["encoder_hidden_states"] = ctx.distribute(states, 1, stack.memory)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runtime.adapters.hf.mixers import SPLIT, Split, WithAttributes, is_unchanged, stock_forward, with_globals
-from runtime.base.patching import Forward
-from runtime.base.torch_internals import forward_hooks, not_traced
+from runtime.adapters.hf.mixers import Split, WithAttributes, is_unchanged, stock_forward, with_globals
+from runtime.base.patching import Args, Forward, Kwargs
+from runtime.base.torch_internals import forward_hooks
 from runtime.mixers.compressed import Groups, Pooled, compressed_attention, groups_for, select_groups
 from runtime.wrapper.stock import class_name
 
@@ -31,12 +31,8 @@ def can_split_compressed(module: Any) -> bool:
     return is_unchanged(module, ("deepseek_v4",)) and not (hooked or by_length or module.attention_dropout)
 
 
-@not_traced
-def run_compressed(module: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> object:
-    """The override on the attention module's forward."""
-    split = SPLIT.get()
-    if split is None or split.module is not module:
-        return original(*args, **kwargs)
+def run_compressed(split: Split, args: Args, kwargs: Kwargs) -> object:
+    module = split.module
     call = _Call(split)
     functions = SimpleNamespace(get_interface=lambda *arguments: call.attend)
     stand_in = WithAttributes(module, compressor=None if module.compressor is None else call.compress)
@@ -60,7 +56,7 @@ class _Call:
         groups = groups_for(split.ctx.compiled, split.sequence, split.real(hidden), rate=rate, width=width)
         forward = stock_forward(compressor)
         changes = {
-            "compress_kv": partial(_pool, split, groups, forward.__globals__["compress_kv"]),
+            "compress_kv": partial(self._pool, groups, forward.__globals__["compress_kv"]),
             "build_selection_mask": lambda chosen, count: chosen,
             "select_compression_indices": lambda chosen, *args, **kwargs: chosen,
         }
@@ -77,30 +73,22 @@ class _Call:
         self._pooled = Pooled(groups, tokens[:, 0], chosen)
         return tokens.new_empty(len(hidden), 1, 0, tokens.shape[3]), torch.empty(0, 0, 0, dtype=torch.bool)
 
-    def attend(self, module: Any, q: Tensor, kv: Tensor, *others: Tensor, **options: Any) -> tuple[Tensor, None]:
+    def _pool(
+        self, groups: Groups, original: Forward, kv: Tensor, gate: Tensor, bias: Tensor, counts: None, **options: object
+    ) -> tuple[Tensor, Tensor, None, None]:
+        """The model's own function pools each group as a row of its own, which goes on from the groups before it."""
+        members = groups.members(self._split.real(torch.cat([kv, gate], 2)))
+        size, alone = members.shape[:2], members.flatten(0, 1)[:, None]
+        before = (groups.numbers * len(bias)).repeat(len(members))[:, None].expand(-1, 2)
+        pool = with_globals(original, {"prepare_compression_groups": lambda *args, **kwargs: (alone, None)})
+        pooled, positions, *_ = pool(kv[:, :1], gate[:, :1], bias, before, **options)
+        return pooled.view(*size, pooled.shape[2]), positions.view(size), None, None
+
+    def attend(self, module: nn.Module, q: Tensor, kv: Tensor, *others: Tensor, **options: Any) -> tuple[Tensor, None]:
         split, sizes = self._split, {"window": options["sliding_window"], "scale": options["scaling"]}
         tensors = split.real(q.transpose(1, 2)), split.real(kv[:, 0]), options["s_aux"]
         out = compressed_attention(split.ctx.compiled, split.sequence, *tensors, self._pooled, **sizes)
         return split.filled(out), None
-
-
-def _pool(
-    split: Split,
-    groups: Groups,
-    original: Forward,
-    kv: Tensor,
-    gate: Tensor,
-    bias: Tensor,
-    counts: None,
-    **options: Any,
-) -> tuple[Tensor, Tensor, None, None]:
-    """The model's own function pools each group as a row of its own, which goes on from the groups before it."""
-    members = groups.members(split.real(torch.cat([kv, gate], 2)))
-    size, alone = members.shape[:2], members.flatten(0, 1)[:, None]
-    before = (groups.numbers * len(bias)).repeat(len(members))[:, None].expand(-1, 2)
-    pool = with_globals(original, {"prepare_compression_groups": lambda *args, **kwargs: (alone, None)})
-    pooled, positions, *_ = pool(kv[:, :1], gate[:, :1], bias, before, **options)
-    return pooled.view(*size, pooled.shape[2]), positions.view(size), None, None
 
 
 def _select(split: Split, groups: Groups, indexer: Any, q: Tensor, keys: Tensor, hidden: Tensor) -> Tensor:

@@ -1,22 +1,25 @@
-"""A wrapped model's own copies of its configs, since other models may share the ones that it was built from."""
+"""A wrapped model's own copies of its configs, in which its attention function is switched to seqplan's."""
 
 import copy
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from runtime.adapters.hf import attention_interface
 from runtime.adapters.hf.internals import Config, implementation_of, is_implementation_key, set_implementation
 from runtime.base.patching import OWN_ATTENTION, overrides_off
+from runtime.wrapper.proof import Proof
 
 
 class Configs:
-    """The copies differ in their attention function. Any other change to an original is carried over to its copy."""
+    """Other models may share the originals. Any change to one but of its attention is carried over to its copy."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, memo = model, dict[int, Any]()
+        self._model, memo = model, dict[int, Config]()
         self._originals = {m: m.config for m in model.modules() if isinstance(vars(m).get("config"), Config)}
         for module, config in self._originals.items():
             module.config = copy.deepcopy(config, memo)
@@ -63,6 +66,25 @@ def switched_off(model: nn.Module) -> Iterator[None]:
     finally:
         for config, implementation in before:
             set_implementation(config, implementation)
+
+
+def check_attention(modules: Iterable[nn.Module], proof: Proof) -> None:
+    """seqplan's attention is a softmax under transformers' own masks, so it can stand in for nothing else."""
+    for module in modules:
+        if OWN_ATTENTION not in vars(module):
+            continue
+        name = vars(module)[OWN_ATTENTION] or "eager"
+        files = [sys.modules[cls.__module__] for cls in type(module).__mro__ if ".models." in cls.__module__]
+        eager = [vars(file).get("eager_attention_forward") for file in files if name not in ALL_ATTENTION_FUNCTIONS]
+        registered = (ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name))
+        for function in filter(None, (*eager, *registered)):
+            if not proof.of_function(function):
+                raise ValueError(
+                    f"{type(module).__name__} has the attention implementation {name!r}, for which "
+                    f"{getattr(function, '__name__', 'a function')} is not transformers' own code, or calls a patch. "
+                    "seqplan would put softmax attention in its place. Load the model with a stock "
+                    "attn_implementation, or call runtime.attention in a model of your own."
+                )
 
 
 def _is_setting(key: str, value: object) -> bool:

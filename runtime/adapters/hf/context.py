@@ -7,9 +7,9 @@ from typing import Final
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.chain import Chain
 from runtime.adapters.hf.internals import collected_outputs
-from runtime.base.patching import Forward
+from runtime.base.patching import Forward, Kwargs
 from runtime.comm.sharding import local_positions
 from runtime.wrapper.batch_metadata import Flags, TextInputs, positions_in_documents
 from runtime.wrapper.context import ForwardState
@@ -57,14 +57,14 @@ class HeadState:
 class StackState:
     pending: set[nn.Module] = field(default_factory=set)
     """The base model and the stacks that the batch was read for, until each has been called."""
-    embed_media: "Callable[[HFContext, Arguments], Arguments] | None" = None
+    embed_media: "Callable[[HFContext, Kwargs], Kwargs] | None" = None
     """From a multimodal base model's arguments to those with the towers' features put in."""
-    extras: Arguments = field(default_factory=dict)
+    extras: Kwargs = field(default_factory=dict)
     """Further arguments for the last stack."""
-    run_folded: "Callable[[HFContext, Forward, Arguments], object] | None" = None
+    run_folded: "Callable[[HFContext, Forward, Kwargs], object] | None" = None
     """Where prefixes are shared, it runs the stack on their trees."""
-    next_layers: Mapping[nn.Module, nn.Module] = field(default_factory=dict)
-    """While a stack runs, the layer to which each layer may hand a local result."""
+    chain: Chain | None = None
+    """While a stack runs, it hands local results from layer to layer."""
     biases: dict[nn.Module, nn.Module | None] = field(default_factory=dict)
     """The position bias, or None, of each attention module that would build a dense one."""
     mask_rule: MaskRule | None = None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from planner.backend import Compiled
 from runtime.adapters.hf.internals import expert_plan, split_experts
@@ -43,11 +44,11 @@ def prepare_experts(parallel_dims: ParallelDims, pretrained: Any) -> Callable[[]
     return split
 
 
-def as_transformers_cut_it(compiled: Compiled, pretrained: Any) -> Compiled | None:
-    """The plan for a model that `from_pretrained` has split by expert and sharded, or None for any other."""
+def as_transformers_cut_it(compiled: Compiled, pretrained: PreTrainedModel) -> Compiled:
+    """The plan for a model that `from_pretrained` has split by expert and sharded. Any other keeps its plan."""
     given, topology = getattr(pretrained.config, "distributed_config", None), compiled.user_spec.topology
     if getattr(given, "ep_size", 1) == 1 or given is None or given.tp_size > 1:
-        return None
+        return compiled
     if topology.ep not in (None, given.ep_size):
         raise ValueError(
             f"topology.ep is {topology.ep}, but the model was loaded with {given.ep_size}. Make them equal."
@@ -78,9 +79,8 @@ def _dispatch(
     """An expert's gradient adds up the tokens of so many ranks, and must be their mean."""
 
     def run(x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-        return _scaled_gradient(
-            original(_scaled_gradient(x, ranks), index, _scaled_gradient(weights, ranks)), 1 / ranks
-        )
+        output = original(_scaled_gradient(x, ranks), index, _scaled_gradient(weights, ranks))
+        return _scaled_gradient(output, 1 / ranks)
 
     if isinstance(hidden_states, ShardedTensor) and isinstance(ctx := hidden_states.context, CPContext):
         return ExpertsRegion()(ctx, run, (hidden_states, top_k_index, top_k_weights), {})

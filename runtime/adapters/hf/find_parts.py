@@ -1,6 +1,7 @@
-"""Find a transformers model's stacks and towers, and the modules that a spec's patterns name in them."""
+"""Find a transformers model's stacks, towers and head, and the modules that a spec's patterns name in them."""
 
 import inspect
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -12,12 +13,44 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from planner.backend import FAMILIES, Compiled, Family, Spec, Stack, either
 from runtime.adapters.hf.backbone import SplitStack
+from runtime.adapters.hf.heads import Head, RowHead, SpanHead, TokenHead, TwoHeads
 from runtime.adapters.hf.internals import can_split_towers, image_encoder, is_as_described
-from runtime.adapters.hf.multimodal.families import media_of
+from runtime.adapters.hf.multimodal.families import TOWERS
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.multimodal.towers import SplitTower
 from runtime.base.patching import matching
 from runtime.wrapper.stock import has_transformers_forward
+
+_NEXT_TOKEN = TokenHead(shifts=True, is_language=True)
+_SAME_TOKEN = TokenHead(is_language=True)
+_TAGGERS: dict[str, Head] = {"ForTokenClassification": TokenHead(), "ForQuestionAnswering": SpanHead()}
+
+# For each set of heads that planner/spec/hf_families.py names, its heads by the end of the class name.
+_HEADS: dict[str, dict[str, Head]] = {
+    "decoder": _TAGGERS
+    | dict.fromkeys(("ForCausalLM", "LMHeadModel"), _NEXT_TOKEN)
+    | {"ForSequenceClassification": RowHead("last", any_problem=True)},
+    "bert": _TAGGERS
+    | {
+        "ForMaskedLM": _SAME_TOKEN,
+        "LMHeadModel": _NEXT_TOKEN,
+        "ForSequenceClassification": RowHead("first", any_problem=True),
+        "ForNextSentencePrediction": RowHead("first", classes=2),
+        "ForMultipleChoice": RowHead("first", choices=True),
+        "ForPreTraining": TwoHeads(
+            replace(_SAME_TOKEN, field="prediction_logits"),
+            RowHead("first", classes=2, labels=("next_sentence_label",), field="seq_relationship_logits"),
+        ),
+    },
+    "modernbert": _TAGGERS
+    | {"ForMaskedLM": _SAME_TOKEN, "ForSequenceClassification": RowHead("any", any_problem=True)},
+    "vit": {"ForImageClassification": RowHead("first", any_problem=True)},
+    "t5": _TAGGERS
+    | {"ForConditionalGeneration": _SAME_TOKEN, "ForSequenceClassification": RowHead("any", any_problem=True)},
+    "whisper": {"ForConditionalGeneration": _SAME_TOKEN, "ForAudioClassification": RowHead("any")},
+    "multimodal": {"ForConditionalGeneration": _NEXT_TOKEN},
+    "qwen2_audio": {"ForConditionalGeneration": replace(_NEXT_TOKEN, skips_padding=True)},
+}
 
 
 def find_pretrained(model: nn.Module) -> list[PreTrainedModel]:
@@ -62,27 +95,11 @@ def _holds_bare_decoder(base: nn.Module, family: Family) -> bool:
 
 def find_stacks(spec: Spec, model: PreTrainedModel, family: Family | None) -> list[SplitStack]:
     """In the order in which they run."""
-    names, stacks = {module: name for name, module in model.named_modules()}, []
     if family is None:
+        names = {module: name for name, module in model.named_modules()}
         stacks = [SplitStack(Stack(), module, names[module], known=False) for module in _text_stacks(model)]
-    for stack in family.stacks if family else ():
-        assert family is not None
-        # A model may have only the encoder of its family, or only the decoder.
-        base = model.base_model
-        module = (
-            _text_stacks(model)[-1]
-            if stack.module is None
-            else getattr(base, stack.module, None)
-            if stack.module
-            else base
-        )
-        if module is None or stack.sequence not in spec.sequences:
-            continue
-        name = ".".join(filter(None, (family.prefix, None if family.text_too else stack.module)))
-        known = bool(stock_name(module))
-        if not known and (stack.takes != "text" or family.stacks[1:]):
-            raise ValueError(f"{type(module).__name__} has a forward that seqplan does not know, and so cannot split.")
-        stacks.append(SplitStack(stack, module, name, known, patch=_patch(module, family) if known else None))
+    else:
+        stacks = list(_family_stacks(spec, model, family))
     if not stacks:
         raise ValueError(f"{type(model).__name__} holds no whole stack of its family. Wrap the model that contains it.")
     for found in stacks:
@@ -96,8 +113,21 @@ def find_stacks(spec: Spec, model: PreTrainedModel, family: Family | None) -> li
     return stacks
 
 
-def _patch(stack: Any, family: Family) -> str | None:
-    return FAMILIES.get(stack.config.model_type, family).patch
+def _family_stacks(spec: Spec, model: PreTrainedModel, family: Family) -> Iterator[SplitStack]:
+    """A model may have only the encoder of its family, or only the decoder."""
+    for stack in family.stacks:
+        if stack.module is None:
+            module = _text_stacks(model)[-1]
+        else:
+            module = getattr(model.base_model, stack.module, None) if stack.module else model.base_model
+        if module is None or stack.sequence not in spec.sequences:
+            continue
+        name = ".".join(filter(None, (family.prefix, None if family.text_too else stack.module)))
+        known = bool(stock_name(module))
+        if not known and (stack.takes != "text" or family.stacks[1:]):
+            raise ValueError(f"{type(module).__name__} has a forward that seqplan does not know, and so cannot split.")
+        patch = FAMILIES.get(module.config.model_type, family).patch if known else None
+        yield SplitStack(stack, module, name, known, patch=patch)
 
 
 def _text_stacks(model: PreTrainedModel) -> list[Any]:
@@ -135,8 +165,7 @@ def _begins_at_layers(spec: Spec, found: SplitStack) -> bool:
     if patterns is None:
         return splits[0] == "layers"
     named = [{each for _, each in matching(module, [pattern], name)} for pattern in patterns]
-    layers = {layer for _, layer in matching(module, [stack.layers])}
-    choices = {"inputs": (name, {module}), "layers": (f"{name}.{stack.layers}", layers)}
+    choices = {"inputs": (name, {module}), "layers": (f"{name}.{stack.layers}", set(found.layers()))}
     for split in splits:
         if all(named) and set().union(*named) == choices[split][1]:
             return split == "layers"
@@ -146,14 +175,23 @@ def _begins_at_layers(spec: Spec, found: SplitStack) -> bool:
     )
 
 
-def find_towers(spec: Spec, model: Any, family: Family | None, decoder: SplitStack) -> Fusion | None:
+def find_head(model: PreTrainedModel, family: Family) -> Head | None:
+    """The head of one of the family's own classes, with what the family does to its logits and its loss."""
+    heads = {} if family.heads is None else _HEADS[family.heads]
+    head = next((head for ending, head in heads.items() if stock_name(model).endswith(ending)), None)
+    if isinstance(head, TokenHead) and head.is_language:
+        return replace(head, logits=family.logits, balanced=family.balanced)
+    return head
+
+
+def find_towers(spec: Spec, model: PreTrainedModel, family: Family | None, decoder: SplitStack) -> Fusion | None:
     """None where the towers run whole. The parts of split ones are called in place of their forwards."""
     if family is None or not family.towers or not decoder.known:
         return None
-    base, media, towers = model.base_model, media_of(family), []
-    if not can_split_towers(base, has_rotary=media.rotary is not None, has_blocks=media.blocks is not None):
+    base, towers = model.base_model, []
+    if not can_split_towers(base, has_rotary=family.rotary is not None, has_blocks=family.blocks is not None):
         return None
-    for tower in media.towers:
+    for tower in (tower for kind, tower in TOWERS.items() if kind in family.towers):
         module, name = image_encoder(getattr(base, tower.module, None)), f"{family.prefix}.{tower.module}"
         if module is None or tower.sequence not in spec.sequences:
             return None
@@ -167,7 +205,7 @@ def find_towers(spec: Spec, model: Any, family: Family | None, decoder: SplitSta
                 f"{name}.{tower.layers}. Remove the key."
             )
         towers.append(SplitTower(tower, module, name))
-    return Fusion(media, base, decoder, towers)
+    return Fusion(base, decoder, towers, family.rotary, family.blocks)
 
 
 def find_layer_types(compiled: Compiled, sequence: str, parent: nn.Module, prefix: str) -> dict[nn.Module, str]:
@@ -193,7 +231,7 @@ def find_gathered(spec: Spec, found: SplitStack) -> dict[nn.Module, str]:
         if not (matches := dict(matching(module, [pattern], found.name))):
             raise ValueError(f"{key} has {pattern}, which matches no module in {found.name}. Fix the pattern.")
         named |= matches
-    parents = [layer for _, layer in matching(module, [found.stack.layers])] if found.at_layers else [module]
+    parents = found.layers() if found.at_layers else [module]
     sharded = {inner for parent in parents for inner in parent.modules()} - {*parents}
     for name, each in named.items():
         if any(inner in found.layer_types for inner in each.modules()):

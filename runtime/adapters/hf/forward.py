@@ -9,10 +9,9 @@ from torch import Tensor
 from runtime.adapters.hf.calls import Entry, KnownCall, Mode, OwnCodeCall
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.heads import RowHead, leaves_loss_to_model
-from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.moves import moving
 from runtime.adapters.hf.packed_scores import unpacked
-from runtime.base.patching import Args, Forward, by_keyword
+from runtime.base.patching import Args, Forward, Kwargs, by_keyword
 from runtime.base.torch_internals import not_traced
 from runtime.base.trees import tensors_in
 from runtime.comm.mesh import parallel_dims_of
@@ -25,10 +24,10 @@ MODE_KEYWORD = "seqplan_mode"
 
 
 class CacheKeeper(Protocol):
-    def why_not(self, original: Forward, args: Args, kwargs: Arguments, mode: Mode | None) -> str | None:
+    def why_not(self, original: Forward, args: Args, kwargs: Kwargs, mode: Mode | None) -> str | None:
         """Why this call keeps no KV cache, or None if it may."""
 
-    def forward(self, original: Forward, arguments: Arguments) -> object: ...
+    def forward(self, original: Forward, arguments: Kwargs) -> object: ...
 
     def without_cache(self, output: object, reason: str) -> object: ...
 
@@ -41,19 +40,20 @@ class ModelForward(Entry):
 
     @not_traced
     def forward(self, original: Forward, /, *args: object, **kwargs: Any) -> object:
-        mode, outer = kwargs.pop(MODE_KEYWORD, None), self.wrapped.running()
+        mode = kwargs.pop(MODE_KEYWORD, None)
+        outer = self.wrapper.running()
         if isinstance(outer, HFContext) and self.module in outer.stacks.pending:
             outer.stacks.pending.remove(self.module)
             return self.run_inside(outer, original, by_keyword(original, args, kwargs))
         if outer is None:
-            self.wrapped.refresh_quietly()
+            self.wrapper.refresh_quietly()
             if self._scores_only_rows() and (rows := unpacked(self.module, by_keyword(original, args, kwargs))):
                 args, kwargs = (), rows
         if self.cache is None:
-            return self._dispatch(original, args, kwargs, mode or Mode())
+            return self.dispatch(original, args, kwargs, mode or Mode())
         if (reason := self.cache.why_not(original, args, kwargs, mode)) is None:
             return self.cache.forward(original, by_keyword(original, args, kwargs))
-        output = self._dispatch(original, args, kwargs, mode or Mode())
+        output = self.dispatch(original, args, kwargs, mode or Mode())
         return self.cache.without_cache(output, reason) if kwargs.get("use_cache") else output
 
     def _scores_only_rows(self) -> bool:
@@ -61,29 +61,18 @@ class ModelForward(Entry):
         if not any(each.__name__.endswith("ForSequenceClassification") for each in type(self.module).__mro__):
             return False
         scores_documents = isinstance(self.head, RowHead) and self.head.reads == "last" and self.is_stock
-        return not scores_documents or bool(self.wrapped.family and self.wrapped.family.mixing)
+        return not scores_documents or bool(self.wrapper.family and self.wrapper.family.mixing)
 
-    def _dispatch(self, original: Forward, args: Args, kwargs: Arguments, mode: Mode) -> object:
+    def dispatch(self, original: Forward, args: Args, kwargs: Kwargs, mode: Mode) -> Any:
         if mode.patched_forward is not None:
-            return self.wrapped.forward(OwnCodeCall(self, mode.patched_forward, args, kwargs, is_patch=True))
+            return self.wrapper.forward(OwnCodeCall(self, mode.patched_forward, args, kwargs, is_patch=True))
         if self.is_stack or self.is_stock:
             arguments = by_keyword(original, args, kwargs)
             if self.head is None or not leaves_loss_to_model(arguments):
-                return self.wrapped.forward(KnownCall(self, original, arguments, mode))
-        if self.wrapped.running() is not None:
+                return self.wrapper.forward(KnownCall(self, original, arguments, mode))
+        if self.wrapper.running() is not None:
             return original(*args, **kwargs)
-        return self.wrapped.forward(OwnCodeCall(self, original, args, kwargs))
-
-    def run(self, original: Forward, arguments: Arguments, mode: Mode) -> Any:
-        return self._dispatch(original, (), arguments, mode)
-
-    def run_inside(self, ctx: HFContext, original: Forward, arguments: Arguments) -> object:
-        if ctx.stacks.embed_media and self.fusion and self.module is self.fusion.base:
-            arguments = ctx.stacks.embed_media(ctx, arguments)
-        if not ctx.replicated:
-            return original(**arguments)
-        with ctx.forward.on_plain_tensors():
-            return original(**arguments)
+        return self.wrapper.forward(OwnCodeCall(self, original, args, kwargs))
 
 
 class StackForward(ModelForward):
@@ -91,9 +80,9 @@ class StackForward(ModelForward):
 
     is_stack = True
 
-    def run_inside(self, ctx: HFContext, original: Forward, arguments: Arguments) -> object:
-        found, wrapped = self.stacks[0], self.wrapped
-        event = wrapped.crossing.get(found) if ctx.is_packed(found.stack.sequence) else None
+    def run_inside(self, ctx: HFContext, original: Forward, arguments: Kwargs) -> object:
+        found = self.stacks[0]
+        event = self.wrapper.crossing.get(found) if ctx.is_packed(found.stack.sequence) else None
         output: Any = None
         if ctx.stacks.run_folded is not None:
             output, event = ctx.stacks.run_folded(ctx, original, arguments), None
@@ -102,10 +91,9 @@ class StackForward(ModelForward):
         elif event is None:
             output, event = found.crossing_documents(ctx, partial(found.forward, ctx, original, arguments))
         if ctx.stacks.unserved is not None:
-            warn_once(
-                ctx.compiled, "attention", f"{ctx.stacks.unserved}, so it runs its own attention on gathered keys."
-            )
-            wrapped.configs.switch_back(wrapped.pretrained)
+            message = f"{ctx.stacks.unserved}, so it runs its own attention on gathered keys."
+            warn_once(ctx.compiled, "attention", message)
+            self.wrapper.configs.switch_back(self.wrapper.pretrained)
             ctx.stacks.unserved = None
             return self.run_inside(ctx, original, arguments)
         if event is not None:
@@ -114,19 +102,22 @@ class StackForward(ModelForward):
             output["last_hidden_state"] = ctx.head.last_hidden = ctx.result(output["last_hidden_state"])
         return output
 
-    def _with_moves(self, ctx: HFContext, original: Forward, arguments: Arguments) -> tuple[object, Event | None]:
-        found, family = self.stacks[0], self.wrapped.family
-        with moving(self.wrapped, found, ctx, arguments) as mover:
+    def _with_moves(self, ctx: HFContext, original: Forward, arguments: Kwargs) -> tuple[object, Event | None]:
+        found = self.stacks[0]
+        family = self.wrapper.family
+        with moving(self.wrapper, found, ctx, arguments) as mover:
             run = partial(found.forward, ctx, original, arguments)
             if not found.known or (family and family.mixing):
                 return found.crossing_documents(ctx, run)
             # The caller's own code may look across a rank's documents, as it does under DDP.
             return run() if mover is None else mover.finish(run()), None
 
-    def _by_document(self, ctx: HFContext, original: Forward, arguments: Arguments, event: Event) -> object:
+    def _by_document(self, ctx: HFContext, original: Forward, arguments: Kwargs, event: Event) -> object:
         """Unknown code that looks across tokens is given one packed document at a time."""
-        found, compiled = self.stacks[0], ctx.compiled
-        sequence, size = found.stack.sequence, ctx.batch.inputs[found.stack.sequence].real.shape
+        found = self.stacks[0]
+        compiled = ctx.compiled
+        sequence = found.stack.sequence
+        size = ctx.batch.inputs[found.stack.sequence].real.shape
         arguments = found.arguments(ctx, arguments)
 
         def piece(name: str, x: Any, rows: slice, tokens: slice) -> object:
@@ -135,27 +126,26 @@ class StackForward(ModelForward):
             return x[rows, tokens].contiguous() if isinstance(x, Tensor) else x
 
         def of_document(rows: slice, tokens: slice) -> object:
-            output = self.run(original, {name: piece(name, x, rows, tokens) for name, x in arguments.items()}, Mode())
+            pieces = {name: piece(name, x, rows, tokens) for name, x in arguments.items()}
+            output = self.dispatch(original, (), pieces, Mode())
             if any(x.ndim < 3 or x.shape[1] != tokens.stop - tokens.start for x in tensors_in(output)):
-                raise ValueError(f"{refusal}, and returns more than a value for each token. {mend}")
+                raise ValueError(f"{refusal}, and returns more than a value for each token. {advice}")
             return output
 
         refusal = f"{event.module} mixes tokens outside attention, in {event.op}"
-        mend = "Give each document a row of its own."
-        others = [x for name, x in arguments.items() if name != "position_ids"]
-        by_token = all(
-            isinstance(x, Tensor) and x.shape[:2] == size for x in others if any(True for _ in tensors_in(x))
-        )
+        advice = "Give each document a row of its own."
+        others = [x for name, x in arguments.items() if name != "position_ids" and list(tensors_in(x))]
+        by_token = all(isinstance(x, Tensor) and x.shape[:2] == size for x in others)
         parallel_dims = parallel_dims_of(compiled)
         is_collective = compiled.spec.topology.weights != "replicated" or parallel_dims.lockstep
-        if self.wrapped.family is not None and not self.wrapped.family.mixing:
+        if self.wrapper.family is not None and not self.wrapper.family.mixing:
             raise ValueError(
                 f"{refusal}, and so across packed documents. Name it in sequences.{sequence}.gather, to run it on "
                 "each alone."
             )
         if not by_token or (is_collective and parallel_dims.dp > 1):
-            raise ValueError(f"{refusal}, and so across packed documents. {mend}")
-        self.wrapped.crossing[found] = event
+            raise ValueError(f"{refusal}, and so across packed documents. {advice}")
+        self.wrapper.crossing[found] = event
         message = f"{event} may look across packed documents, so the model runs on one document at a time."
         warn_once(compiled, "documents", message)
         output = by_document(compiled.shape(sequence).rows, of_document, 1, 0)

@@ -17,11 +17,11 @@ from transformers.utils.generic import ModelOutput
 
 from planner.backend import Logits
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.internals import kept_logits
 from runtime.adapters.hf.lazy_logits import Project, lazy_logits
 from runtime.adapters.hf.packed_scores import last_tokens
 from runtime.base.online_softmax import accum_dtype
+from runtime.base.patching import Kwargs
 from runtime.base.readback import select_rows, to_device
 from runtime.base.torch_internals import forward_hooks
 from runtime.comm.mesh import parallel_dims_of
@@ -29,8 +29,9 @@ from runtime.loss import linear_cross_entropy
 from runtime.loss.auxiliary import balance_loss, joined_mean
 from runtime.loss.cross_entropy import Count, global_loss
 from runtime.loss.linear_cross_entropy import Projection
+from runtime.loss.log_probs import local_log_probs
 from runtime.parallel.fsdp_internals import is_fully_sharded, sharded_linear
-from runtime.sharded_tensor.boundary import to_local, to_whole
+from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
 from runtime.wrapper.batch_metadata import Flags, TextInputs, check_range, check_shape
 from runtime.wrapper.proof import Proof
 from runtime.wrapper.stock import has_caller_hooks, is_tokenwise, package_of
@@ -53,7 +54,9 @@ class Task:
     chunked: bool = False
     defers_logits: bool = False
     reads_alone: bool = False
-    withheld: Arguments = field(default_factory=dict)
+    withheld: Kwargs = field(default_factory=dict)
+    count: Count = None
+    """The caller's `num_items_in_batch`."""
     pooled: Tensor | None = None
     """For a pack, [2, documents]: the row and the token from which each document's score is made."""
 
@@ -67,23 +70,21 @@ class Head(Protocol):
     def options(self) -> tuple[str, ...]:
         """Its other arguments."""
 
-    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Kwargs, inputs: TextInputs, ignore_index: int) -> Task:
         """Check the labels. Nothing is sent here, so one rank may raise alone."""
 
-    def finish(
-        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
-    ) -> Arguments:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task) -> Kwargs:
         """The fields that replace those of the model's output."""
 
 
-def leaves_loss_to_model(arguments: Arguments) -> bool:
+def leaves_loss_to_model(arguments: Kwargs) -> bool:
     """Labels for the kept logits alone have no place among the tokens, so the model's own loss takes them."""
     labels, tokens = arguments.get("labels"), arguments.get("input_ids", arguments.get("inputs_embeds"))
     has_both = isinstance(labels, Tensor) and isinstance(tokens, Tensor)
     return has_both and _keeps_some(arguments) and labels.shape[1:2] != tokens.shape[1:2]  # type: ignore[union-attr]
 
 
-def _keeps_some(arguments: Arguments) -> bool:
+def _keeps_some(arguments: Kwargs) -> bool:
     kept = arguments.get("logits_to_keep", 0)
     return isinstance(kept, Tensor) or bool(kept)
 
@@ -92,6 +93,15 @@ def can_chunk(model: PreTrainedModel, proof: Proof) -> bool:
     """Whether the projection to the vocabulary may be called on any number of tokens, any number of times."""
     parts = model.get_output_embeddings().modules()
     return all(is_tokenwise(part) and proof(part) and not has_caller_hooks(part) for part in parts)
+
+
+def token_loss(
+    ctx: HFContext, x: Tensor, head: linear_cross_entropy.Head, targets: Tensor, classes: int, count: Count
+) -> Tensor:
+    """The loss of all ranks. x: this rank's logits, or with a head its hidden states. targets: whole."""
+    own = ctx.local_tokens(targets)
+    same = ctx.head.same_tokens
+    return global_loss(ctx.compiled, x, own, head=head, classes=classes, count=count, sequence=ctx.last, same=same)
 
 
 def _projection(model: PreTrainedModel) -> Projection | nn.Module:
@@ -158,7 +168,7 @@ class TokenHead:
     def options(self) -> tuple[str, ...]:
         return ("logits_to_keep",) if self.shifts else ()
 
-    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Kwargs, inputs: TextInputs, ignore_index: int) -> Task:
         if self.skips_padding and "labels" in arguments:
             check_shape("labels", labels := arguments["labels"], inputs.real.shape)
             padding = torch.from_numpy(~inputs.real).to(labels.device)
@@ -172,24 +182,12 @@ class TokenHead:
             return replace(task, withheld={"logits_to_keep": arguments["logits_to_keep"]})
         return replace(task, chunked=self.is_language, defers_logits=self.is_language, reads_alone=not model.training)
 
-    def finish(
-        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
-    ) -> Arguments:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task) -> Kwargs:
         logits, loss = output[self.field], None
         if task.targets:
             x, head = self.local_input(model, ctx, logits)
             with ctx.on_own_tokens():
-                targets, classes = ctx.local_tokens(task.targets[0]), self._classes(model)
-                loss = global_loss(
-                    ctx.compiled,
-                    x,
-                    targets,
-                    head=head,
-                    classes=classes,
-                    count=count,
-                    sequence=ctx.last,
-                    same=ctx.head.same_tokens,
-                )
+                loss = token_loss(ctx, x, head, task.targets[0], self._classes(model), task.count)
         if task.withheld:
             logits = kept_logits(logits, task.withheld["logits_to_keep"])
         elif task.defers_logits and (ctx.head.hidden is not None or not task.reads_alone):
@@ -219,16 +217,44 @@ class TokenHead:
         return classes
 
     def _balance(self, model: PreTrainedModel, ctx: HFContext, routers: tuple[Tensor, ...], *, joined: bool) -> Tensor:
-        parallel_dims, real = (
-            parallel_dims_of(ctx.compiled),
-            ctx.local_tokens(torch.from_numpy(ctx.batch.inputs[ctx.last].real)),
-        )
+        parallel_dims = parallel_dims_of(ctx.compiled)
+        real = ctx.local_tokens(torch.from_numpy(ctx.batch.inputs[ctx.last].real))
         joined |= model.training and torch.is_grad_enabled()
         flat = ctx.placement(ctx.last).tiled(len(real))
         routers = to_local(ctx, [x.flatten(0, -2) for x in routers], [(0, flat)] * len(routers))
         top_k = getattr(model, "num_experts_per_tok", None) or model.config.get_text_config().num_experts_per_tok
         logits = [select_rows(layer, real.flatten()) for layer in routers]
         return balance_loss(parallel_dims.loss_group if joined else parallel_dims.cp, logits, top_k)
+
+
+@dataclass(frozen=True)
+class LogProbHead(TokenHead):
+    """A language head that gives the log-probabilities of the labels, in place of the loss and the logits."""
+
+    temperature: float = 1.0
+    entropy: bool = False
+
+    def read(self, model: PreTrainedModel, arguments: Kwargs, inputs: TextInputs, ignore_index: int) -> Task:
+        task = super().read(model, arguments, inputs, ignore_index)
+        if not task.targets:
+            raise ValueError("model_log_probs needs labels. Pass labels=input_ids to score every token.")
+        return Task(task.targets, predicting_padding=task.predicting_padding, chunked=True)
+
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task) -> Kwargs:
+        x, head = self.local_input(model, ctx, output[self.field])
+        ignore_index = ctx.compiled.spec.loss.ignore_index
+        with ctx.on_own_tokens():
+            targets = ctx.local_tokens(task.targets[0])
+            own = local_log_probs(
+                x,
+                head,
+                targets,
+                ignore_index=ignore_index,
+                temperature=self.temperature,
+                entropy=self.entropy,
+                same=ctx.head.same_tokens,
+            )
+        return {self.field: from_local(ctx, own, 1, ctx.placement(ctx.last))}
 
 
 @dataclass(frozen=True)
@@ -249,7 +275,7 @@ class RowHead:
     options: tuple[str, ...] = ()
     field: str = "logits"
 
-    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Kwargs, inputs: TextInputs, ignore_index: int) -> Task:
         ids, real, pad = arguments.get("input_ids"), inputs.real, getattr(model.config, "pad_token_id", None)
         if self.reads != "last":
             _refuse_packing(model, inputs)
@@ -265,10 +291,8 @@ class RowHead:
             reads_padding = bool((ids.cpu().numpy()[~real] != pad).any())
         return Task(targets, reads_padding=reads_padding)
 
-    def finish(
-        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
-    ) -> Arguments:
-        fields: Arguments = {}
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task) -> Kwargs:
+        fields: Kwargs = {}
         if task.pooled is not None and (hidden := ctx.head.last_hidden) is not None:
             rows, tokens = to_device(task.pooled, hidden.device)
             fields[self.field] = model.get_submodule("score")(to_whole(hidden[rows, tokens]))
@@ -283,17 +307,17 @@ class RowHead:
             losses = function(logits, targets.to(logits), reduction="none")
         # transformers' own head takes the mean whatever count its Trainer passes.
         is_trainers = parallel_dims_of(ctx.compiled).losses.averages_replicas
-        return fields | {"loss": joined_mean(ctx.compiled, losses, None if is_trainers else count)}
+        return fields | {"loss": joined_mean(ctx.compiled, losses, None if is_trainers else task.count)}
 
     def _problem(self, model: PreTrainedModel) -> str:
         return str(model.config.problem_type) if self.any_problem else "single_label_classification"
 
-    def _classes(self, model: Any, arguments: Arguments) -> int:
+    def _classes(self, model: Any, arguments: Kwargs) -> int:
         if self.choices:
             return int(arguments["input_ids" if "input_ids" in arguments else "inputs_embeds"].shape[1])
         return self.classes or int(model.config.num_labels)
 
-    def _targets(self, model: Any, arguments: Arguments, name: str, rows: int, ignore_index: int) -> Tensor:
+    def _targets(self, model: Any, arguments: Kwargs, name: str, rows: int, ignore_index: int) -> Tensor:
         labels, config, classes = arguments[name], model.config, self._classes(model, arguments)
         integers = isinstance(labels, Tensor) and labels.dtype in (torch.long, torch.int)
         if self.any_problem and config.problem_type is None:
@@ -316,20 +340,18 @@ class SpanHead:
     labels: tuple[str, ...] = ("start_positions", "end_positions")
     options: tuple[str, ...] = ()
 
-    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Kwargs, inputs: TextInputs, ignore_index: int) -> Task:
         _refuse_packing(model, inputs)
         given = _all_or_none(self.labels, arguments)
         targets = tuple(_one_for_each_row(name, arguments[name], (len(inputs.real),)).long() for name in given)
         return Task(targets, reads_padding=not inputs.real.all())
 
-    def finish(
-        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
-    ) -> Arguments:
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task) -> Kwargs:
         if not task.targets:
             return {}
         length = output["start_logits"].shape[1]
         start, end = (
-            joined_mean(ctx.compiled, _class_losses(to_whole(logits), targets.clamp(0, length), length), count)
+            joined_mean(ctx.compiled, _class_losses(to_whole(logits), targets.clamp(0, length), length), task.count)
             for logits, targets in zip((output["start_logits"], output["end_logits"]), task.targets, strict=True)
         )
         return {"loss": (start + end) / 2}
@@ -347,21 +369,17 @@ class TwoHeads:
     def labels(self) -> tuple[str, ...]:
         return self.tokens.labels + self.rows.labels
 
-    def read(self, model: PreTrainedModel, arguments: Arguments, inputs: TextInputs, ignore_index: int) -> Task:
+    def read(self, model: PreTrainedModel, arguments: Kwargs, inputs: TextInputs, ignore_index: int) -> Task:
         _all_or_none(self.labels, arguments)
         if "num_items_in_batch" in arguments:
             raise ValueError(f"{type(model).__name__} has two losses, which num_items_in_batch cannot both count.")
         tokens, rows = (head.read(model, arguments, inputs, ignore_index) for head in (self.tokens, self.rows))
         return replace(tokens, targets=tokens.targets + rows.targets, reads_padding=rows.reads_padding)
 
-    def finish(
-        self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task, count: Count
-    ) -> Arguments:
-        fields = self.tokens.finish(model, ctx, output, replace(task, targets=task.targets[:1]), count)
+    def finish(self, model: PreTrainedModel, ctx: HFContext, output: ModelOutput, task: Task) -> Kwargs:
+        fields = self.tokens.finish(model, ctx, output, replace(task, targets=task.targets[:1]))
         if task.targets:
-            fields["loss"] = (
-                fields["loss"] + self.rows.finish(model, ctx, output, Task(task.targets[1:]), count)["loss"]
-            )
+            fields["loss"] = fields["loss"] + self.rows.finish(model, ctx, output, Task(task.targets[1:]))["loss"]
         return fields
 
 
@@ -378,7 +396,7 @@ def _one_for_each_row(name: str, labels: object, size: tuple[int, ...]) -> Tenso
     return labels.reshape(size)
 
 
-def _all_or_none(names: tuple[str, ...], arguments: Arguments) -> list[str]:
+def _all_or_none(names: tuple[str, ...], arguments: Kwargs) -> list[str]:
     given = [name for name in names if name in arguments]
     if 0 < len(given) < len(names):
         raise ValueError(f"The loss needs both {' and '.join(names)}, but the batch has only {given[0]}.")

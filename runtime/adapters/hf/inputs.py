@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from planner.backend import Stack
-from runtime.adapters.hf.input_shapes import TOKENS_OF, checked
+from planner.backend import Stack, pair_of
 from runtime.adapters.hf.internals import Config
 from runtime.adapters.hf.masks import LazyMask
+from runtime.base.patching import Kwargs
 from runtime.base.trees import tensors_in
 from runtime.wrapper.batch_metadata import (
     PACKING_KWARGS,
@@ -22,20 +21,19 @@ from runtime.wrapper.batch_metadata import (
     positions_in_documents,
 )
 
-Arguments = dict[str, Any]
-
+PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids")
 _TABLES = {"input_ids": "the vocabulary", "position_ids": "the model's position table"}
 
 
 def argument_names(stacks: Sequence[Stack]) -> list[str]:
     """What a module that runs these stacks takes for them."""
-    names = [_prefix(stack, stacks) + name for stack in stacks for name in (*stack.arguments, *stack.unread)]
+    names = [argument_prefix(stack, stacks) + name for stack in stacks for name in (*stack.arguments, *stack.unread)]
     if stacks[-1].memory:
         names.append("encoder_outputs" if stacks[1:] else "encoder_hidden_states")
     return names
 
 
-def with_decoder_ids(config: Config, arguments: Arguments, source: str, ignore_index: int) -> Arguments:
+def with_decoder_ids(config: Config, arguments: Kwargs, source: str, ignore_index: int) -> Kwargs:
     """An encoder-decoder that is given no decoder ids takes `source`, shifted behind the start token."""
     if arguments.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
         return arguments
@@ -48,17 +46,17 @@ def with_decoder_ids(config: Config, arguments: Arguments, source: str, ignore_i
     return arguments | {"decoder_input_ids": ids.masked_fill(ids == ignore_index, config.pad_token_id)}
 
 
-def read_sequences(config: Config, stacks: Sequence[Stack], arguments: Arguments) -> dict[str, TextInputs]:
+def read_sequences(config: Config, stacks: Sequence[Stack], arguments: Kwargs) -> dict[str, TextInputs]:
     inputs = {}
     for stack in stacks:
-        prefix = _prefix(stack, stacks)
+        prefix = argument_prefix(stack, stacks)
         own = {name: arguments[prefix + name] for name in stack.arguments if prefix + name in arguments}
         own = _as_text_arguments(own)
         if stack is not stacks[-1] and "encoder_outputs" in arguments:
             tokens = checked("encoder_outputs[0]", arguments["encoder_outputs"][0], 3)
             inputs[stack.sequence] = TextInputs.read(own, tokens)
             continue
-        tokens = TOKENS_OF[stack.takes](config, own)
+        tokens = _TOKENS_OF[stack.takes](config, own)
         # Positions that are made here go where this tensor is, and are checked on the host.
         inputs[stack.sequence] = read = TextInputs.read(own, tokens.new_empty(*tokens.shape[:2], 0, device="cpu"))
         if "position_ids" not in own and _pools_tokens(config):
@@ -89,13 +87,14 @@ def _pools_tokens(config: Config) -> bool:
 
 def without_placeholders(config: Config, ids: Tensor) -> Tensor:
     """With 0 for each placeholder of an image or a sound that is not in the vocabulary, as Gemma 3's is not."""
-    for key in ("image_token_id", "video_token_id", "audio_token_id") if config.sub_configs else ():
-        if (token := getattr(config, key, None)) is not None and token >= config.get_text_config().vocab_size:
+    for key in ("image_token_id", "video_token_id", "audio_token_id"):
+        token = getattr(config, key, None)
+        if config.sub_configs and token is not None and token >= config.get_text_config().vocab_size:
             ids = ids.masked_fill(ids == token, 0)
     return ids
 
 
-def read_unknown(arguments: Arguments) -> TextInputs:
+def read_unknown(arguments: Kwargs) -> TextInputs:
     """For a stack that no family describes. An argument that does not have its usual shape is the model's business."""
     name = "inputs_embeds" if "inputs_embeds" in arguments else "input_ids"
     tokens = checked(name, arguments.get(name), max(getattr(arguments.get(name), "ndim", 2), 2))
@@ -107,7 +106,7 @@ def read_unknown(arguments: Arguments) -> TextInputs:
     return TextInputs.read(own, torch.empty(rows, length, 0, device="cpu"))
 
 
-def document_starts(arguments: Arguments) -> Flags | None:
+def document_starts(arguments: Kwargs) -> Flags | None:
     """Where the packed documents of an unknown model's batch begin, or None if it has none."""
     if getattr(arguments.get("inputs_embeds", arguments.get("input_ids")), "ndim", 0) < 2:
         return None
@@ -115,7 +114,7 @@ def document_starts(arguments: Arguments) -> Flags | None:
     return starts if starts.any() else None
 
 
-def with_documents(inputs: TextInputs, starts: Flags, arguments: Arguments) -> TextInputs:
+def with_documents(inputs: TextInputs, starts: Flags, arguments: Kwargs) -> TextInputs:
     """A stack's inputs, with the documents that the model around it was given."""
     if inputs.starts.any() or inputs.general_mask is not None:
         return inputs
@@ -128,7 +127,7 @@ def with_documents(inputs: TextInputs, starts: Flags, arguments: Arguments) -> T
     return replace(inputs, starts=starts, position_ids=positions)
 
 
-def _as_text_arguments(own: Arguments) -> Arguments:
+def _as_text_arguments(own: Kwargs) -> Kwargs:
     """A multimodal model hands its decoder masks that it has made, and positions along several axes."""
     own = dict(own)
     mask, positions = own.get("attention_mask"), own.get("position_ids")
@@ -141,7 +140,7 @@ def _as_text_arguments(own: Arguments) -> Arguments:
     return {name: x for name, x in own.items() if x is not None}
 
 
-def flat_choices(arguments: Arguments, names: Sequence[str]) -> Arguments:
+def flat_choices(arguments: Kwargs, names: Sequence[str]) -> Kwargs:
     """A multiple-choice model runs [rows, choices, tokens] as rows x choices sequences."""
     name, dims = ("inputs_embeds", 4) if "inputs_embeds" in arguments else ("input_ids", 3)
     checked(name, arguments.get(name), dims)
@@ -150,5 +149,38 @@ def flat_choices(arguments: Arguments, names: Sequence[str]) -> Arguments:
     }
 
 
-def _prefix(stack: Stack, stacks: Sequence[Stack]) -> str:
+def argument_prefix(stack: Stack, stacks: Sequence[Stack]) -> str:
     return "decoder_" if stack.memory and stacks[1:] else ""
+
+
+def checked(name: str, tensor: object, dims: int) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.ndim != dims or not tensor.numel():
+        found = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+        found = "missing" if tensor is None else found
+        raise ValueError(f"{name} is {found}. Pass a tensor of {dims} dims with at least one row and one token.")
+    return tensor
+
+
+def tokens_of_text(config: Config, arguments: Kwargs) -> Tensor:
+    if ("input_ids" in arguments) == ("inputs_embeds" in arguments):
+        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+    name, dims = ("input_ids", 2) if "input_ids" in arguments else ("inputs_embeds", 3)
+    return checked(name, arguments[name], dims)
+
+
+def tokens_of_image(config: Config, arguments: Kwargs) -> Tensor:
+    """One for each patch, after the class token."""
+    pixels, (high, wide) = checked("pixel_values", arguments.get("pixel_values"), 4), pair_of(config.patch_size)
+    return pixels.new_empty(len(pixels), (pixels.shape[2] // high) * (pixels.shape[3] // wide) + 1, 0)
+
+
+def tokens_of_audio(config: Config, arguments: Kwargs) -> Tensor:
+    """One for every two frames of a spectrogram of fixed length."""
+    features, length = checked("input_features", arguments.get("input_features"), 3), config.max_source_positions
+    if features.shape[2] != 2 * length:
+        raise ValueError(f"input_features has {features.shape[2]} frames. Pad or cut it to {2 * length}.")
+    return features.new_empty(len(features), length, 0)
+
+
+_TOKENS_OF = {"text": tokens_of_text, "image": tokens_of_image, "audio": tokens_of_audio}
+"""For what a stack `takes`: from its config and arguments to a tensor that begins with the dims [rows, tokens]."""

@@ -15,7 +15,7 @@ from runtime.sharded_tensor.boundary import from_local, to_whole
 from runtime.sharded_tensor.placement import reduce_scatter_mean
 from runtime.sharded_tensor.tensor import whole
 from runtime.wrapper.deferred import Deferred
-from runtime.wrapper.report import logger
+from runtime.wrapper.steps import autocast_dtype, logger
 
 _SAMPLED = 1024
 _CHUNK = 2048
@@ -31,9 +31,7 @@ def lazy_logits(
 
     read_alone: gather the hidden states now, so that one rank may read the logits without the others.
     """
-    device = hidden.device
-    autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-    recipe = _Recipe(ctx, project, autocast, peek_seed())
+    recipe = _Recipe(ctx, project, autocast_dtype(hidden.device), peek_seed())
     logits: Tensor = _LazyLogits.apply(recipe, like.detach(), read_alone, hidden, *weights)
     return logits
 

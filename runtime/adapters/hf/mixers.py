@@ -5,7 +5,7 @@ split forms of those functions in their place. They call the originals, which pi
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +32,7 @@ from runtime.mixers.convolution import causal_conv, last_tokens
 from runtime.mixers.delta_rule import delta_rule
 from runtime.mixers.mamba import selective_scan
 from runtime.mixers.mamba2 import mamba2_scan
+from runtime.sharded_tensor.boundary import with_filler
 from runtime.sharded_tensor.tensor import ShardedTensor
 from runtime.wrapper.context import CPContext, current_context
 from runtime.wrapper.regions import LocalCall
@@ -60,7 +61,7 @@ class Split:
         return x.narrow(dim, 0, 0) if self.is_empty else x
 
     def filled(self, x: Tensor, dim: int = 1) -> Tensor:
-        return F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, 1)) if self.is_empty else x
+        return with_filler(x, dim) if self.is_empty else x
 
 
 SPLIT: ContextVar[Split | None] = ContextVar("seqplan_split", default=None)
@@ -117,9 +118,8 @@ def takes_split_cache(mixer: nn.Module) -> bool:
 def has_split_form(mixer: nn.Module) -> bool:
     """Of the mixers of older releases, only the delta rules have one."""
     names = _names_used(mixer)
-    return CONVOLUTION in names or (
-        CONVOLUTION_KERNEL in names and not names.isdisjoint((*DELTA_RULES, OWN_DELTA_RULE))
-    )
+    has_delta_rule = not names.isdisjoint((*DELTA_RULES, OWN_DELTA_RULE))
+    return CONVOLUTION in names or (CONVOLUTION_KERNEL in names and has_delta_rule)
 
 
 def is_unchanged(module: nn.Module, files: tuple[str, ...]) -> bool:
@@ -135,7 +135,7 @@ def is_unchanged(module: nn.Module, files: tuple[str, ...]) -> bool:
     return named and is_as_written and is_wrapped(module) and all(map(is_stock, module.modules()))
 
 
-def with_globals(function: Forward, changes: dict[str, Any]) -> Callable[..., Any]:
+def with_globals(function: Forward, changes: Kwargs) -> Forward:
     """A copy of a function that finds other values under some global names. Its file stays as it is."""
     names = function.__globals__ | changes
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
@@ -154,7 +154,7 @@ class WithAttributes:
 
 
 @not_traced
-def run_mixer(module: nn.Module, original: Forward, /, *args: object, **kwargs: Any) -> object:
+def run_mixer(module: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> object:
     """The override on a mixer's forward."""
     split, ctx = SPLIT.get(), current_context()
     if isinstance(ctx, HFContext) and ctx.replicated and module in ctx.forward.labels:
@@ -170,21 +170,18 @@ def run_mixer(module: nn.Module, original: Forward, /, *args: object, **kwargs: 
     return with_globals(forward, _split_functions(split, forward.__globals__))(module, *args, **kwargs)
 
 
-def _split_functions(split: Split, names: dict[str, Any]) -> dict[str, Any]:
-    changes: dict[str, Any] = dict.fromkeys(_FUSED, lambda *args, **kwargs: None)
-    forms: dict[str, Forward] = (
-        {CONVOLUTION: _convolution} if CONVOLUTION in names else {CONVOLUTION_KERNEL: _convolution_kernel}
-    )
-    forms |= dict.fromkeys((*DELTA_RULES, OWN_DELTA_RULE), _delta_rule)
+def _split_functions(split: Split, names: Mapping[str, Forward]) -> dict[str, Forward]:
+    changes: dict[str, Forward] = dict.fromkeys(_FUSED, lambda *args, **kwargs: None)
+    forms: dict[str, Forward] = dict.fromkeys((*DELTA_RULES, OWN_DELTA_RULE), _delta_rule)
+    forms |= {CONVOLUTION: _convolution} if CONVOLUTION in names else {CONVOLUTION_KERNEL: _convolution_kernel}
     changes |= {name: partial(form, split, names[name]) for name, form in forms.items() if name in names}
     for outer, inner, replacement in (
         ("mamba2_scan_forward", "mamba2_chunk_scan", _mamba2_scan),
         ("mamba_scan_forward", "mamba_selective_scan", _selective_scan),
     ):
         if outer in names:
-            changes[outer] = with_globals(
-                function_behind(names[outer]), {inner: partial(replacement, split, names[inner])}
-            )
+            scan = partial(replacement, split, names[inner])
+            changes[outer] = with_globals(function_behind(names[outer]), {inner: scan})
     return changes
 
 

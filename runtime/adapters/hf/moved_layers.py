@@ -9,10 +9,8 @@ The group's tokens are one row of documents, and the layers get shards of it, as
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,9 +18,8 @@ from planner.backend import Compiled, Shape, home_layout
 from runtime.adapters.hf.context import HFBatch, HFContext
 from runtime.adapters.hf.masks import LazyMask, MaskNote, note_of
 from runtime.adapters.hf.mixers import is_mixer
-from runtime.adapters.hf.regions import PER_TOKEN
+from runtime.adapters.hf.regions import LAYER_INPUTS
 from runtime.base.patching import Args, Forward, Kwargs
-from runtime.base.readback import to_device
 from runtime.base.rng import derive_seed
 from runtime.base.torch_internals import uncompiled
 from runtime.base.trees import map_tensors, tensors_in
@@ -30,6 +27,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.sharded_tensor.boundary import from_local, to_local
 from runtime.sharded_tensor.monitor import Monitor
 from runtime.sharded_tensor.tensor import ShardedTensor, split_dim
+from runtime.wrapper.batch_metadata import TextInputs
 from runtime.wrapper.context import CPContext, ForwardState
 
 
@@ -57,17 +55,13 @@ class _GroupsMask(MaskNote):
 
 
 class MovedLayers:
-    """layers: those that move, each with whether the next takes its result as it lies. say: logs a sentence once."""
+    """Runs the layers that move, each listed with whether the next takes its result as it lies. say: logs once."""
 
     def __init__(
-        self,
-        home: HFContext,
-        bound: Compiled,
-        sequence: str,
-        layers: Mapping[nn.Module, bool],
-        say: Callable[[str], None],
+        self, home: HFContext, bound: Compiled, layers: Mapping[nn.Module, bool], say: Callable[[str], None]
     ) -> None:
-        self.layers, self._home, self._sequence, self._say = layers, home, sequence, say
+        self.layers, self._home, self._say = layers, home, say
+        self._sequence = sequence = home.last
         self._size = home.batch.inputs[sequence].real.shape
         self._group = _context_of_group(home, bound, sequence)
         self._group.mover = self
@@ -134,7 +128,7 @@ class MovedLayers:
     def _token_dim(self, name: str, x: Tensor) -> int | None:
         """The rows are in the dim before it."""
         dim = split_dim(x)
-        if dim is None and name in (*PER_TOKEN, "hidden_states") and x.ndim > 1:
+        if dim is None and name in (*LAYER_INPUTS, "hidden_states") and x.ndim > 1:
             dim = 1 if x.is_floating_point() or x.is_complex() else x.ndim - 1
         fits = dim and (self._is_moved(x) or (x.shape[dim - 1] in (1, self._size[0]) and x.shape[dim] == self._size[1]))
         return dim if fits else None
@@ -221,14 +215,10 @@ class _Together(torch.autograd.Function):
 
 
 def _context_of_group(home: HFContext, bound: Compiled, sequence: str) -> HFContext:
-    (row,), length, own = bound.shape(sequence).rows, bound.shape(sequence).length, home.forward
-    real, starts = np.ones((1, length), dtype=bool), np.zeros((1, length), dtype=bool)
-    for start, stop in (*row.padding, *row.unseen):
-        real[:, start:stop] = False
-    starts[:, np.cumsum(row.documents)[:-1]] = True
-    inputs = replace(home.batch.inputs[sequence], real=real, starts=starts, blocks=(), computed=None)
-    mask = to_device(torch.from_numpy(real), own.step.device)
+    (row,) = bound.shape(sequence).rows
+    own = home.forward
+    inputs = TextInputs.of_row(row, home.batch.inputs[sequence].position_ids)
     monitor = Monitor(parallel_dims_of(bound).cp, sequence=sequence)
     forward = ForwardState(own.owner, monitor, own.streams, own.labels, own.parameters, lambda _: None, own.step)
-    batch = HFBatch(sequence, {sequence: inputs}, {sequence: mask}, home.batch.keywords)
+    batch = HFBatch(sequence, {sequence: inputs}, {sequence: inputs.mask(own.step.device)}, home.batch.keywords)
     return HFContext(forward, bound, home.layer_types, batch)

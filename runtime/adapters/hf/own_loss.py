@@ -1,22 +1,25 @@
 """A loss that the model's own code computes, on shards."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.loss import loss_utils
 
 from runtime.adapters.hf.context import HFContext
+from runtime.adapters.hf.heads import token_loss
 from runtime.adapters.hf.internals import OWN_LOSS, loss_function_of, token_loss_shifts
+from runtime.base.patching import patched
 from runtime.base.torch_internals import write_count
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import parallel_dims_of
-from runtime.loss.cross_entropy import check_count, global_loss
+from runtime.loss.cross_entropy import Count, check_count
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.wrapper.batch_metadata import host_batch
 from runtime.wrapper.proof import Proof
+from runtime.wrapper.stock import has_transformers_forward
 
 
 class OwnLoss:
@@ -31,29 +34,20 @@ class OwnLoss:
         self._stock = loss_function_of(model)
         self._results: list[tuple[Tensor, int]] = []
 
-    @contextmanager
-    def activate(self) -> Iterator[None]:
-        attributes = vars(self._model)
-        if token_loss_shifts(self._stock) is None or not self._proof.of_function(self._stock):
-            yield
-            return
-        before, attributes[OWN_LOSS] = attributes.get(OWN_LOSS), self
-        try:
-            yield
-        finally:
-            del attributes[OWN_LOSS]
-            attributes.update({} if before is None else {OWN_LOSS: before})
+    def activate(self) -> AbstractContextManager[None]:
+        is_stock = token_loss_shifts(self._stock) is not None and self._proof.of_function(self._stock)
+        return patched(self._model, OWN_LOSS, self) if is_stock else nullcontext()
 
     def __call__(
         self,
         logits: Tensor,
         labels: Tensor | None = None,
         vocab_size: int | None = None,
-        num_items_in_batch: Any = None,
+        num_items_in_batch: Count = None,
         ignore_index: int = -100,
         shift_labels: Tensor | None = None,
         **others: object,
-    ) -> Any:
+    ) -> object:
         ctx, shifts = self._ctx.stacks.latest, bool(token_loss_shifts(self._stock))
         given = {"shift_labels": shift_labels} if shifts and shift_labels is not None else {"labels": labels}
         size = None if ctx is None else ctx.batch.inputs[ctx.last].real.shape
@@ -68,25 +62,16 @@ class OwnLoss:
             host = {name: x.masked_fill(x == ignore_index, ignored) for name, x in host.items()}
         targets = ctx.batch.inputs[ctx.last].targets(host, shift=shifts, ignore_index=ignored, classes=classes)
         assert targets is not None, "labels were given"
-        local = ctx.local(logits, 1, ctx.last)
-        loss = global_loss(
-            compiled,
-            local,
-            ctx.local_tokens(targets),
-            head=None,
-            classes=classes,
-            count=num_items_in_batch,
-            sequence=ctx.last,
-        )
+        loss = token_loss(ctx, ctx.local(logits, 1, ctx.last), None, targets, classes, num_items_in_batch)
         self._results.append((loss, write_count(loss)))
         return loss
 
-    def joined(self, output: Any, *, had_labels: bool, is_stock: bool) -> object:
-        """The output, with the loss of all replicas. is_stock: the model's forward is transformers' own."""
+    def joined(self, output: Any, *, had_labels: bool, is_patch: bool) -> object:
+        """The output, with the loss of all replicas. is_patch: a library's forward has run in place of the model's."""
         loss = _loss_in(output, had_labels=had_labels)
         if loss is None or any(loss is x and write_count(x) == writes for x, writes in self._results):
             return output
-        self._check(is_stock=is_stock)
+        self._check(is_patch=is_patch)
         parallel_dims = parallel_dims_of(self._ctx.compiled)
         if parallel_dims.loss_group.size == parallel_dims.cp.size or parallel_dims.losses.averages_replicas:
             return output
@@ -102,17 +87,28 @@ class OwnLoss:
         loss = (total / counts.detach().clamp(min=1e-30)).to(loss.dtype)
         return type(output)(**{**output, "loss": loss}) if isinstance(output, dict) else (loss, *output[1:])
 
-    def _check(self, *, is_stock: bool) -> None:
+    def _check(self, *, is_patch: bool) -> None:
         compiled, ctx = self._ctx.compiled, self._ctx.stacks.latest
         label = f"{type(self._model).__name__} computes a loss of its own"
         if compiled.spec.loss != type(compiled.spec.loss)():
             raise ValueError(f"{label}, which the spec's `loss` cannot change. Remove that section.")
+        is_stock = not is_patch and vars(self._model).get(OWN_LOSS) is None and has_transformers_forward(self._model)
         per_token = type(self._model).__name__.endswith(("ForMaskedLM", "ForTokenClassification"))
         if is_stock and not (self._results or per_token) and ctx is not None and ctx.is_packed(ctx.last):
             raise ValueError(
                 f"{label}, which knows nothing of packed documents. Compute it from the logits, or give each document "
                 "a row of its own."
             )
+
+
+def has_stock_loss_function(model: PreTrainedModel, proof: Proof) -> bool:
+    """Whether `loss_function` is the unchanged one that transformers gives a model of this class."""
+    stock = next(cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    kind = next((kind for kind in loss_utils.LOSS_MAPPING if kind in stock), "ForCausalLM")
+    function = loss_function_of(model)
+    is_in_place = kind != "ForCausalLM" or function is loss_utils.ForCausalLMLoss
+    is_selected = OWN_LOSS not in vars(model) and function is loss_utils.LOSS_MAPPING[kind]
+    return is_selected and is_in_place and proof.of_function(function)
 
 
 def _loss_in(output: object, *, had_labels: bool) -> Tensor | None:

@@ -1,39 +1,27 @@
 """A sequence classifier gives one score for each document of a pack, row after row."""
 
-from itertools import pairwise
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
-from planner.backend import Ints
-from runtime.adapters.hf.inputs import Arguments, document_starts, read_unknown
+from runtime.adapters.hf.inputs import document_starts, read_unknown
+from runtime.base.patching import Kwargs
 from runtime.wrapper.batch_metadata import PACKING_KWARGS, TextInputs, host_batch
 
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 
 
-def documents_of(inputs: TextInputs) -> list[tuple[int, Ints]]:
-    """The row and the real tokens of each document that has any."""
-    found = []
-    for row, (real, starts) in enumerate(zip(inputs.real, inputs.starts, strict=True)):
-        bounds = pairwise([0, *np.flatnonzero(starts).tolist(), len(real)])
-        found += [(row, start + np.flatnonzero(real[start:stop])) for start, stop in bounds if real[start:stop].any()]
-    return found
-
-
 def last_tokens(inputs: TextInputs, ids: Tensor | None, pad: int | None) -> Tensor:
     """[2, documents]: the row of each, and its last token that is not `pad`, or else its first."""
     picks = []
-    for row, tokens in documents_of(inputs):
-        words = tokens if ids is None or pad is None else tokens[ids[row].cpu().numpy()[tokens] != pad]
-        picks.append((row, int(words[-1] if len(words) else tokens[0])))
+    for tokens in inputs.documents():
+        words = tokens if ids is None or pad is None else tokens[ids.cpu().numpy().flat[tokens] != pad]
+        picks.append(divmod(int(words[-1] if len(words) else tokens[0]), inputs.real.shape[1]))
     return torch.tensor(picks).T
 
 
-def unpacked(model: Any, arguments: Arguments) -> Arguments | None:
+def unpacked(model: PreTrainedModel, arguments: Kwargs) -> Kwargs | None:
     """With a padded row for each document, for any head but a known decoder's. None where nothing is packed."""
     host = host_batch(arguments)
     try:
@@ -42,7 +30,10 @@ def unpacked(model: Any, arguments: Arguments) -> Arguments | None:
         return None
     if not packed:
         return None
-    documents, pad = documents_of(read_unknown(host)), getattr(model.config.get_text_config(), "pad_token_id", None)
+    inputs = read_unknown(host)
+    length = inputs.real.shape[1]
+    documents = [(tokens[0] // length, tokens % length) for tokens in inputs.documents()]
+    pad = getattr(model.config.get_text_config(), "pad_token_id", None)
     rows = {name: x for name, x in arguments.items() if name not in PACKING_KWARGS}
     for name in (name for name in _BY_TOKEN if name in arguments):
         pieces = [arguments[name][row % len(arguments[name]), torch.from_numpy(tokens)] for row, tokens in documents]

@@ -11,7 +11,7 @@ from transformers import masking_utils
 from runtime.adapters.hf.attention_interface import QUERY_SCALE
 from runtime.adapters.hf.internals import relative_bucket
 from runtime.adapters.hf.masks import lazy_mask
-from runtime.base.patching import Forward, override_forward
+from runtime.base.patching import Forward, override_forward, patched
 
 
 class BucketBias(nn.Module):
@@ -53,7 +53,7 @@ def install_patch(name: str | None, attention: nn.Module) -> None:
 
 
 def _without_dense_bias(original: Forward, hidden_states: Tensor, *args: object, **kwargs: object) -> object:
-    """Given any bias, the module builds none. Its attention then takes the one in `Run.biases`."""
+    """Given any bias, the module builds none. Its attention then takes the one in `StackState.biases`."""
     return original(hidden_states, *args, **kwargs | {"position_bias": hidden_states.new_empty(0)})
 
 
@@ -61,11 +61,8 @@ def _with_temperature(module: Any, original: Forward, /, *args: object, **kwargs
     """Llama 4 scales each query by its place in the tensor. The attention function knows the place in the document."""
     if module.use_rope or not module.attn_temperature_tuning:
         return original(*args, **kwargs)
-    module.attn_temperature_tuning = False
-    try:
+    with patched(module, "attn_temperature_tuning", False):
         return original(*args, **kwargs, **{QUERY_SCALE: partial(_temperature, module.floor_scale, module.attn_scale)})
-    finally:
-        module.attn_temperature_tuning = True
 
 
 def _temperature(period: int, strength: float, positions: Tensor) -> Tensor:

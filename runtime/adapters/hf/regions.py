@@ -1,9 +1,10 @@
 """The local regions of transformers models."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from runtime.adapters.hf.chain import Chain
 from runtime.adapters.hf.context import CONTEXT_KEYWORD, HFContext
 from runtime.adapters.hf.masks import LazyMask, note_of
 from runtime.base.patching import Args, Forward, Kwargs
@@ -15,7 +16,7 @@ from runtime.wrapper.context import CPContext
 from runtime.wrapper.regions import LocalCall, Region
 
 # What a stack hands each layer beside the hidden states, with the tokens along dim 1.
-PER_TOKEN = ("position_ids", "position_embeddings", "per_layer_input")
+LAYER_INPUTS = ("position_ids", "position_embeddings", "per_layer_input")
 
 
 class LayerRegion(Region):
@@ -33,7 +34,7 @@ class LayerRegion(Region):
         sequence = lead.placement.table.sequence
         if lead.axis != lead.ndim - 2 or sequence not in ctx.compiled.shapes:
             return False
-        others = (args, {name: x for name, x in kwargs.items() if name not in PER_TOKEN})
+        others = (args, {name: x for name, x in kwargs.items() if name not in LAYER_INPUTS})
         unknown = any(x.ndim in (2, 3) and not is_sharded(x) for x in tensors_in(others))
         changed = any(isinstance(x, LazyMask) and note_of(x) is None for x in tensors_in(others))
         return lead.placement.size == ctx.compiled.shape(sequence).length and not (unknown or changed)
@@ -42,30 +43,27 @@ class LayerRegion(Region):
         return ctx.placement(lead.placement.table.sequence)
 
     def by_token(self, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int]]:
-        tensors = tensors_in([kwargs.get(name) for name in PER_TOKEN])
+        tensors = tensors_in([kwargs.get(name) for name in LAYER_INPUTS])
         dims = ((x, 1 if x.is_floating_point() or x.is_complex() else x.ndim - 1) for x in tensors if not is_sharded(x))
         return [(x, dim) for x, dim in dims if x.shape[dim] == lead.placement.size]
 
     def enter(self, ctx: CPContext, lead: ShardedTensor, call: Forward, args: Args, kwargs: Kwargs) -> object:
-        module = ctx.forward.modules[-1]
-        if not (isinstance(ctx, HFContext) and module in ctx.stacks.next_layers and args and args[0] is lead):
-            return super().enter(ctx, lead, call, args, kwargs)
-        local = self.local_call(ctx, lead, args, kwargs)
-        return Chain(ctx, ctx.stacks.next_layers, self, lead).begin(module, call, local, (args, kwargs))
+        chain = ctx.stacks.chain if isinstance(ctx, HFContext) else None
+        if chain is not None and ctx.forward.modules[-1] in chain.next_layers and args and args[0] is lead:
+            return chain.begin(partial(self.local_call, ctx, lead), call, args, kwargs)
+        return super().enter(ctx, lead, call, args, kwargs)
 
-    def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> object:
-        args, kwargs = self.local_arguments(local)
-        return local.results(call(*args, **kwargs), attends=True)
-
-    def local_arguments(self, local: LocalCall) -> tuple[Args, Kwargs]:
+    def local_call(self, ctx: CPContext, lead: ShardedTensor, args: Args, kwargs: Kwargs) -> LocalCall:
+        local = super().local_call(ctx, lead, args, kwargs)
         # The compiler and checkpoints would look into a tensor, and pass any other object by.
         args, kwargs = map_tensors(lambda x: x.note if isinstance(x, LazyMask) else x, local.values)
         if "cu_seqlens" in kwargs:  # A tower's layer is told of one document, and so calls attention once.
             ends = [0, max(local.placement.count, 1)]
             kwargs = kwargs | {"cu_seqlens": torch.tensor(ends, dtype=torch.int32, device="cpu")}
         if self.takes_context:
-            kwargs = kwargs | {CONTEXT_KEYWORD: local.ctx}
-        return args, kwargs
+            kwargs = kwargs | {CONTEXT_KEYWORD: ctx}
+        local.values = (args, kwargs)
+        return local
 
 
 class FeedForwardRegion(Region):
@@ -85,22 +83,16 @@ class ProjectionRegion(Region):
 
     def run(self, local: LocalCall, call: Forward, args: Args, kwargs: Kwargs) -> object:
         ctx = local.ctx
-        if (
-            isinstance(ctx, HFContext)
-            and ctx.head.same_tokens is not None
-            and not ctx.head.chunked
-            and _has_all_tokens(ctx, local)
-        ):
-            (hidden,), (first, copies) = tensors_in(local.values), first_and_copies(ctx.head.same_tokens.flatten())
-            logits = call(hidden.flatten(0, 1)[to_device(first, hidden.device)])
-            return local.results(logits[to_device(copies, hidden.device)].unflatten(0, hidden.shape[:2]))
-        if not (isinstance(ctx, HFContext) and ctx.head.chunked):
+        if not isinstance(ctx, HFContext):
+            return super().run(local, call, args, kwargs)
+        if ctx.head.chunked:
+            (hidden,) = tensors_in(local.values)
+            ctx.head.hidden = hidden if local.placement.count else hidden[:, :0]
+            # FSDP2 gathers the weight in this call.
+            return call(hidden[:, :0])
+        if ctx.head.same_tokens is None or local.placement is not ctx.placement(ctx.last) or not local.placement.count:
             return super().run(local, call, args, kwargs)
         (hidden,) = tensors_in(local.values)
-        ctx.head.hidden = hidden[:, : local.placement.count] if not local.placement.count else hidden
-        # FSDP2 gathers the weight in this call.
-        return call(hidden[:, :0])
-
-
-def _has_all_tokens(ctx: HFContext, local: LocalCall) -> bool:
-    return local.placement is ctx.placement(ctx.last) and local.placement.count > 0
+        first, copies = first_and_copies(ctx.head.same_tokens.flatten())
+        logits = call(hidden.flatten(0, 1)[to_device(first, hidden.device)])
+        return local.results(logits[to_device(copies, hidden.device)].unflatten(0, hidden.shape[:2]))

@@ -13,22 +13,21 @@ from torch import Tensor, nn
 from planner.backend import PADDING, Compiled, Fold, Ints, Shape, fold, interleaved_layout, tree_of, unfold_step
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.wrapper import HFWrapper
-from runtime.base.patching import Forward
+from runtime.base.patching import Forward, Kwargs
 from runtime.base.readback import to_device
 from runtime.base.trees import map_tensors
 from runtime.comm.collectives import Route, move
 from runtime.comm.sharding import local_positions
 from runtime.sharded_tensor.boundary import from_local, to_whole
 from runtime.wrapper.batch_metadata import PACKING_KWARGS, TextInputs
-from runtime.wrapper.context import warn_once
+from runtime.wrapper.context import PlannedCall, warn_once
 
 _BY_TOKEN = ("input_ids", "token_type_ids", "mm_token_type_ids")
 _OF_THE_HEAD = ("labels", "shift_labels", "logits_to_keep", "num_items_in_batch")
 # Under these, RoPE depends on where a document starts, and not only on distances.
 _ABSOLUTE_ROPE = ("dynamic", "longrope", "llama_4_scaling_beta")
-_MEND = "Remove share_prefixes from the spec."
+_ADVICE = "Remove share_prefixes from the spec."
 
 
 def check_sharing(compiled: Compiled, stacks: list[SplitStack]) -> None:
@@ -36,14 +35,16 @@ def check_sharing(compiled: Compiled, stacks: list[SplitStack]) -> None:
     for name, sequence in compiled.spec.sequences.items():
         causal = all(layer.mask == "causal" for layer in compiled.spec.attention.values() if layer.sequence == name)
         if sequence.share_prefixes and not (causal and [found.stack.sequence for found in stacks] == [name]):
-            raise ValueError(f"sequences.{name} is not that of a causal decoder, so it has no prefix to share. {_MEND}")
+            raise ValueError(
+                f"sequences.{name} is not that of a causal decoder, so it has no prefix to share. {_ADVICE}"
+            )
 
 
 @dataclass(frozen=True)
 class SharedPrefixes:
-    """folded: the plan for the trees. positions: of each of their tokens."""
+    """A batch folded into trees. folded: the plan for the trees. positions: of each of their tokens."""
 
-    wrapped: HFWrapper
+    wrapper: HFWrapper
     found: SplitStack
     fold: Fold
     folded: Compiled
@@ -51,14 +52,14 @@ class SharedPrefixes:
 
     @classmethod
     def of(
-        cls, wrapped: HFWrapper, found: SplitStack, host: Arguments, inputs: Mapping[str, TextInputs]
+        cls, wrapper: HFWrapper, found: SplitStack, host: Kwargs, inputs: Mapping[str, TextInputs]
     ) -> "SharedPrefixes | None":
         """None where the batch runs as it is. host: the arguments, with their integers on the host."""
-        compiled, sequence = wrapped.compiled, found.stack.sequence
+        compiled, sequence = wrapper.compiled, found.stack.sequence
         if not compiled.spec.sequences[sequence].share_prefixes:
             return None
         text = inputs[sequence]
-        documents = _documents(text)
+        documents = text.documents()
         if reason := _why_not(compiled, host, text, documents):
             warn_once(compiled, "unshared", f"share_prefixes has no effect on a batch with {reason}.")
             return None
@@ -72,7 +73,7 @@ class SharedPrefixes:
         if found.module.training and _has_dropout(found.module):
             warn_once(compiled, "shared dropout", "With share_prefixes, rows that share tokens share their dropout.")
         folded = compiled.bind_shapes({sequence: Shape((found_fold.row,), 1)})
-        return cls(wrapped, found, found_fold, folded, torch.from_numpy(positions[found_fold.source])[None])
+        return cls(wrapper, found, found_fold, folded, torch.from_numpy(positions[found_fold.source])[None])
 
     def unfolded(self, compiled: Compiled) -> Compiled:
         """The plan for the caller's rows, laid out for the head."""
@@ -85,7 +86,7 @@ class SharedPrefixes:
         """[rows, local tokens], on the host: a number that is equal where the hidden states are."""
         return ctx.local_tokens(torch.from_numpy(self.fold.place).view(ctx.batch.inputs[ctx.last].real.shape))
 
-    def forward(self, ctx: HFContext, original: Forward, arguments: Arguments) -> object:
+    def forward(self, ctx: HFContext, original: Forward, arguments: Kwargs) -> object:
         """The stack's output for the caller's rows."""
         found, size = self.found, ctx.batch.inputs[ctx.last].real.shape
         given = {name: x for name, x in arguments.items() if name not in (*PACKING_KWARGS, "position_ids")}
@@ -93,11 +94,11 @@ class SharedPrefixes:
         source = to_device(torch.from_numpy(self.fold.source), device)
         given = map_tensors(lambda x: to_whole(x).flatten(0, 1)[source][None] if x.shape[:2] == size else x, given)
         inner = _FoldedContext(ctx, self, device)
-        with self.wrapped.using(inner):
+        with self.wrapper.using(inner):
             output, event = found.crossing_documents(inner, partial(found.forward, inner, original, given))
         if event is not None or inner.stacks.unserved is not None:
             raise ValueError(
-                f"{event or inner.stacks.unserved} looks across tokens, so sharing would change its result. {_MEND}"
+                f"{event or inner.stacks.unserved} looks across tokens, so sharing would change its result. {_ADVICE}"
             )
         unfold = _Unfolding(self, inner, ctx, device)
         for name in list(output):
@@ -107,16 +108,12 @@ class SharedPrefixes:
 
 class _FoldedContext(HFContext):
     def __init__(self, ctx: HFContext, shared: SharedPrefixes, device: torch.device) -> None:
-        row, real = shared.fold.row, np.ones((1, len(shared.fold.source)), bool)
-        starts = np.zeros_like(real)
-        starts[0, np.cumsum(row.documents)[:-1]] = True
-        inputs = TextInputs(real, starts, to_device(shared.positions, device), None)
-        mask = torch.ones(1, 1, dtype=torch.bool, device=device).expand(real.shape)
-        batch = replace(ctx.batch, inputs={ctx.last: inputs}, masks={ctx.last: mask}, skips_padding=True)
+        inputs = TextInputs.of_row(shared.fold.row, to_device(shared.positions, device))
+        batch = replace(ctx.batch, inputs={ctx.last: inputs}, masks={ctx.last: inputs.mask(device)}, skips_padding=True)
         super().__init__(ctx.forward, shared.folded, ctx.layer_types, batch)
-        self._row = row
+        self._row = shared.fold.row
         # An expert's capacity counts tokens in integers.
-        self.watches_integers = shared.wrapped.state.modes.has_user_code
+        self.watches_integers = shared.wrapper.state.modes.has_user_code
 
     def is_packed(self, sequence: str) -> bool:
         """Even one document stands for several here, so code that looks across tokens must be noticed."""
@@ -126,21 +123,13 @@ class _FoldedContext(HFContext):
         tree = tree_of(self._row)
         return torch.from_numpy(np.arange(tree.stop[-1]) - (tree.start - tree.depth).repeat(self._row.documents))[None]
 
-    def attend(
-        self,
-        module: nn.Module | None,
-        compiled: Compiled,
-        name: str,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        **options: object,
-    ) -> Tensor:
+    def attend(self, module: nn.Module | None, planned: PlannedCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        compiled, name, options = planned
         (row,), layer = compiled.shape(compiled.sequences_of(name)[0]).rows, compiled.spec.attention[name]
         by_index = compiled.masks or any(options.get(key) is not None for key in ("mask", "bias"))
         if by_index or layer.mask != "causal" or replace(row, padding=(), unseen=()) != self._row:
-            raise ValueError(f"{self.monitor.where()} builds a mask or a bias that cannot follow a tree. {_MEND}")
-        return super().attend(module, compiled, name, q, k, v, **options)
+            raise ValueError(f"{self.monitor.where()} builds a mask or a bias that cannot follow a tree. {_ADVICE}")
+        return super().attend(module, planned, q, k, v)
 
 
 class _Unfolding:
@@ -164,7 +153,7 @@ class _Unfolding:
     def _unfolded(self, x: Tensor) -> Tensor:
         ctx, is_flat = self._ctx, x.ndim == 2 and len(x) == self._length  # As a router's logits are.
         if not is_flat and x.shape[:2] != (1, self._length):
-            raise ValueError(f"The layers return shape {list(x.shape)}, which is not by token. {_MEND}")
+            raise ValueError(f"The layers return shape {list(x.shape)}, which is not by token. {_ADVICE}")
         local = self._inner.local(x[None] if is_flat else x, 1, ctx.last)
         fetched = move(self._route, ctx.group, local.flatten(2)[:, :, None])[0, :, 0]
         rows = F.pad(fetched, (0, 0, 0, 1))[self._index].unflatten(2, local.shape[2:])
@@ -174,15 +163,7 @@ class _Unfolding:
         return from_local(ctx, rows, 1, placement, attends=True)
 
 
-def _documents(text: TextInputs) -> list[Ints]:
-    """The real tokens of each document, counted through the rows."""
-    starts = text.starts.copy()
-    starts[:, 0] = True
-    real = np.flatnonzero(text.real)
-    return [tokens for tokens in np.split(real, real.searchsorted(np.flatnonzero(starts))) if len(tokens)]
-
-
-def _why_not(compiled: Compiled, host: Arguments, text: TextInputs, documents: list[Ints]) -> str | None:
+def _why_not(compiled: Compiled, host: Kwargs, text: TextInputs, documents: list[Ints]) -> str | None:
     known = (*_BY_TOKEN, *_OF_THE_HEAD, *PACKING_KWARGS, "position_ids")
     if others := [name for name, x in host.items() if isinstance(x, Tensor) and name not in known]:
         return others[0]

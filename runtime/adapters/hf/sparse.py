@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runtime.adapters.hf.latents import up_projection
-from runtime.adapters.hf.mixers import SPLIT, Split, WithAttributes, is_unchanged, stock_forward, with_globals
-from runtime.base.patching import Forward
-from runtime.base.torch_internals import forward_hooks, not_traced
+from runtime.adapters.hf.attention_interface import up_projection
+from runtime.adapters.hf.mixers import Split, WithAttributes, is_unchanged, stock_forward, with_globals
+from runtime.base.patching import Args, Forward, Kwargs
+from runtime.base.torch_internals import forward_hooks
 from runtime.mixers.sparse import select_tokens, sparse_attention
 from runtime.wrapper.stock import class_name
 
@@ -27,17 +27,12 @@ def can_split_sparse(module: Any) -> bool:
     if "build_attention_mask_from_topk" not in stock_forward(module).__code__.co_names:
         return False  # An older release, whose steps are not functions that could be replaced.
     hooked = module.indexer is not None and any(forward_hooks(module.indexer))
-    return (
-        is_unchanged(module, _FILES) and up_projection(module) is not None and not (hooked or module.attention_dropout)
-    )
+    is_stock = is_unchanged(module, _FILES) and up_projection(module) is not None
+    return is_stock and not (hooked or module.attention_dropout)
 
 
-@not_traced
-def run_sparse(module: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> object:
-    """The override on the attention module's forward."""
-    split = SPLIT.get()
-    if split is None or split.module is not module:
-        return original(*args, **kwargs)
+def run_sparse(split: Split, args: Args, kwargs: Kwargs) -> object:
+    module = split.module
     functions = SimpleNamespace(get_interface=lambda *arguments: partial(_attend, split))
     changes = {"ALL_ATTENTION_FUNCTIONS": functions, "build_attention_mask_from_topk": lambda *args, **kwargs: None}
     # The latents stay as they are, and the indexer is split.
@@ -56,7 +51,7 @@ def _select(
 ) -> Tensor:
     hidden_states, q_resid = hidden_states.detach(), q_resid.detach()
 
-    def run(row: slice, tokens: slice, prepare_keys: Any) -> Tensor:
+    def run(row: slice, tokens: slice, prepare_keys: Forward) -> Tensor:
         changes = {
             "prepare_indexer_keys": prepare_keys,
             "select_indexer_tokens": lambda scores, *args, **kwargs: scores,
@@ -85,6 +80,5 @@ def _attend(
 ) -> tuple[Tensor, None]:
     q, latents, chosen = map(split.real, (q.transpose(1, 2), torch.cat([latent, rope], 3)[:, 0], indices))
     weight, compiled = module.kv_b_proj.weight, split.ctx.compiled
-    return split.filled(
-        sparse_attention(compiled, split.sequence, q, latents, weight, chosen, options["scaling"])
-    ), None
+    out = sparse_attention(compiled, split.sequence, q, latents, weight, chosen, options["scaling"])
+    return split.filled(out), None

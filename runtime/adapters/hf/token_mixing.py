@@ -4,13 +4,13 @@ from functools import partial
 
 from torch import nn
 
-from runtime.adapters.hf.attention_interface import IMPLEMENTATION
+from runtime.adapters.hf.attention_interface import expand_later, has_latents
 from runtime.adapters.hf.compressed import can_split_compressed, is_compressed, run_compressed
 from runtime.adapters.hf.internals import is_tested_release
-from runtime.adapters.hf.latents import expand_later, has_latents
-from runtime.adapters.hf.mixers import SPLIT_FILES, has_split_form, is_mixer, is_unchanged, run_mixer
+from runtime.adapters.hf.mixers import SPLIT, SPLIT_FILES, has_split_form, is_mixer, is_unchanged, run_mixer
 from runtime.adapters.hf.sparse import can_split_sparse, is_sparse, run_sparse
-from runtime.base.patching import override_forward
+from runtime.base.patching import Forward, override_forward
+from runtime.base.torch_internals import not_traced
 from runtime.wrapper.proof import Proof
 from runtime.wrapper.stock import hook_origin, hooks_on
 
@@ -20,11 +20,20 @@ def install_token_mixing(model: nn.Module) -> None:
         if is_mixer(module):
             override_forward(module, partial(run_mixer, module))
         elif is_sparse(module):
-            override_forward(module, partial(run_sparse, module))
+            override_forward(module, partial(_run_split, run_sparse, module))
         elif is_compressed(module):
-            override_forward(module, partial(run_compressed, module))
+            override_forward(module, partial(_run_split, run_compressed, module))
         elif has_latents(module):
-            override_forward(module, partial(expand_later, module, IMPLEMENTATION), "expand_kv")
+            override_forward(module, partial(expand_later, module), "expand_kv")
+
+
+@not_traced
+def _run_split(form: Forward, module: nn.Module, original: Forward, /, *args: object, **kwargs: object) -> object:
+    """The override on the forward of attention that has a split form."""
+    split = SPLIT.get()
+    if split is None or split.module is not module:
+        return original(*args, **kwargs)
+    return form(split, args, kwargs)
 
 
 def can_split(module: nn.Module, hooks: str | None, proof: Proof) -> bool:

@@ -1,6 +1,5 @@
 """Wrap a transformers model: find its parts, and put an entry in front of each that a caller may call."""
 
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,12 +7,10 @@ from transformers import PreTrainedModel
 
 from planner.backend import DEFAULT_SEQUENCE, Compiled, Family, SpecError, describe, either
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.families import head_of
-from runtime.adapters.hf.find_parts import find_family, find_stacks, find_towers, stock_name
-from runtime.adapters.hf.find_parts import find_pretrained as find_pretrained
+from runtime.adapters.hf.find_parts import find_family, find_pretrained, stock_name
 from runtime.adapters.hf.forward import ModelForward, StackForward
 from runtime.adapters.hf.generation.generate import install_generation
-from runtime.adapters.hf.input_shapes import PER_TOKEN
+from runtime.adapters.hf.inputs import PER_TOKEN, argument_prefix
 from runtime.adapters.hf.internals import (
     TESTED_RELEASES,
     is_tested_release,
@@ -38,33 +35,27 @@ def wrap_pretrained(compiled: Compiled, outer: nn.Module) -> None:
     require_no_need_of_a_cache(model.config)
     family = find_family(model)
     if family is not None and not is_tested_release():
-        message = (
-            "seqplan has not been tested with this transformers, so layers see shards, and the loss is not chunked."
-        )
+        cost = "layers see shards, and the loss is not chunked"
+        message = f"seqplan has not been tested with this transformers, so {cost}."
         warn_once(compiled, "release", f"{message} For full speed, install {either(TESTED_RELEASES)}.")
-    written, compiled = compiled, _with_config(compiled, model, family)
-    stacks = find_stacks(compiled.spec, model, family)
-    _check_tensors(compiled, model, family, stacks)
-    check_sharing(compiled, stacks)
-    fusion = find_towers(compiled.spec, model, family, stacks[0])
+    wrapper = HFWrapper(_with_config(compiled, model, family), outer, model, family)
+    wrapper.written = compiled
+    stacks, head, fusion = wrapper.stacks, wrapper.head, wrapper.fusion
+    _check_tensors(wrapper.compiled, model, family, stacks)
+    check_sharing(wrapper.compiled, stacks)
     base, known = model.base_model, all(found.known for found in stacks)
-    head = head_of(family, stock_name(model)) if family and known else None
-    # The readers of configs have done their work, and cannot be pickled with the model.
-    family = family and replace(family, read=None, towers={})
-    wrapped = HFWrapper(compiled, outer, model, family, stacks, head, fusion)
-    wrapped.written = written
-    wrapped.install()
+    wrapper.install()
     install_token_mixing(model)
     switched = [found.module for found in stacks if takes_any_attention(found.module)]
     if fusion is not None or (known and family and family.decoder is None):
         switched = [model]
-    wrapped.configs.switch(() if family and family.mixing else switched)
+    wrapper.configs.switch(() if family and family.mixing else switched)
     is_base = known and family is not None and family.heads is not None and stock_name(base).endswith("Model")
-    entries = {base: ModelForward(wrapped, base, stacks, is_base, fusion=fusion)}
+    entries = {base: ModelForward(wrapper, base, stacks, is_base, fusion=fusion)}
     if model is not base or head is not None:
-        entries[model] = ModelForward(wrapped, model, stacks, head is not None, head, fusion=fusion)
+        entries[model] = ModelForward(wrapper, model, stacks, head is not None, head, fusion=fusion)
     for found in stacks:
-        entries[found.module] = StackForward(wrapped, found.module, [found], found.known)
+        entries[found.module] = StackForward(wrapper, found.module, [found], found.known)
         for module in found.layer_types:
             install_patch(found.patch, module)
     for module, entry in entries.items():
@@ -104,7 +95,7 @@ def _check_tensors(compiled: Compiled, model: PreTrainedModel, family: Family | 
         described = describe(model.config.to_dict(), all_towers=True)
         known = {name: tensor.dims for name, tensor in described.tensors.items()}
     for found in stacks:
-        prefix = "decoder_" if found.stack.memory and stacks[1:] else ""
+        prefix = argument_prefix(found.stack, [each.stack for each in stacks])
         for name in {*PER_TOKEN, "position_ids", "attention_mask"} & set(found.stack.arguments):
             known[prefix + name] = ("batch", found.stack.sequence)
     for name, tensor in compiled.spec.tensors.items():

@@ -11,13 +11,17 @@ from transformers import PreTrainedModel
 
 from planner.backend import Compiled, Family, Keys, Row, Shape, config_sizes, stored_bits
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.configs import Configs
-from runtime.adapters.hf.find_parts import find_gathered, find_layer_types, find_local, stock_name
-from runtime.adapters.hf.heads import Head, TokenHead, TwoHeads
-from runtime.adapters.hf.internals import OWN_LOSS
-from runtime.adapters.hf.multimodal.fusion import Fusion
+from runtime.adapters.hf.configs import Configs, check_attention
+from runtime.adapters.hf.find_parts import (
+    find_gathered,
+    find_head,
+    find_layer_types,
+    find_local,
+    find_stacks,
+    find_towers,
+)
+from runtime.adapters.hf.heads import TokenHead, TwoHeads
 from runtime.adapters.hf.policy import HFPolicy
-from runtime.adapters.hf.registries import check_attention
 from runtime.base.patching import OWN_ATTENTION, matching
 from runtime.sharded_tensor.monitor import Event
 from runtime.wrapper.batch_metadata import TextInputs
@@ -29,36 +33,31 @@ from runtime.wrapper.stock import has_transformers_forward
 
 
 class HFWrapper(Wrapper):
-    """model: what `apply` was given. pretrained: the transformers model in it. family: None where none describes it.
+    """The wrapper of a transformers model, with the parts that were found in it.
 
+    model: what `apply` was given. pretrained: the transformers model in it. family: None where none describes it.
     layer_types: the layer type of each attention module that the spec's patterns name.
     crossing: for each stack, an op that was seen to look across packed documents.
     ranks_read_together: all ranks do the same with the outputs, as under a Trainer.
     """
 
     def __init__(
-        self,
-        compiled: Compiled,
-        model: nn.Module,
-        pretrained: PreTrainedModel,
-        family: Family | None,
-        stacks: list[SplitStack],
-        head: Head | None,
-        fusion: Fusion | None,
+        self, compiled: Compiled, model: nn.Module, pretrained: PreTrainedModel, family: Family | None
     ) -> None:
         super().__init__(compiled, model, pretrained)
         self.pretrained = pretrained
-        self.family = family
-        self.stacks = stacks
-        self.head = head
-        self.fusion = fusion
+        # The readers of configs have done their work, and cannot be pickled with the model.
+        self.family = family and replace(family, read=None, towers={})
+        self.stacks = find_stacks(compiled.spec, pretrained, family)
+        self.fusion = find_towers(compiled.spec, pretrained, family, self.stacks[0])
+        self.towers = self.fusion.towers if self.fusion else []
+        self.head = find_head(pretrained, family) if family and all(found.known for found in self.stacks) else None
         self.draws_elsewhere = family is None
         self.ranks_read_together = False
         self.layer_types: dict[nn.Module, str] = {}
         self.crossing: dict[SplitStack, Event] = {}
         self._switched: list[nn.Module] = []
         self._general: dict[str, Compiled] = {}
-        self.policy(Proof())
 
     def install(self) -> None:
         super().install()
@@ -73,11 +72,13 @@ class HFWrapper(Wrapper):
         self.configs.follow_originals()
         before = self.state.modes
         super().refresh()
-        check_attention(self._switched if self.state.modes is before else self._find_switched(), self.state.modes.proof)
-        if self.state.modes is before:
-            return
-        for found in self.stacks:
-            found.next_layers = self._next_layers(found)
+        if self.state.modes is not before:
+            for found in self.stacks:
+                found.next_layers = self._next_layers(found)
+            # One module of each class and config whose attention function seqplan's stands in for.
+            switched = (module for module in self.pretrained.modules() if OWN_ATTENTION in vars(module))
+            self._switched = list({(type(each), id(each.config)): each for each in switched}.values())
+        check_attention(self._switched, self.state.modes.proof)
 
     def job_keys(self) -> Keys:
         config, adapters = self.pretrained.config.to_dict(), getattr(self.model, "peft_config", {}).values()
@@ -91,12 +92,6 @@ class HFWrapper(Wrapper):
             **self.trainer_keys,
         }
 
-    def _find_switched(self) -> list[nn.Module]:
-        """One module of each class and config whose attention function seqplan's stands in for."""
-        modules = (module for module in self.pretrained.modules() if OWN_ATTENTION in vars(module))
-        self._switched = list({(type(each), id(each.config)): each for each in modules}.values())
-        return self._switched
-
     def has_stock_loop(self, found: SplitStack) -> bool:
         loops = found.module, found.module.get_submodule(".".join(found.stack.layers.split(".")[:-2]))
         return all(has_transformers_forward(each) and self.state.modes.proof(each) for each in loops)
@@ -107,14 +102,10 @@ class HFWrapper(Wrapper):
         if self.stacks[1:] or not found.known or not self.has_stock_loop(found):
             return {}
         layers = list(module.get_submodule(pattern.removesuffix(".*")))
-        fitting = {layer for layer in layers if layer in self.state.modes.outside_hooks}
         if len(set(layers)) != len(layers) or len(layers) != module.config.num_hidden_layers:
             return {}
-        return {
-            layer: after
-            for layer, after in pairwise(layers)
-            if {layer, after} <= fitting and type(layer) is type(after)
-        }
+        fitting = self.state.modes.outside_hooks
+        return {a: b for a, b in pairwise(layers) if {a, b} <= fitting and type(a) is type(b)}
 
     def policy(self, proof: Proof) -> Policy:
         spec, model, self.layer_types = self.compiled.spec, self.pretrained, {}
@@ -123,33 +114,27 @@ class HFWrapper(Wrapper):
             found.gathered = find_gathered(spec, found)
             self.layer_types |= found.layer_types
         towers: list[nn.Module] = []
-        for split in self.fusion.towers if self.fusion else ():
+        for split in self.towers:
             self.layer_types |= find_layer_types(self.compiled, split.tower.sequence, split.module, split.name)
             towers += [layer for _, layer in matching(split.module, [split.tower.layers])]
-        inside = {inner for found in self.stacks for child in found.module.children() for inner in child.modules()}
-        entries = {model, model.base_model, *(found.module for found in self.stacks)}
-        splits_head = isinstance(self.head, TokenHead | TwoHeads)
-        unsplit = entries if splits_head else set(model.modules()) - inside - {m for t in towers for m in t.modules()}
-        projection = model.get_output_embeddings() if splits_head else None
-        local = find_local(spec, model, self.stacks)
-        return HFPolicy(
-            self.family, self.stacks, towers, self.layer_types, local, projection, unsplit, spec.hooks, proof
-        )
-
-    @property
-    def is_transformers_class(self) -> bool:
-        return bool(stock_name(self.pretrained))
-
-    def has_stock_loss(self) -> bool:
-        own = vars(self.pretrained).get(OWN_LOSS)
-        is_ours = own is None or type(own).__module__.startswith("runtime.")
-        return is_ours and has_transformers_forward(self.pretrained)
+        policy = HFPolicy(self.family, self.stacks, towers, set(self.layer_types))
+        for module in find_local(spec, model, self.stacks):
+            policy.declare_local(module)
+        for found in self.stacks:
+            policy.place_mixers(found, spec.hooks, proof)
+        if isinstance(self.head, TokenHead | TwoHeads):
+            policy.projection = model.get_output_embeddings()
+            policy.sees_whole = {model, model.base_model, *(found.module for found in self.stacks)}
+        else:
+            parts = [*towers, *(child for found in self.stacks for child in found.module.children())]
+            policy.sees_whole = set(model.modules()) - {inner for part in parts for inner in part.modules()}
+        return policy
 
     @cached_property
     def media_arguments(self) -> list[str]:
         """What a multimodal family takes beside its text."""
         if self.fusion is not None:
-            return self.fusion.media.arguments
+            return self.fusion.arguments
         if self.family is None or self.family.decoder is None:
             return []
         parts = self.pretrained, self.pretrained.base_model

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from planner import Plan
 from planner.backend import Compiled, Row, Shape, compiled_of, documents_between
 from runtime.adapters.megatron.groups import adopt_groups, presume_groups
+from runtime.adapters.megatron.host import check_pack
 from runtime.adapters.megatron.layer_types import ModelSpec, mindspeeds_latent_sizes
 from runtime.adapters.megatron.masks import global_mask, local_mask, whole_bias, whole_mask
-from runtime.adapters.megatron.observed_cut import check_pack
 from runtime.adapters.megatron.packing import check_cut, is_packed, packed_shape
 from runtime.attn.api import attention
 from runtime.comm.consistency import agreement
@@ -48,7 +48,8 @@ def core_attention(plan: Plan) -> "type[CoreAttention]":
     """
     compiled = compiled_of(plan)
     presume_groups(compiled)
-    return type("CoreAttention", (CoreAttention,), {"compiled": compiled, "__module__": __name__})
+    shared = compiled.plan_state.get(_SharedByLayers)
+    return type("CoreAttention", (CoreAttention,), {"compiled": compiled, "_shared": shared, "__module__": __name__})
 
 
 class _Binding(NamedTuple):
@@ -62,7 +63,7 @@ class _Binding(NamedTuple):
 
 @dataclass
 class _SharedByLayers:
-    """specs: each completed spec, compiled once, by its JSON. latest: spares the next layer a read from the device."""
+    """A plan's completed specs by their JSON, and its latest binding, which spares a layer a read of the device."""
 
     specs: dict[str, Compiled] = field(default_factory=dict)
     latest: _Binding | None = None
@@ -77,6 +78,7 @@ class CoreAttention(nn.Module):
     """
 
     compiled: ClassVar[Compiled]
+    _shared: ClassVar[_SharedByLayers]
 
     def __init__(
         self,
@@ -156,8 +158,7 @@ class CoreAttention(nn.Module):
         unbound, name = self._completed(mask, balanced=cut_by_us)
         rows = self._rows(query, packed)
         sizes, arguments = (unbound, query.shape[:-2]), (attention_mask, packed_seq_params)
-        shared = self.compiled.plan_state.get(_SharedByLayers)
-        latest = shared.latest
+        latest = self._shared.latest
         if latest is not None and self._follows(latest, arguments, sizes):
             bound = latest.bound
         elif cut_by_us:
@@ -166,7 +167,7 @@ class CoreAttention(nn.Module):
             bound = self._bind_pack(unbound, mask, packed_seq_params, query.shape[:-2].numel(), rows)
         else:
             bound = self._bind_rows(unbound, mask, attention_mask, attn_mask_type or self.attn_mask_type, len(query))
-        shared.latest = _Binding(self.layer_number, arguments, sizes, bound)
+        self._shared.latest = _Binding(self.layer_number, arguments, sizes, bound)
 
         q, k, v = (_in_rows(tensor, rows) for tensor in (query, key, value))
         out = attention(
@@ -189,7 +190,7 @@ class CoreAttention(nn.Module):
         unbound, _ = self._completed(self._mask_of(self.attn_mask_type, packed=True), balanced=True)
         return _bound(unbound, Shape((Row(documents),)))
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: object = None) -> object:
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: object = (), metadata: object = None) -> object:
         """For Megatron's distributed checkpoints: the sinks are cut over the tensor-parallel ranks."""
         if self.softmax_offset is None:
             return {}
@@ -213,14 +214,11 @@ class CoreAttention(nn.Module):
         """The completed spec, and this layer's type in it."""
         if (mask, balanced) not in self._specs:
             self._check_cut_by(balanced)
-            spec, specs = self.model_spec.complete(mask, balanced=balanced), self._shared_specs()
+            spec, specs = self.model_spec.complete(mask, balanced=balanced), self._shared.specs
             if (key := spec.model_dump_json()) not in specs:
                 specs[key] = self.compiled.with_spec(spec)
             self._specs[mask, balanced] = specs[key], self.model_spec.layer_type(self.layer_number, mask)[0]
         return self._specs[mask, balanced]
-
-    def _shared_specs(self) -> dict[str, Compiled]:
-        return self.compiled.plan_state.get(_SharedByLayers).specs
 
     def _check_cut_by(self, balanced: bool) -> None:
         if balanced and self.layout not in ("auto", "balanced"):
@@ -265,10 +263,10 @@ class CoreAttention(nn.Module):
             shape = packed_shape(params, self.host, cp=cp, tokens=tokens, rows=rows, causal=mask == "causal")
             check_cut(shape, self.host, cp)
             agreed.facts["packed_seq_params"] = shape
-            bound, shared = _bound(unbound, shape), self.compiled.plan_state.get(_SharedByLayers)
-            if not shared.has_checked_a_pack:
+            bound = _bound(unbound, shape)
+            if not self._shared.has_checked_a_pack:
                 check_pack(self.host, bound, self.parallel_dims.cp.index)
-        shared.has_checked_a_pack = True
+        self._shared.has_checked_a_pack = True
         return bound
 
     def _bind_rows(self, unbound: Compiled, mask: str, attention_mask: object, mask_type: Any, tokens: int) -> Compiled:
@@ -287,9 +285,7 @@ class CoreAttention(nn.Module):
             bound = _bound(unbound, shape)
             hidden = local_mask(bound, attention_mask) if has_mask else None
             agreed.facts["the shape of attention_mask"] = None if hidden is None else hidden.shape
-        if hidden is None:
-            return bound
-        visible = whole_mask(bound, hidden, causal=mask == "causal")
+        visible = None if hidden is None else whole_mask(bound, hidden, causal=mask == "causal")
         if visible is None:
             return bound
         return bound.bind_shapes({}, dict.fromkeys(bound.spec.attention, visible))
@@ -312,7 +308,7 @@ class CoreAttention(nn.Module):
 
     def _check_callers_layout(self, bound: Compiled, sequence: str) -> None:
         """`runtime.shard` and its like must not cut by the user's spec where this module assumes another cut."""
-        if any(bound.source is each.source for each in self._shared_specs().values()):
+        if any(bound.source is each.source for each in self._shared.specs.values()):
             return
         if self.layout == "balanced" or self.host.layout is None:
             raise ValueError("This plan runs Megatron's attention, so cut its batches with shard_megatron_batch.")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from planner.backend import documents_between
 from runtime.adapters.megatron.attention import CoreAttention
+from runtime.base.patching import Args, Kwargs
 from runtime.base.upload import upload
 from runtime.comm.sharding import local_positions
 
@@ -91,9 +92,7 @@ class _CutRotaryTable:
     def __init__(self, gpt: Any, attention: CoreAttention) -> None:
         self._gpt, self._attention = gpt, attention
 
-    def __call__(
-        self, decoder: nn.Module, args: object, kwargs: dict[str, object]
-    ) -> tuple[Any, dict[str, object]] | None:
+    def __call__(self, decoder: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
         boundaries = kwargs.get("attention_mask")
         if not isinstance(boundaries, Tensor) or boundaries.dtype != torch.int64 or boundaries.ndim != 1:
             return None

@@ -3,13 +3,22 @@
 MindSpeed copies all of its arguments onto Megatron's config, so a config with `context_parallel_algo` is MindSpeed's.
 """
 
+import inspect
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from planner.backend import Spec
+import torch
+from torch import Tensor
+
+import planner
+from planner.backend import Compiled, Spec, compiled_of
+from runtime.comm.transport import Group
 
 _MINDSPEED = "mindspeed.patch_utils"
+_BATCH = "megatron.training.utils"
+_ROTARY = "megatron.core.models.common.embeddings.rotary_pos_embedding"
 # Options that only the attention which we replace would carry out.
 _UNSUPPORTED = {
     "qk_clip": "it reads the largest attention logit",
@@ -45,13 +54,9 @@ class Host:
     def is_mindspeed(self) -> bool:
         return self.mask_type is not None
 
-    @property
-    def has_patched_megatron(self) -> bool:
-        return _MINDSPEED in sys.modules
-
     @classmethod
     def of(cls, config: Any) -> "Host":
-        """As its flags have it. `observed_cut` then checks that."""
+        """As its flags have it. `observed` then checks that."""
         _refuse_options(config)
         algorithm, cp = getattr(config, "context_parallel_algo", None), config.context_parallel_size
         if algorithm is None and cp > 1 and _MINDSPEED in sys.modules:
@@ -119,3 +124,60 @@ def _refuse_options(config: object) -> None:
         raise ValueError("MindSpeed builds ALiBi in the attention that is replaced. Pass it as attention_bias instead.")
     if getattr(config, "sparse_mode", None) == 4 and not getattr(config, "sliding_window", None):
         raise ValueError("sparse_mode 4 is a window in MindSpeed's kernel. Set `window` in the spec instead.")
+
+
+def observed(host: Host, cp: Group, *, packs_by_document: bool) -> Host:
+    """The host, with the layout that it is seen to have when the tokens' numbers pass its own function. Not collective.
+
+    Its flags do not tell: MindSpeed's branches cut differently under the same ones.
+    packs_by_document: its cut depends on a batch's documents, and is left to `check_pack`.
+    """
+    if cp.size == 1 or host.layout is None or packs_by_document:
+        return host
+    length = 8 * cp.size**2
+    positions = _positions_by_batch(length) or _positions_by_rotary_table(length, cp)
+    if positions is None:
+        if _MINDSPEED in sys.modules:
+            raise ValueError(f"seqplan cannot find the function with which {host.name} cuts a batch. Report this.")
+        return host
+    megatrons = replace(host, layout="megatron", ulysses=None)
+    for candidate in (host, megatrons, replace(host, layout="contiguous", ulysses=None)):
+        sequence = {"length": length, "layout": candidate.layout, "ulysses": candidate.ulysses}
+        plan = planner.compile({"topology": {"cp": cp.size}, "sequences": {"text": sequence}})
+        if compiled_of(plan).layout("text").positions(cp.index).tolist() == positions:
+            return candidate
+    return replace(host, layout=None)
+
+
+def check_pack(host: Host, bound: Compiled, rank: int) -> None:
+    """MindSpeed cuts a pack by the boundaries of the batch that it has just loaded, so this waits for the first one."""
+    sequence = bound.sequence_name(None)
+    positions = _positions_by_batch(bound.shape(sequence).length) if host.is_mindspeed else None
+    if positions is not None and positions != bound.layout(sequence).positions(rank).tolist():
+        raise ValueError(
+            f"By its flags, {host.describe_cut()}, but its get_batch_on_this_cp_rank cuts this pack otherwise. "
+            "Cut the batch with runtime.shard_megatron_batch."
+        )
+
+
+def _positions_by_batch(length: int) -> list[int] | None:
+    function = getattr(sys.modules.get(_BATCH), "get_batch_on_this_cp_rank", None)
+    return function and _tried(lambda numbers: function({"tokens": numbers[None]})["tokens"], length)
+
+
+def _positions_by_rotary_table(length: int, cp: Group) -> list[int] | None:
+    """MindSpeed-MM, and scripts that use Megatron-Core alone, have no `megatron.training`."""
+    function = getattr(sys.modules.get(_ROTARY), "get_pos_emb_on_this_cp_rank", None)
+    if function is None:
+        return None
+    group = [cp.handle] if "cp_group" in inspect.signature(function).parameters else []
+    return _tried(lambda numbers: function(numbers[:, None], 0, *group), length)
+
+
+def _tried(cut: Callable[[Tensor], Tensor], length: int) -> list[int] | None:
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    try:
+        positions: list[int] = cut(torch.arange(length, device=device)).flatten().tolist()
+    except Exception:  # It may need a global that is not set yet, or more arguments.
+        return None
+    return positions if len(positions) < length else None

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from planner.backend import DEFAULT_SEQUENCE, ITEM_BYTES, Attention, Sequence, Spec
-from runtime.adapters.megatron.host import Host
-from runtime.adapters.megatron.observed_cut import observed
+from runtime.adapters.megatron.host import Host, observed
 from runtime.comm.transport import Group
 
 # `planner import` names a layer type's strategy after each value of --cp-comm-type.
@@ -16,7 +15,7 @@ _STRATEGIES = {"p2p": "ring", "a2a": "ulysses", "all_gather": "allgather", "a2a+
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """spec: the user's, with one sequence. sizes: the keys of a layer type that the config gives."""
+    """The user's spec, with one sequence, and the config. sizes: the keys of a layer type that the config gives."""
 
     spec: Spec
     config: Any
@@ -49,12 +48,12 @@ class ModelSpec:
         counts = Counter(name for name, _ in layers)
         attention = {name: layer.model_copy(update={"layers": counts[name]}) for name, layer in layers}
         name, sequence = next(iter(self.spec.sequences.items()))
-        keys: dict[str, Any] = dict.fromkeys(("length", "documents", "padding"))
+        keys: dict[str, object] = dict.fromkeys(("length", "documents", "padding"))
         if balanced:
             keys |= {"layout": "balanced", "equal_shards": True}
         else:
             keys |= {"layout": self.host.layout, "ulysses": self.host.ulysses or sequence.ulysses}
-        topology: dict[str, Any] = {"tp": self.config.tensor_model_parallel_size}
+        topology: dict[str, object] = {"tp": self.config.tensor_model_parallel_size}
         if self.host.is_mindspeed and self.spec.topology.hardware is None:
             topology["hardware"] = "ascend-910b"
         dtype = str(self.config.params_dtype).removeprefix("torch.")
@@ -114,16 +113,14 @@ class ModelSpec:
         if len(found) > 1 and isinstance(comm_type, list):
             strategy = _STRATEGIES.get(comm_type[number - 1], comm_type[number - 1])
             found = {name: layer for name, layer in found.items() if layer.strategy == strategy}
-        if len(found) != 1 or (self._has_windows() and not getattr(self.config, "window_size", None)):
+        has_windows = any(layer.window for layer in entries.values())
+        if len(found) != 1 or (has_windows and not getattr(self.config, "window_size", None)):
             raise ValueError(
                 f"Megatron's config does not say which of the layer types {', '.join(entries)} its layer {number} is. "
                 "They are told apart by window_size and window_attn_skip_freq, then by cp_comm_type. Set those, or "
                 "keep one layer type."
             )
         return next(iter(found.items()))
-
-    def _has_windows(self) -> bool:
-        return any(layer.window for layer in self.spec.attention.values())
 
 
 def mindspeeds_latent_sizes(config: Any) -> tuple[int, int, float]:

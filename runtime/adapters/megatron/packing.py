@@ -1,5 +1,6 @@
 """From the tensors' shape and Megatron's `PackedSeqParams` to the documents of the whole sequence."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -59,7 +60,7 @@ def _boundaries(params: object, suffix: str, host: Host) -> list[int]:
     return [0, *ends] if host.is_mindspeed and ends[:1] != [0] else ends
 
 
-def _as_list(boundaries: Any) -> list[int]:
+def _as_list(boundaries: Tensor | Sequence[int]) -> list[int]:
     return list(boundaries.flatten().tolist() if isinstance(boundaries, Tensor) else boundaries)
 
 

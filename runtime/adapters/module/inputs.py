@@ -22,9 +22,8 @@ def bind(compiled: Compiled, arguments: dict[str, object]) -> Compiled:
         bound, rows = compiled.shapes.get(sequence), _documents(compiled, arguments, sequence, length, len(lengths))
         if rows is None and bound is not None and bound.length == length:
             continue
-        if bound is not None and (
-            compiled.masks or (rows is None and any(r.padding or r.documents[1:] for r in bound.rows))
-        ):
+        hides_pairs = bound is not None and any(row.padding or row.documents[1:] for row in bound.rows)
+        if bound is not None and (compiled.masks or (rows is None and hides_pairs)):
             raise ValueError(
                 f"The plan's documents, padding or masks are for {bound.length} tokens of {sequence}, and cannot "
                 f"serve this batch of {length}. Leave them out of the plan, and mark documents with position_ids."

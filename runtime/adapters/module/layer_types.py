@@ -13,6 +13,7 @@ from runtime.base.patching import Args, Kwargs
 from runtime.base.torch_internals import in_backward
 from runtime.base.trees import tensors_in
 from runtime.sharded_tensor.tensor import ShardedTensor, is_sharded
+from runtime.wrapper.context import PlannedCall
 from runtime.wrapper.sdpa import AttentionCall, SdpaContext
 
 
@@ -29,7 +30,7 @@ class PlainContext(SdpaContext):
                     "batch. Add one under `attention`."
                 )
             for x in split:  # Joined tokens are what such a call is for.
-                self.forward.gathered.pop(x.placement.table.sequence, None)
+                self.monitor.gathered.pop(x.placement.table.sequence, None)
             return super().attend_to(call)
         name = self._choose(names, call)
         queries, keys = sequences = self.compiled.sequences_of(name)
@@ -38,7 +39,7 @@ class PlainContext(SdpaContext):
         compiled, unplanned = _with_mask(self.compiled, name, call.mask.visible)
         options = call.options | {"mask": unplanned, "bias": call.mask.bias}
         placements = self.placement(queries), self.placement(keys)
-        return self.attend_on_shards(self.running_module(), compiled, name, operands, placements, options)
+        return self.attend_on_shards(self.running_module(), PlannedCall(compiled, name, options), operands, placements)
 
     def _candidates(self) -> list[str]:
         """The layer types that a call in the running modules may be."""
@@ -79,7 +80,7 @@ class PlainContext(SdpaContext):
 
     def _judge_mixing(self, sequence: str) -> None:
         """Mixing after the last attention is a head's business. Before it, it would join packed documents."""
-        if (event := self.forward.mixed.pop(sequence, None)) is not None and self.is_packed(sequence):
+        if (event := self.monitor.mixed.pop(sequence, None)) is not None and self.is_packed(sequence):
             raise ValueError(
                 f"{event} may mix tokens across packed documents. Name the module in sequences.{sequence}.gather, to "
                 "run it on each alone."

@@ -1,50 +1,44 @@
 """Find the modules that a spec names in a plain model, and refuse a model that does not fit the spec."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from torch import nn
 
-from planner.backend import Compiled, suggest
+from planner.backend import Compiled, Spec, suggest
 from runtime.adapters.module.inputs import token_dims
 from runtime.base.patching import matching
 from runtime.comm.dtensor import is_dtensor
+from runtime.wrapper.module_modes import Policy
+from runtime.wrapper.regions import DeclaredRegion
 
 
-@dataclass(frozen=True)
-class Structure:
-    """For each module that the spec names: its layer type, or the sequence that it splits, gathers or holds locally."""
+class PatternPolicy(Policy):
+    """For each module that the spec names: its layer type, or the sequence that it splits or gathers."""
 
-    layer_types: dict[nn.Module, str]
-    sharded: dict[nn.Module, str]
-    gathered: dict[nn.Module, str]
-    local: dict[nn.Module, str]
+    def __init__(self, spec: Spec, model: nn.Module) -> None:
+        super().__init__()
+        self.layer_types = _named_modules(model, "attention.{}.modules", spec.attention)
+        self.sharded = _named_modules(model, "sequences.{}.modules", spec.sequences)
+        self.gathered = _named_modules(model, "sequences.{}.gather", spec.sequences)
+        for module, sequence in self.gathered.items():
+            self.gather(module, sequence)
+        for module in _named_modules(model, "sequences.{}.local", spec.sequences):
+            self.declared_local[module] = DeclaredRegion()
 
-    @classmethod
-    def of(cls, compiled: Compiled, model: nn.Module) -> "Structure":
-        spec = compiled.spec
-        _check_entries(compiled, model)
-        structure = cls(
-            named_modules(model, "attention.{}.modules", {name: each.modules for name, each in spec.attention.items()}),
-            named_modules(model, "sequences.{}.modules", {name: own.modules for name, own in spec.sequences.items()}),
-            named_modules(model, "sequences.{}.gather", {name: own.gather for name, own in spec.sequences.items()}),
-            named_modules(model, "sequences.{}.local", {name: own.local for name, own in spec.sequences.items()}),
-        )
-        structure._check_overlaps(model)
-        return structure
-
-    def _check_overlaps(self, model: nn.Module) -> None:
+    def check_overlaps(self, model: nn.Module) -> None:
         gathered = {inner for outer in self.gathered for inner in outer.modules()}
+        split = {*self.layer_types, *self.sharded, *self.declared_local}
         for name, module in model.named_modules():
-            if module in gathered and (module in self.layer_types or module in self.sharded or module in self.local):
+            if module in gathered and module in split:
                 raise ValueError(f"The spec both splits {name} and gathers around it. Narrow one of the patterns.")
 
 
-def named_modules(model: nn.Module, key: str, patterns: dict[str, tuple[str, ...] | None]) -> dict[nn.Module, str]:
+def _named_modules(model: nn.Module, key: str, entries: Mapping[str, object]) -> dict[nn.Module, str]:
     """The entry whose patterns name each module. key: the spec's key, with {} for the entry."""
     found: dict[nn.Module, str] = {}
-    for entry, own in patterns.items():
-        for pattern in own or ():
+    for entry, own in entries.items():
+        for pattern in getattr(own, key.rpartition(".")[2]) or ():
             matches = dict(matching(model, [pattern]))
             if not matches:
                 children = [name for name, _ in model.named_children()]
@@ -60,7 +54,7 @@ def named_modules(model: nn.Module, key: str, patterns: dict[str, tuple[str, ...
     return found
 
 
-def _check_entries(compiled: Compiled, model: nn.Module) -> None:
+def check_entries(compiled: Compiled, model: nn.Module) -> None:
     spec, label = compiled.spec, type(model).__name__
     parameters = inspect.signature(model.forward).parameters
     if not spec.attention:

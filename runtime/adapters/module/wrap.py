@@ -4,30 +4,26 @@ import inspect
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from planner.backend import Compiled
 from runtime.adapters.module import inputs
 from runtime.adapters.module.layer_types import PlainContext
-from runtime.adapters.module.match_spec import Structure
+from runtime.adapters.module.match_spec import PatternPolicy, check_entries
 from runtime.base.patching import Args, Forward, Kwargs, override_forward
 from runtime.base.torch_internals import in_backward, not_traced
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import as_input, to_whole
-from runtime.sharded_tensor.placement import Placement
 from runtime.sharded_tensor.tensor import split_dim
 from runtime.wrapper.context import CPContext, ForwardState
 from runtime.wrapper.forward import ModelCall, Wrapper, facts_of
-from runtime.wrapper.gathered import GatheredModule
-from runtime.wrapper.module_calls import ModuleRule
+from runtime.wrapper.module_calls import Cuts
 from runtime.wrapper.module_modes import Policy
-from runtime.wrapper.multihead import NoWeights
 from runtime.wrapper.proof import Proof
-from runtime.wrapper.regions import DeclaredRegion, Region
+from runtime.wrapper.sdpa import NoWeights
 
 
 def wrap_plain(compiled: Compiled, model: nn.Module) -> None:
-    Structure.of(compiled, model)
     wrapper = PlainModel(compiled, model)
     wrapper.install()
     override_forward(model, wrapper.call)
@@ -35,46 +31,48 @@ def wrap_plain(compiled: Compiled, model: nn.Module) -> None:
 
 class PlainModel(Wrapper):
     def policy(self, proof: Proof) -> Policy:
-        self.structure = Structure.of(self.compiled, self.model)
-        return _PlainPolicy(self.structure)
+        check_entries(self.compiled, self.model)
+        self.named = policy = PatternPolicy(self.compiled.spec, self.model)
+        policy.check_overlaps(self.model)
+        for module, sequence in policy.sharded.items():
+            policy.rules[module].shard_inputs = partial(_first_float, sequence)
+        for module in policy.layer_types:
+            policy.rules[module].post_process = partial(_check_attended, module)
+        return policy
 
     @not_traced
     def call(self, original: Forward, /, *args: object, **kwargs: object) -> object:
-        return self.forward(_PlainCall(self, original, args, kwargs))
+        return self.forward(_PlainCall(self, self.model, original, args, kwargs))
 
 
 class _PlainCall(ModelCall[PlainContext]):
-    def __init__(self, wrapper: PlainModel, original: Forward, args: Args, kwargs: Kwargs) -> None:
-        super().__init__(wrapper.model)
-        self._wrapper = wrapper
-        self._original = original
-        self._given = (args, kwargs)
+    wrapper: PlainModel
 
     def read_inputs(self) -> dict[str, object]:
-        args, kwargs = map_tensors(to_whole, self._given)
-        self._call = call = inspect.signature(self._original).bind(*args, **kwargs)
+        args, kwargs = map_tensors(to_whole, self.given)
+        self._call = call = inspect.signature(self.original).bind(*args, **kwargs)
         self.arguments = {name: value for name, value in (call.arguments | call.kwargs).items() if value is not None}
-        self._compiled = inputs.bind(self._wrapper.compiled, self.arguments)
+        self._compiled = inputs.bind(self.wrapper.compiled, self.arguments)
         return facts_of(self.module, self.arguments)
 
     def make_context(self, forward: ForwardState) -> PlainContext:
-        return PlainContext(forward, self._compiled, self._wrapper.structure.layer_types)
+        return PlainContext(forward, self._compiled, self.wrapper.named.layer_types)
 
     def call_model(self, ctx: PlainContext) -> object:
         call = self._call
-        with ctx.guarding_whole_attention(self._wrapper.structure.gathered):
+        with ctx.guarding_whole_attention(self.wrapper.named.gathered):
             for name, value in call.arguments.items():
                 if call.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD:
                     call.arguments[name] = {key: _enter(ctx, key, each) for key, each in value.items()}
                 else:
                     call.arguments[name] = _enter(ctx, name, value)
-            return self._original(*call.args, **call.kwargs)
+            return self.original(*call.args, **call.kwargs)
 
     def finish(self, ctx: PlainContext, output: object) -> object:
-        output = self._wrapper.whole_outputs(ctx, output, _refuse_weights)
+        output = self.wrapper.whole_outputs(ctx, output, _refuse_weights)
         if ctx.forward.attended:
             return output
-        cause = ", ".join(map(str, ctx.forward.gathered.values()))
+        cause = ", ".join(map(str, ctx.monitor.gathered.values()))
         raise ValueError(
             f"The attention of {type(self.module).__name__} cannot be found: it made no call of "
             "F.scaled_dot_product_attention over the sequences of the spec's `attention`. "
@@ -98,25 +96,7 @@ def _refuse_weights(value: object) -> None:
         value.refuse()
 
 
-class _PlainPolicy(Policy):
-    def __init__(self, structure: Structure) -> None:
-        self._structure = structure
-
-    def rule(self, module: nn.Module) -> ModuleRule:
-        structure, rule = self._structure, ModuleRule()
-        if module in structure.gathered:
-            rule.run, rule.inside_hooks = GatheredModule(structure.gathered[module]), True
-        if module in structure.sharded:
-            rule.shard_inputs = partial(_first_float, structure.sharded[module])
-        if module in structure.layer_types:
-            rule.post_process = partial(_check_attended, module)
-        return rule
-
-    def declared_local(self, module: nn.Module) -> Region | None:
-        return DeclaredRegion() if module in self._structure.local else None
-
-
-def _first_float(sequence: str, ctx: CPContext, args: Args, kwargs: Kwargs) -> list[tuple[Tensor, int, Placement]]:
+def _first_float(sequence: str, ctx: CPContext, args: Args, kwargs: Kwargs) -> Cuts:
     """The split begins at the first float argument. The others are cut where they meet it."""
     given, compiled = list(tensors_in((args, kwargs))), ctx.compiled
     x = next((x for x in given if x.is_floating_point()), next(iter(given), None))

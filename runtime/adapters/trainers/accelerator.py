@@ -1,6 +1,6 @@
 """Make an accelerate `Accelerator` report the data-parallel rank and size, and shard and gather by those."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,7 +9,8 @@ import torch
 from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import recursively_apply
+from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import DataLoaderConfiguration, recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -19,38 +20,32 @@ from planner.backend import Compiled
 from runtime.adapters.trainers import loaders
 from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import (
-    Replaced,
     Wrap,
+    Wrapping,
     applied_plan,
-    expect_ddp_losses,
-    follow_mixed_precision,
+    fit_model,
+    refuse,
+    weight_refusals,
     whole_optimizer_state,
 )
-from runtime.adapters.trainers.replicas import gather_objects, gather_tensors, seed_replicas
-from runtime.adapters.trainers.subclassing import mix_in
+from runtime.adapters.trainers.replicas import PlanMixin, gather_tensors, mix_in, seed_replicas
 from runtime.base.patching import Forward, Override, override_forward, patched
 from runtime.comm.dtensor import clip_grad_norm_, holds_dtensors, is_split_by_expert
-from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.state_dict import whole_state
 
 
 def accelerator_refusals(compiled: Compiled, accelerator: Accelerator) -> dict[str, object]:
     """Why an accelerator cannot run the plan, each reason with whether it holds."""
-    topology, ranks = compiled.spec.topology, parallel_dims_of(compiled).world.size
+    ranks = parallel_dims_of(compiled).world.size
     kind, seen = accelerator.distributed_type, accelerator.state.num_processes
     own_axes = "Remove it, and set topology.weights and topology.tp in the spec."
-    has_deepspeed = kind == DistributedType.DEEPSPEED
     return {
         f"has fsdp. {own_axes}": kind == DistributedType.FSDP,
         "has Megatron-LM. Use runtime.core_attention there.": kind == DistributedType.MEGATRON_LM,
         f"has a parallelism_config. {own_axes}": accelerator.parallelism_config,
-        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and tp and ep to 1.": (
-            has_deepspeed and topology.cuts_weights
-        ),
-        "wraps no model for topology.weights: external. Use replicated or sharded.": (
-            topology.weights == "external" and not has_deepspeed
-        ),
+        **weight_refusals(compiled, has_deepspeed=kind == DistributedType.DEEPSPEED),
         "has dispatch_batches, which gives each rank its own batch. Remove it.": (
             accelerator.dispatch_batches and not _loads_by_rank(compiled)
         ),
@@ -71,51 +66,40 @@ def apply_to_accelerator(compiled: Compiled, accelerator: Accelerator, wrap: Wra
             accelerator._models or accelerator._dataloaders or accelerator._schedulers
         ),
     }
-    for reason, applies in (refusals | accelerator_refusals(compiled, accelerator)).items():
-        if applies:
-            raise ValueError(f"This {type(accelerator).__name__} {reason}")
+    refuse(accelerator, refusals | accelerator_refusals(compiled, accelerator))
     fit_accelerator(compiled, accelerator, wrap)
 
 
 def fit_accelerator(compiled: Compiled, accelerator: Accelerator, wrap: Wrap) -> None:
     mix_in(accelerator, OnReplicas)
-    accelerator._seqplan, accelerator._seqplan_wrap, accelerator._seqplan_replaced = compiled, wrap, Replaced()
+    accelerator._seqplan = compiled
+    accelerator._seqplan_wrapping = Wrapping(wrap)
     accelerator._seqplan_watched, accelerator.pads_batches = set(), compiled.spec.inputs == "local"
     seed_replicas(parallel_dims_of(compiled), accelerator.device)
 
 
-class OnReplicas:
+class OnReplicas(PlanMixin):
     """Mixed into an `Accelerator`. `state`, `is_main_process` and the `local_` names still speak of ranks.
 
     pads_batches: fill a short batch with repeats as accelerate does, for a trainer that needs equal batches.
     """
 
-    _seqplan: Compiled
-    _seqplan_wrap: Wrap
-    _seqplan_replaced: Replaced
     _seqplan_watched: set[nn.Module]
-    _seqplan_sizes: tuple[loaders.Sizes, ...] = ()
+    given_sizes: tuple[loaders.Sizes, ...] = ()
+    """A trainer that reads several batches ahead puts the sizes of the one that runs here."""
     _seqplan_running: loaders.Sizes = None
     pads_batches = False
     weighs_short_steps = True
     """Off under a trainer that does so itself."""
-    state: Any
+    state: AcceleratorState
     device: torch.device
-    gradient_state: Any
-    dataloader_config: Any
+    gradient_state: GradientState
+    dataloader_config: DataLoaderConfiguration
     distributed_type: DistributedType
-    _models: list[Any]
-    _optimizers: list[Any]
-    _schedulers: list[Any]
-    _dataloaders: list[Any]
-
-    @property
-    def parallel_dims(self) -> ParallelDims:
-        return parallel_dims_of(self._seqplan)
-
-    @property
-    def _stock(self) -> Any:
-        return super()
+    _models: list[nn.Module]
+    _optimizers: list[Optimizer]
+    _schedulers: list[AcceleratedScheduler]
+    _dataloaders: list[object]
 
     @property
     def num_processes(self) -> int:
@@ -129,7 +113,7 @@ class OnReplicas:
     def is_last_process(self) -> bool:
         return bool(self.state.is_last_process)
 
-    def prepare(self, *args: Any, **kwargs: object) -> object:
+    def prepare(self, *args: object, **kwargs: object) -> object:
         for model in (each for each in args if isinstance(each, nn.Module)):
             # The script may have seeded each rank since `apply`.
             seed_replicas(self.parallel_dims, self.device)
@@ -150,7 +134,7 @@ class OnReplicas:
 
     def prepare_optimizer(self, optimizer: Optimizer, *args: object, **kwargs: object) -> object:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
-            self._seqplan_replaced.update(optimizer)
+            self._seqplan_wrapping.update(optimizer)
         return self._stock.prepare_optimizer(optimizer, *args, **kwargs)
 
     def prepare_scheduler(self, scheduler: object) -> object:
@@ -192,13 +176,12 @@ class OnReplicas:
         return prepared
 
     def backward(self, loss: Tensor, **kwargs: object) -> None:
-        """In a short step, weigh a replica's own mean so that each sample counts once."""
         sizes, self._seqplan_running = self._seqplan_running, None
         if sizes is not None:
-            loss = loss * (sizes[self.process_index] * len(sizes) / sum(sizes))
+            loss = loss * self.weight(sizes)
         self._stock.backward(loss, **kwargs)
 
-    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> object:
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> object:
         """torch's cannot take the weights of several meshes."""
         if not any(map(is_split_by_expert, parameters := list(parameters))):
             return self._stock.clip_grad_norm_(parameters, max_norm, norm_type)
@@ -208,33 +191,30 @@ class OnReplicas:
     def gather(self, tensor: object) -> Any:
         return self._gather(tensor, None)
 
-    def gather_object(self, values: object) -> list[Any]:
+    def gather_object(self, values: object) -> list[object]:
         """As `accelerate.utils.gather_object`: the lists of all replicas, joined."""
-        return [each for own in gather_objects(self.parallel_dims, values) for each in own]
+        dims = self.parallel_dims
+        lists = dims.world.all_gather_objects(values if dims.cp_tp.index == 0 else None, "gather from the replicas")
+        return [each for first in dims.first_ranks for each in lists[first]]
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> object:
         """As `gather`, without the fillers and repeats of a short batch."""
-        loader = self.gradient_state.active_dataloader
-        sizes, kept = self._seqplan_sizes[-1] if self._seqplan_sizes else loaders.current_sizes(loader), slice(None)
-        if (
-            loaders.replica_source(loader) is None
-            and self.gradient_state.end_of_dataloader
-            and self.gradient_state.remainder > 0
-        ):
-            kept = slice(self.gradient_state.remainder)
+        state = self.gradient_state
+        sizes = self.given_sizes[-1] if self.given_sizes else loaders.current_sizes(state.active_dataloader)
+        has_repeats = loaders.replica_source(state.active_dataloader) is None and state.end_of_dataloader
+        kept = slice(state.remainder if has_repeats and state.remainder > 0 else None)
         leaves = tree_leaves(dict(input_data) if isinstance(input_data, Mapping) else input_data)
         if use_gather_object or not all(isinstance(leaf, Tensor) for leaf in leaves):
             return self.gather_object(list(input_data)[: sizes[self.process_index] if sizes else None])[kept]
         return recursively_apply(lambda x: x[kept], self._gather(input_data, sizes))
 
-    @contextmanager
-    def with_sizes(self, sizes: loaders.Sizes) -> Iterator[None]:
-        """For a trainer that reads several batches ahead: inside, these are the sizes of the batch that runs."""
-        before, self._seqplan_sizes = self._seqplan_sizes, (sizes,)
-        try:
-            yield
-        finally:
-            self._seqplan_sizes = before
+    def is_filler(self, sizes: loaders.Sizes) -> bool:
+        """Whether this replica's batch only stands in for one that is missing."""
+        return sizes is not None and not sizes[self.process_index]
+
+    def weight(self, sizes: tuple[int, ...]) -> float:
+        """The factor on this replica's own mean in a short step, with which each sample counts once."""
+        return sizes[self.process_index] * len(sizes) / sum(sizes)
 
     def reduce(self, tensor: object, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(x: Tensor) -> Tensor:
@@ -264,8 +244,10 @@ class OnReplicas:
 
     def save_state(self, *args: object, **kwargs: object) -> object:
         """Only a first rank writes an optimizer's state, so where the weights are cut it must get all of it."""
+        if not any(map(holds_dtensors, self._models)):
+            return self._stock.save_state(*args, **kwargs)
         with ExitStack() as stack:
-            for optimizer in self._optimizers if any(map(holds_dtensors, self._models)) else ():
+            for optimizer in self._optimizers:
                 whole = whole_optimizer_state(optimizer.state_dict(), keep=self.state.is_local_main_process)
                 stack.enter_context(patched(optimizer, "state_dict", partial(dict, whole)))
             return self._stock.save_state(*args, **kwargs)
@@ -289,14 +271,13 @@ class OnReplicas:
 
     def split_model(self, model: nn.Module) -> None:
         if applied_plan(self._seqplan, model) is None:
-            self._seqplan_replaced.during(model, partial(self._seqplan_wrap, self._seqplan, model))
-        expect_ddp_losses(self._seqplan, model)
+            self._seqplan_wrapping.wrap(self._seqplan, model)
+        fit_model(self._seqplan, model, self.state.mixed_precision)
         if self.weighs_short_steps and model not in self._seqplan_watched:
             self._seqplan_watched.add(model)
             override_forward(model, _ShortSteps(self).forward)
-        follow_mixed_precision(self._seqplan, model, self.state.mixed_precision)
 
-    def _slow_down(self, scheduler: Any) -> object:
+    def _slow_down(self, scheduler: AcceleratedScheduler) -> object:
         if type(scheduler) is AcceleratedScheduler:
             mix_in(scheduler, _OncePerReplica)
             scheduler.replicas = self.num_processes
@@ -318,7 +299,7 @@ class _ShortSteps:
         sizes = loaders.sizes_of(accelerator._dataloaders, accelerator.gradient_state.active_dataloader, (args, kwargs))
         losses = accelerator.parallel_dims.losses
         losses.was_joined = False
-        with patched(losses, "is_filler", sizes is not None and not sizes[accelerator.process_index]):
+        with patched(losses, "is_filler", accelerator.is_filler(sizes)):
             output = original(*args, **kwargs)
         if torch.is_grad_enabled():
             accelerator._seqplan_running = None if losses.was_joined else sizes
@@ -330,7 +311,7 @@ class _OncePerReplica:
 
     replicas: int
 
-    def step(self: Any, *args: Any, **kwargs: object) -> None:
+    def step(self: Any, *args: object, **kwargs: object) -> None:
         stepped = self.gradient_state.sync_gradients and not any(each.step_was_skipped for each in self.optimizers)
         if not (self.step_with_optimizer and stepped) or self.split_batches:
             super().step(*args, **kwargs)  # type: ignore[misc]

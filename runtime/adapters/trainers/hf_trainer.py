@@ -16,7 +16,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from planner.backend import Compiled, Keys, Loss
 from runtime.adapters.stats import measured
-from runtime.adapters.trainers.accelerator import accelerator_refusals, fit_accelerator
+from runtime.adapters.trainers.accelerator import OnReplicas, accelerator_refusals, fit_accelerator
 from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.loaders import ReplicaStream, Sizes, current_sizes
 from runtime.adapters.trainers.models import (
@@ -25,12 +25,13 @@ from runtime.adapters.trainers.models import (
     fit_optimizer,
     join_equal_groups,
     load_in_parts,
+    refuse,
     save_in_parts,
     whole_optimizer_state,
 )
 from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import holds_dtensors, is_split_by_expert
-from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
 from runtime.parallel.state_dict import whole_state
 from runtime.wrapper.forward import Wrapper
@@ -48,9 +49,7 @@ def check_trainer(compiled: Compiled, trainer: Any, refusals: dict[str, object] 
     require_names(trainer, "transformers")
     require_names(trainer.accelerator, "accelerate")
     applied = applied_plan(compiled, trainer.model)
-    for reason, applies in (_refusals(applied or compiled, trainer, applied is not None) | (refusals or {})).items():
-        if applies:
-            raise ValueError(f"This {type(trainer).__name__} {reason}")
+    refuse(trainer, _refusals(applied or compiled, trainer, applied is not None) | (refusals or {}))
 
 
 def fit_trainer(compiled: Compiled, trainer: Any, wrap: Wrap) -> None:
@@ -149,6 +148,7 @@ class _OnReplicas(Trainer):
     _seqplan_sizes: those of the batch that is running.
     """
 
+    accelerator: OnReplicas
     _seqplan_short_steps: dict[int, Sizes]
     _seqplan_sizes: Sizes = None
     _seqplan_state: dict[str, Any] | None = None
@@ -156,11 +156,6 @@ class _OnReplicas(Trainer):
     optimizer: Any
     lr_scheduler: Any
     model: Any
-
-    @property
-    def _seqplan_dims(self) -> ParallelDims:
-        parallel_dims: ParallelDims = self.accelerator.parallel_dims
-        return parallel_dims
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         wrappers = Wrapper.within(self.model)
@@ -173,11 +168,11 @@ class _OnReplicas(Trainer):
         return 1
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return super().get_total_train_batch_size(args) // self._seqplan_dims.cp_tp.size
+        return super().get_total_train_batch_size(args) // self.accelerator.parallel_dims.cp_tp.size
 
     def floating_point_ops(self, inputs: dict[str, object]) -> int:
-        is_filler = self._seqplan_is_filler(self._seqplan_short_steps.get(id(inputs)))
-        return 0 if is_filler else super().floating_point_ops(inputs) // self._seqplan_dims.cp_tp.size
+        is_filler = self.accelerator.is_filler(self._seqplan_short_steps.get(id(inputs)))
+        return 0 if is_filler else super().floating_point_ops(inputs) // self.accelerator.parallel_dims.cp_tp.size
 
     def num_examples(self, dataloader: object) -> int:
         stream = getattr(dataloader, "dataset", None)
@@ -188,7 +183,7 @@ class _OnReplicas(Trainer):
         return output._replace(num_samples=stream.samples) if isinstance(stream, ReplicaStream) else output
 
     def get_batch_samples(self, epoch_iterator: Iterator[object], *args: Any, **kwargs: Any) -> Any:
-        def noting_sizes() -> Iterator[Any]:
+        def noting_sizes() -> Iterator[object]:
             for batch in epoch_iterator:
                 if sizes := current_sizes(self.accelerator.gradient_state.active_dataloader):
                     self._seqplan_short_steps[id(batch)] = sizes
@@ -199,12 +194,10 @@ class _OnReplicas(Trainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         def counted(batch: Any) -> Any:
-            if not self._seqplan_is_filler(self._seqplan_sizes or self._seqplan_short_steps.get(id(batch))):
+            if not self.accelerator.is_filler(self._seqplan_sizes or self._seqplan_short_steps.get(id(batch))):
                 return batch
-            labels = (name for name in ("labels", "shift_labels") if isinstance(batch.get(name), Tensor))
-            return {**batch} | {
-                name: batch[name].new_full(batch[name].shape, _IGNORED, dtype=torch.long) for name in labels
-            }
+            labels = {name: x for name in ("labels", "shift_labels") if isinstance(x := batch.get(name), Tensor)}
+            return {**batch} | {name: x.new_full(x.shape, _IGNORED, dtype=torch.long) for name, x in labels.items()}
 
         return super()._get_num_items_in_batch([counted(batch) for batch in batch_samples], device)
 
@@ -217,21 +210,14 @@ class _OnReplicas(Trainer):
         real, pad = torch.ones_like(tokens), getattr(self.processing_class, "pad_token_id", None)
         if mode == "non_padding":
             real = inputs.get("attention_mask", real if pad is None else tokens != pad)
-        count = real.sum().long().to(self.args.device) * self._seqplan_is_filler(sizes)
+        count = real.sum().long().to(self.args.device) * self.accelerator.is_filler(sizes)
         self.state.num_input_tokens_seen -= int(self.accelerator.gather(count).sum())
-
-    def _seqplan_is_filler(self, sizes: Sizes) -> bool:
-        return sizes is not None and not sizes[self._seqplan_dims.dp_index]
 
     @contextmanager
     def _seqplan_running(self, sizes: Sizes) -> Iterator[None]:
-        context = self._seqplan_dims.losses
-        self._seqplan_sizes, context.is_filler = sizes, self._seqplan_is_filler(sizes)
-        try:
-            with self.accelerator.with_sizes(sizes):
-                yield
-        finally:
-            self._seqplan_sizes, context.is_filler = None, False
+        filling = patched(self.accelerator.parallel_dims.losses, "is_filler", self.accelerator.is_filler(sizes))
+        with filling, patched(self, "_seqplan_sizes", sizes), patched(self.accelerator, "given_sizes", (sizes,)):
+            yield
 
     def _seqplan_training_step(
         self, original: Forward, model: nn.Module, inputs: Any, *args: object, **kwargs: object
@@ -246,12 +232,12 @@ class _OnReplicas(Trainer):
             loss, *others = original(*args, **kwargs)
         if sizes and loss is not None and self._seqplan_is_part_of_a_sum:
             # Trainer weighs each replica's loss by its samples, which suits a mean but not the parts of a sum.
-            loss = self.accelerator.reduce(loss * (not self._seqplan_is_filler(sizes)), "mean")
+            loss = self.accelerator.reduce(loss * (not self.accelerator.is_filler(sizes)), "mean")
         return loss, *others
 
     def _seqplan_compute_loss(self, original: Forward, model: nn.Module, *args: object, **kwargs: object) -> object:
         """In a short step, weigh each replica's loss so that their mean is the loss of one process."""
-        parallel_dims, sizes = self._seqplan_dims, self._seqplan_sizes
+        parallel_dims, sizes = self.accelerator.parallel_dims, self._seqplan_sizes
         parallel_dims.losses.was_joined = False
         result = original(model, *args, **kwargs)
         if sizes is None or parallel_dims.losses.was_joined:
@@ -262,8 +248,8 @@ class _OnReplicas(Trainer):
         self._seqplan_is_part_of_a_sum = divides_by_count and kwargs.get("num_items_in_batch") is not None
         if not model.training:
             return result
-        own = sizes[parallel_dims.dp_index]
-        weight = float(own > 0) if self._seqplan_is_part_of_a_sum else own * len(sizes) / sum(sizes)
+        is_counted = not self.accelerator.is_filler(sizes)
+        weight = float(is_counted) if self._seqplan_is_part_of_a_sum else self.accelerator.weight(sizes)
         return (result[0] * weight, *result[1:]) if isinstance(result, tuple) else result * weight
 
     def create_optimizer(self, *args: object, **kwargs: object) -> Any:
@@ -277,7 +263,7 @@ class _OnReplicas(Trainer):
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Each rank loads its own file. In a run of another topology, those of a replica's ranks were not alike."""
         super()._load_rng_state(checkpoint)
-        broadcast_rng_state(self._seqplan_dims.cp_tp, self.args.device)
+        broadcast_rng_state(self.accelerator.parallel_dims.cp_tp, self.args.device)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         model = self.model

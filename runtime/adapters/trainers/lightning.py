@@ -6,30 +6,32 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import SequentialSampler
 
 from planner.backend import Compiled
 from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import (
-    Replaced,
     Wrap,
+    Wrapping,
     applied_plan,
     average_the_rest,
-    expect_ddp_losses,
+    fit_model,
     fit_optimizer,
-    follow_mixed_precision,
     no_sync_of_parts,
+    refuse,
+    weight_refusals,
     whole_optimizer_state,
+    wrapped_parts,
 )
-from runtime.adapters.trainers.replicas import gather_tensors, seed_replicas
-from runtime.adapters.trainers.subclassing import mix_in
+from runtime.adapters.trainers.replicas import PlanMixin, gather_tensors, mix_in, seed_replicas
 from runtime.base.patching import Forward, Override, patched
 from runtime.comm.dtensor import holds_dtensors
-from runtime.comm.mesh import ParallelDims, parallel_dims_of
+from runtime.comm.mesh import parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state
-from runtime.parallel.grad_sync import Averager
 from runtime.parallel.state_dict import whole_state
 
 
@@ -37,7 +39,7 @@ def apply_to_lightning(compiled: Compiled, host: Any, wrap: Wrap) -> None:
     """host: a `Trainer` or a `Fabric`. It may not have started its ranks yet, so nothing here is collective."""
     require_names(host, "lightning" if hasattr(host, "fit") else "fabric")
     strategy, topology = host.strategy, compiled.spec.topology
-    kinds, label = {cls.__name__ for cls in type(strategy).__mro__}, f"This {type(host).__name__}"
+    kinds = {cls.__name__ for cls in type(strategy).__mro__}
     has_deepspeed, replica = "DeepSpeedStrategy" in kinds, topology.cp * topology.tp
     refusals = {
         "is context-parallel already. Apply one plan to it.": isinstance(host, _CountsReplicas),
@@ -47,12 +49,7 @@ def apply_to_lightning(compiled: Compiled, host: Any, wrap: Wrap) -> None:
         f"runs on {_devices(strategy)} devices, but the spec's topology needs a multiple of {replica}.": (
             _devices(strategy) % replica
         ),
-        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and tp and ep to 1.": (
-            has_deepspeed and topology.cuts_weights
-        ),
-        "wraps no model for topology.weights: external. Use replicated or sharded.": (
-            topology.weights == "external" and not has_deepspeed
-        ),
+        **weight_refusals(compiled, has_deepspeed=has_deepspeed),
         "has a DDP communication hook, but seqplan averages the gradients. Remove it.": (
             getattr(strategy, "_ddp_comm_hook", None)
         ),
@@ -60,11 +57,11 @@ def apply_to_lightning(compiled: Compiled, host: Any, wrap: Wrap) -> None:
             getattr(host, "_models_setup", 0)
         ),
     }
-    if reason := next((text for text, applies in refusals.items() if applies), None):
-        raise ValueError(f"{label} {reason}")
+    refuse(host, refusals)
     mix_in(host, _CountsReplicas)
     mix_in(strategy, _TrainerStrategy if hasattr(host, "fit") else _FabricStrategy)
-    strategy._seqplan, strategy._seqplan_wrap, strategy._seqplan_replaced = compiled, wrap, Replaced()
+    strategy._seqplan = compiled
+    strategy._seqplan_wrapping = Wrapping(wrap)
     strategy._seqplan_has_engine = has_deepspeed
     if not has_deepspeed and not hasattr(host, "fit"):
         strategy._backward_sync_control = _NoSync()
@@ -95,23 +92,12 @@ class _CountsReplicas:
         return int(topology.cp * topology.tp)
 
 
-class _Strategy:
+class _Strategy(PlanMixin):
     """What the strategies of `Trainer` and `Fabric` share."""
 
-    _seqplan: Compiled
-    _seqplan_wrap: Wrap
-    _seqplan_replaced: Replaced
     _seqplan_has_engine: bool
-    root_device: Any
+    root_device: torch.device
     is_global_zero: bool
-
-    @property
-    def parallel_dims(self) -> ParallelDims:
-        return parallel_dims_of(self._seqplan)
-
-    @property
-    def _stock(self) -> Any:
-        return super()
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:
@@ -140,8 +126,9 @@ class _Strategy:
         replicas.reopen("gather from the replicas")
         return replicas.handle
 
-    def _precision_name(self: Any) -> str:
-        return str((self.precision_plugin if hasattr(self, "precision_plugin") else self.precision).precision)
+    def _autocast_name(self: Any) -> str:
+        name = str((self.precision_plugin if hasattr(self, "precision_plugin") else self.precision).precision)
+        return name.removesuffix("-mixed") if name.endswith("-mixed") else ""
 
     def _split(self, model: nn.Module, *, is_container: bool) -> None:
         """Wrap the model. is_container: its steps may call its parts, and never its own forward."""
@@ -149,11 +136,9 @@ class _Strategy:
         seed_replicas(self.parallel_dims, self.root_device)
         if applied_plan(compiled, model) is None:
             for part in _networks(model) if is_container else [model]:
-                self._seqplan_replaced.during(part, partial(self._seqplan_wrap, compiled, part))
-        for part in (module for module in model.modules() if Averager.plan_of(module) is not None):
-            expect_ddp_losses(compiled, part)
-            precision = self._precision_name()
-            follow_mixed_precision(compiled, part, precision.removesuffix("-mixed") * precision.endswith("-mixed"))
+                self._seqplan_wrapping.wrap(compiled, part)
+        for part in wrapped_parts(model):
+            fit_model(compiled, part, self._autocast_name())
         average_the_rest(compiled, model)
         metrics = getattr(sys.modules.get("torchmetrics"), "Metric", ())
         for metric in (each for each in model.modules() if isinstance(each, metrics)):
@@ -162,9 +147,8 @@ class _Strategy:
 
 
 class _TrainerStrategy(_Strategy):
-    model: Any
-    lightning_module: Any
-    optimizers: list[Any]
+    lightning_module: nn.Module
+    optimizers: list[Optimizer]
     accelerator: Any
     precision_plugin: Any
 
@@ -216,9 +200,9 @@ class _TrainerStrategy(_Strategy):
 
     def optimizer_state(self, optimizer: object) -> object:
         state = self._stock.optimizer_state(optimizer)
-        return (
-            whole_optimizer_state(state, keep=self.is_global_zero) if holds_dtensors(self.lightning_module) else state
-        )
+        if not holds_dtensors(self.lightning_module):
+            return state
+        return whole_optimizer_state(state, keep=self.is_global_zero)
 
 
 class _FabricStrategy(_Strategy):
@@ -230,11 +214,11 @@ class _FabricStrategy(_Strategy):
         self._split(module, is_container=hasattr(module, "training_step"))
         return self._stock.setup_module_and_optimizers(module, *args, **kwargs)
 
-    def setup_optimizer(self, optimizer: Any) -> object:
-        self._seqplan_replaced.update(optimizer)
+    def setup_optimizer(self, optimizer: Optimizer) -> object:
+        self._seqplan_wrapping.update(optimizer)
         return self._stock.setup_optimizer(optimizer)
 
-    def all_reduce(self, tensor: Any, group: object = None, reduce_op: object = "mean") -> object:
+    def all_reduce(self, tensor: object, group: object = None, reduce_op: object = "mean") -> object:
         group = self._across_replicas(group)
         return tensor if group is None else self._stock.all_reduce(tensor, group, reduce_op)
 
@@ -257,7 +241,7 @@ class _NoSync:
 @contextmanager
 def _cut_weights_in_place(model: nn.Module | None) -> Iterator[None]:
     """Inside, `.to` and `.cpu` pass over the parts with cut weights, which belong on the device of their mesh."""
-    parts = [] if model is None else [part for part in model.modules() if Averager.plan_of(part) is not None]
+    parts = [] if model is None else wrapped_parts(model)
     with ExitStack() as stack:
         for part in filter(holds_dtensors, parts):
             stack.enter_context(patched(part, "_apply", lambda *args, part=part, **kwargs: part))

@@ -46,7 +46,7 @@ class ReplicaBatches(BatchSamplerShard):  # type: ignore[misc]
 
     last_sizes: Sizes = None
 
-    def __iter__(self) -> Iterator[Sequence[Any]]:
+    def __iter__(self) -> Iterator[Sequence[object]]:
         self.last_sizes, batches, replicas = None, iter(self.batch_sampler), self.num_processes
         taken = 1 if self.split_batches else replicas
         # Another sampler may have chosen which samples go together.
@@ -81,7 +81,7 @@ class _CollateShare:
         return self.collate(own if self.is_batched else own[0]), sizes
 
 
-class ReplicaStream(IterableDataset[Any]):
+class ReplicaStream(IterableDataset[object]):
     """One replica's batches of a stream. Every rank reads all samples, and collates only its own.
 
     recent: the sizes of the last two steps that were read. samples: how many all replicas have had in this epoch.
@@ -96,7 +96,7 @@ class ReplicaStream(IterableDataset[Any]):
         options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
         self._loader = DataLoader(self.dataset, full, collate_fn=collate, drop_last=loader.drop_last, **options)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         self.samples = 0
         for batch, sizes in self._loader:
             self.samples += sum(sizes) if sizes else self._full
@@ -141,15 +141,13 @@ class NotesSizes:
     def __iter__(self) -> Iterator[object]:
         known = vars(self)[_SIZES] = WeakIdKeyDictionary()
         for batch in super().__iter__():  # type: ignore[misc]
-            known.update(
-                (x, current_sizes(self)) for x in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch)
-            )
+            for x in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch):
+                known[x] = current_sizes(self)
             yield batch
 
 
 def sizes_of(loaders: Sequence[object], active: object, inputs: object) -> Sizes:
     """Those of the batch that some inputs come from. Inputs that were made from one count as the last one's."""
     tables = [vars(loader).get(_SIZES, {}) for loader in loaders]
-    return next(
-        (table[x] for x in tensors_in(inputs) for table in tables if table and x in table), current_sizes(active)
-    )
+    noted = (table[x] for x in tensors_in(inputs) for table in tables if table and x in table)
+    return next(noted, current_sizes(active))

@@ -1,6 +1,6 @@
 """Wrap the models that a trainer is handed, and keep their optimizers right where that cuts the weights."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -26,26 +26,49 @@ Wrap = Callable[[Compiled, nn.Module], None]
 """What `runtime.apply` does to a module."""
 
 
+def wrapped_parts(model: nn.Module) -> dict[nn.Module, Compiled]:
+    return {module: plan for module in model.modules() if (plan := Averager.plan_of(module)) is not None}
+
+
 def applied_plan(compiled: Compiled, model: nn.Module) -> Compiled | None:
     """The plan that the model or a part of it has already, which must run on the same ranks as `compiled`."""
-    plans = [plan for module in model.modules() if (plan := Averager.plan_of(module)) is not None]
+    plans = wrapped_parts(model).values()
     if any(parallel_dims_of(plan).world is not parallel_dims_of(compiled).world for plan in plans):
         raise ValueError(f"This {type(model).__name__} was wrapped with another topology. Apply the same plan to both.")
     return next(iter(plans), None)
 
 
-class Replaced:
-    """The parameters that cutting the weights has replaced, for optimizers that were made before."""
+def refuse(host: object, reasons: Mapping[str, object]) -> None:
+    """reasons: why a trainer cannot run the plan, each with whether it holds."""
+    for reason, applies in reasons.items():
+        if applies:
+            raise ValueError(f"This {type(host).__name__} {reason}")
 
-    def __init__(self) -> None:
+
+def weight_refusals(compiled: Compiled, *, has_deepspeed: bool) -> dict[str, object]:
+    return {
+        "has deepspeed, which cuts the weights itself. Set topology.weights to replicated, and tp and ep to 1.": (
+            has_deepspeed and compiled.spec.topology.cuts_weights
+        ),
+        "wraps no model for topology.weights: external. Use replicated or sharded.": (
+            compiled.spec.topology.weights == "external" and not has_deepspeed
+        ),
+    }
+
+
+class Wrapping:
+    """Wraps models. It keeps the parameters that cutting the weights replaces, for optimizers that were made before."""
+
+    def __init__(self, wrap: Wrap) -> None:
+        self._wrap = wrap
         self._new = WeakIdKeyDictionary()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), ()
+        return type(self), (self._wrap,)
 
-    def during(self, model: nn.Module, change: Callable[[], None]) -> None:
+    def wrap(self, compiled: Compiled, model: nn.Module) -> None:
         before = dict(model.named_parameters())
-        change()
+        self._wrap(compiled, model)
         after = dict(model.named_parameters(remove_duplicate=False))
         self._new.update((old, after[name]) for name, old in before.items() if after[name] is not old)
 
@@ -76,9 +99,8 @@ def join_equal_groups(model: nn.Module, optimizer: Optimizer) -> None:
     """Trainer makes a group for each mesh, with which a checkpoint would fit only its own topology."""
     place, groups = {parameter: index for index, parameter in enumerate(model.parameters())}, []
     for options, alike in groupby(optimizer.param_groups, lambda group: group | {"params": None}):
-        groups.append(
-            options | {"params": sorted((p for group in alike for p in group["params"]), key=place.__getitem__)}
-        )
+        parameters = [parameter for group in alike for parameter in group["params"]]
+        groups.append(options | {"params": sorted(parameters, key=place.__getitem__)})
     optimizer.param_groups = groups
 
 
@@ -88,14 +110,14 @@ def whole_optimizer_state(saved: dict[str, Any], *, keep: bool) -> dict[str, Any
     return saved | {"state": state}
 
 
-def save_in_parts(model: nn.Module, optimizer: Any, folder: str) -> None:
+def save_in_parts(model: nn.Module, optimizer: Optimizer, folder: str) -> None:
     """Each rank writes its own part of an optimizer's state, as a distributed checkpoint of torch. Collective."""
     from torch.distributed.checkpoint.state_dict_saver import save
 
     save(_state_by_name(model, optimizer), checkpoint_id=folder)
 
 
-def load_in_parts(model: nn.Module, optimizer: Any, folder: str) -> None:
+def load_in_parts(model: nn.Module, optimizer: Optimizer, folder: str) -> None:
     """At any topology. Collective."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.state_dict_loader import load
@@ -110,22 +132,21 @@ def load_in_parts(model: nn.Module, optimizer: Any, folder: str) -> None:
     load(_state_by_name(model, optimizer), checkpoint_id=folder)
 
 
-def _state_by_name(model: nn.Module, optimizer: Any) -> dict[str, Tensor]:
+def _state_by_name(model: nn.Module, optimizer: Optimizer) -> dict[str, Tensor]:
     states = ((name, optimizer.state.get(parameter, {})) for name, parameter in model.named_parameters())
     return {f"{name}.{kind}": x for name, state in states for kind, x in state.items()}
 
 
-def follow_mixed_precision(compiled: Compiled, model: nn.Module, precision: str) -> None:
-    """precision: a trainer's name for the dtype of its autocast. Sharded weights then travel in that dtype."""
+def fit_model(compiled: Compiled, model: nn.Module, precision: str) -> None:
+    """Give a wrapped model's loss the meaning that code written for DDP expects, where that differs from one process.
+
+    precision: a trainer's name for the dtype of its autocast. Sharded weights then travel in that dtype.
+    """
+    if not any(getattr(override.run, "func", None) is _with_ddp_losses for override in overrides_in(model)):
+        override_forward(model, partial(_with_ddp_losses, compiled))
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "16": torch.float16}.get(precision)
     if dtype is not None and compiled.spec.topology.weights == "sharded":
         compute_in(model, dtype)
-
-
-def expect_ddp_losses(compiled: Compiled, model: nn.Module) -> None:
-    """Give the model's loss the meaning that code written for DDP expects, where that differs from one process."""
-    if not any(getattr(override.run, "func", None) is _with_ddp_losses for override in overrides_in(model)):
-        override_forward(model, partial(_with_ddp_losses, compiled))
 
 
 def _with_ddp_losses(compiled: Compiled, original: Forward, /, *args: object, **kwargs: object) -> object:
@@ -152,7 +173,7 @@ def average_the_rest(compiled: Compiled, model: nn.Module, others: Iterable[nn.M
     others: modules outside the model that are trained with it.
     """
     modules = nn.ModuleList([model, *others])
-    owned = {id(p) for part in modules.modules() if Averager.plan_of(part) is not None for p in part.parameters()}
+    owned = {id(p) for part in wrapped_parts(modules) for p in part.parameters()}
     rest = nn.ParameterList(p for p in modules.parameters() if id(p) not in owned and p.requires_grad)
     if not rest or _REST in vars(model):
         return

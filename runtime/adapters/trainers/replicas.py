@@ -1,12 +1,50 @@
-"""What every trainer needs in order to treat the ranks of a replica as one process: gathers and random numbers."""
+"""What every trainer needs in order to treat the ranks of a replica as one process."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from runtime.comm.mesh import ParallelDims
+from planner.backend import Compiled
+from runtime.adapters.trainers.models import Wrapping
+from runtime.comm.mesh import ParallelDims, parallel_dims_of
 from runtime.comm.rng import broadcast_rng_state, get_rng_state, set_rng_state
+
+
+class PlanMixin:
+    """The base of the mixins for an `Accelerator` and for a strategy of Lightning."""
+
+    _seqplan: Compiled
+    _seqplan_wrapping: Wrapping
+
+    @property
+    def parallel_dims(self) -> ParallelDims:
+        return parallel_dims_of(self._seqplan)
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+
+def mix_in(instance: object, mixin: type) -> None:
+    """Put the mixin's methods and properties in front of those of this one object's class. It still pickles."""
+    # accelerate's loaders have a `__class__` property of their own.
+    vars(object)["__class__"].__set__(instance, _mixed(type(instance), mixin))
+
+
+def _mixed(base: type, mixin: type) -> type:
+    def reduce(self: object, protocol: int) -> tuple[object, ...]:
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return _new, (base, mixin), state
+
+    # Python changes an object's class only for one whose first base has the same layout in memory.
+    first = type(base.__name__, (base,), {"__module__": base.__module__})
+    bases = (first, *mixin.__mro__[:-1], base)
+    return type(base.__name__, bases, {"__module__": base.__module__, "__reduce_ex__": reduce})
+
+
+def _new(base: type, mixin: type) -> object:
+    return object.__new__(_mixed(base, mixin))
 
 
 def gather_tensors(parallel_dims: ParallelDims, x: Tensor) -> list[Tensor]:
@@ -29,13 +67,6 @@ def gather_tensors(parallel_dims: ParallelDims, x: Tensor) -> list[Tensor]:
             as_bytes.copy_(replicas.fill_rows(as_bytes, step))
         as_bytes.copy_(parallel_dims.cp_tp.broadcast(as_bytes, step))
     return [rows[:length] for rows, length in zip(table, lengths, strict=True)]
-
-
-def gather_objects(parallel_dims: ParallelDims, value: object) -> list[Any]:
-    """The value of each replica's first rank. Collective."""
-    own = value if parallel_dims.cp_tp.index == 0 else None
-    values = parallel_dims.world.all_gather_objects(own, "gather from the replicas")
-    return [values[first] for first in parallel_dims.first_ranks]
 
 
 def seed_replicas(parallel_dims: ParallelDims, device: torch.device) -> None:

@@ -1,7 +1,6 @@
 """What sentence-transformers needs beyond Trainer: losses that gather over replicas, and evaluators on all ranks."""
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,11 +11,11 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from planner.backend import Compiled
-from runtime.adapters.hf.wrap import find_pretrained
+from runtime.adapters.hf.find_parts import find_pretrained
+from runtime.adapters.remove import without_cp
 from runtime.adapters.trainers.hf_trainer import check_trainer, fit_trainer
 from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import Wrap, average_the_rest
-from runtime.adapters.without_cp import without_cp
 from runtime.base.patching import Forward, Override, patched
 from runtime.comm.collectives import summed
 from runtime.comm.mesh import ParallelDims
@@ -51,21 +50,20 @@ def _wrap_encoders(wrap: Wrap, compiled: Compiled, model: nn.Module) -> None:
 def _gathering_over_replicas(accelerator: Accelerator, original: Forward, /, *args: object, **kwargs: object) -> object:
     """Every loss with `gather_across_devices` gets its rank and its gathers from this one module."""
     parallel_dims = accelerator.parallel_dims
+    module = sys.modules["sentence_transformers.util.distributed"]
+    stock = module.all_gather
 
     def gather_into(parts: list[Tensor], x: Tensor) -> None:
         parts[:] = _gathered(parallel_dims, x.detach()).chunk(parallel_dims.dp)
 
-    view: dict[str, Callable[..., Any]] = {"all_gather": gather_into}
+    def all_gather(tensor: Tensor, with_grad: bool = False) -> object:
+        return _gathered(parallel_dims, tensor) if with_grad else stock(tensor)
+
+    view: dict[str, Forward] = {"all_gather": gather_into}
     view |= {"get_rank": lambda: parallel_dims.dp_index, "get_world_size": lambda: parallel_dims.dp}
     replicas = SimpleNamespace(**view, all_reduce=dist.all_reduce, ReduceOp=dist.ReduceOp)
-    module = sys.modules["sentence_transformers.util.distributed"]
-    all_gather = partial(_all_gather, parallel_dims, module.all_gather)
     with patched(module, "dist", replicas), patched(module, "all_gather", all_gather):
         return original(*args, **kwargs)
-
-
-def _all_gather(parallel_dims: ParallelDims, stock: Forward, tensor: Tensor, with_grad: bool = False) -> Tensor:
-    return _gathered(parallel_dims, tensor) if with_grad else stock(tensor)
 
 
 def _gathered(parallel_dims: ParallelDims, x: Tensor) -> Tensor:
@@ -79,7 +77,7 @@ def _gathered(parallel_dims: ParallelDims, x: Tensor) -> Tensor:
 
 def _on_all_ranks(original: Forward, /, *args: object, **kwargs: object) -> object:
     """An evaluator would split its texts over the ranks. As under FSDP, every rank now runs it on all of them."""
-    module: Any = sys.modules["sentence_transformers.base.trainer"]
+    module = sys.modules["sentence_transformers.base.trainer"]
     stock = module.distributed_evaluation
     with patched(module, "distributed_evaluation", lambda model, enabled=True: stock(model, enabled=False)):
         return original(*args, **kwargs)

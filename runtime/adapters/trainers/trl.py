@@ -3,19 +3,18 @@
 import sys
 import warnings
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from typing import Any
 
 import accelerate.utils
 import torch
-from accelerate import Accelerator
 from torch import nn
 from transformers import Trainer
 
 from planner.backend import Compiled
-from runtime.adapters.hf.wrap import find_pretrained
+from runtime.adapters.hf.find_parts import find_pretrained
 from runtime.adapters.trainers.hf_trainer import check_trainer, fit_trainer
 from runtime.adapters.trainers.internals import require_names
 from runtime.adapters.trainers.models import Wrap
@@ -82,10 +81,8 @@ def _refusals(trainer: Any, replicas: int) -> dict[str, object]:
     if getattr(args, "generation_batch_size", None) is None or not hasattr(args, "steps_per_generation"):
         return refusals
     size, group = _generation_batch_size(args, replicas), args.num_generations
-    held_out, held_out_group = (
-        args.per_device_eval_batch_size * replicas,
-        getattr(args, "num_generations_eval", None) or group,
-    )
+    held_out = args.per_device_eval_batch_size * replicas
+    held_out_group = getattr(args, "num_generations_eval", None) or group
     return refusals | {
         f"has {replicas} replicas, which generate {size} completions at a time, and num_generations ({group}) does "
         "not divide that. Raise per_device_train_batch_size, or steps_per_generation.": size % group,
@@ -115,28 +112,21 @@ def _resize_generation_batch(trainer: Any, replicas: int) -> None:
             trainer._logs[name] = deque(log, maxlen=size)
 
 
-def _on_replicas(trainer: Any, original: Forward, /, *args: object, **kwargs: object) -> object:
+def _on_replicas(trainer: Trainer, original: Forward, /, *args: object, **kwargs: object) -> object:
     accelerator = trainer.accelerator
     if accelerator.pads_batches:
         # It shuffles what it has generated. After resuming at another topology, a replica's ranks would differ.
         broadcast_rng_state(accelerator.parallel_dims.cp_tp, accelerator.device)
-    with _gathers_of(accelerator), ExitStack() as stack:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("trl.")]
+    with ExitStack() as stack:
+        # TRL imports accelerate's gathers as plain functions, which count ranks. It gets the accelerator's.
+        for name, module in product(("gather", "gather_object"), modules):
+            if vars(module).get(name) is getattr(accelerate.utils, name):
+                stack.enter_context(patched(module, name, getattr(accelerator, name)))
         if _is_a(trainer, "DistillationTrainer"):
             module = sys.modules["trl.trainer.distillation_trainer"]
             stack.enter_context(split_divergence(accelerator.parallel_dims.cp, module))
         return original(*args, **kwargs)
-
-
-@contextmanager
-def _gathers_of(accelerator: Accelerator) -> Iterator[None]:
-    """TRL imports accelerate's gathers as plain functions, which count ranks. Inside, it has the accelerator's."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("trl.")]
-    with ExitStack() as stack:
-        for name in ("gather", "gather_object"):
-            for module in modules:
-                if vars(module).get(name) is getattr(accelerate.utils, name):
-                    stack.enter_context(patched(module, name, getattr(accelerator, name)))
-        yield
 
 
 def _as_first_rank(trainer: Trainer, original: Forward, /, *args: object, **kwargs: object) -> object:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -23,6 +23,7 @@ from runtime.sharded_tensor.boundary import from_local, to_local, to_whole
 from runtime.sharded_tensor.tensor import is_sharded, split_dim
 
 _IGNORED = -100
+_Results = Sequence[Tensor | None]
 
 
 def take_fused_forward(model: nn.Module) -> Forward | None:
@@ -68,7 +69,7 @@ def _with_split_head(compiled: Compiled, original: Forward, /, *args: object, **
         labels = kwargs["labels"][:, 1:]
     if not kwargs.get("fused_lm_head") or labels is None:
         return original(*args, **kwargs)
-    utils: Any = sys.modules["trl.trainer.utils"]
+    utils = sys.modules["trl.trainer.utils"]
     stock = getattr(utils._ChunkedLogProbFunction, "stock", utils._ChunkedLogProbFunction)
     counted = (labels != _IGNORED).flatten().cpu()
     head = SimpleNamespace(stock=stock, apply=partial(_log_probs, parallel_dims_of(compiled).cp, stock.apply, counted))
@@ -77,12 +78,12 @@ def _with_split_head(compiled: Compiled, original: Forward, /, *args: object, **
         return original(*args, **kwargs)
 
 
-def _log_probs(group: Group, function: Forward, counted: Tensor, hidden: Tensor, *others: Any) -> Sequence[Any]:
+def _log_probs(group: Group, function: Forward, counted: Tensor, hidden: Tensor, *others: Any) -> _Results:
     weight, bias, targets, *options, support_ids, score_ids = others
 
-    def of_rows(own: Tensor, rows: Tensor) -> Sequence[Any]:
+    def of_rows(own: Tensor, rows: Tensor) -> _Results:
         ids = [x if x is None else to_whole(x).index_select(0, rows) for x in (targets, support_ids, score_ids)]
-        results: Sequence[Any] = function(own, weight, bias, ids[0], *options, *ids[1:])
+        results: _Results = function(own, weight, bias, ids[0], *options, *ids[1:])
         return results
 
     if split_dim(hidden) != 0:
@@ -98,11 +99,11 @@ def _log_probs(group: Group, function: Forward, counted: Tensor, hidden: Tensor,
 
 
 @contextmanager
-def split_divergence(group: Group, module: Any) -> Iterator[None]:
+def split_divergence(group: Group, module: ModuleType) -> Iterator[None]:
     """Inside, each rank works out the distillation loss of its share of the completions' tokens."""
     stock = module.ChunkedDivergenceFunction
 
-    def apply(student: Tensor, weight: Tensor, bias: Any, teacher: Tensor, *others: object) -> Sequence[Any]:
+    def apply(student: Tensor, weight: Tensor, bias: Tensor | None, teacher: Tensor, *others: object) -> _Results:
         assert not is_sharded(student), "TRL calls the backbone itself, and so gets whole tensors"
         # The teacher's head gets no gradient. If it is sharded, the backward of its gather fails without one.
         others = tuple(x.detach() if isinstance(x, Tensor) else x for x in others)
@@ -116,9 +117,7 @@ def split_divergence(group: Group, module: Any) -> Iterator[None]:
         yield
 
 
-def _shared_out(
-    group: Group, counted: Tensor, device: torch.device, of_rows: Callable[[Tensor], Sequence[Any]]
-) -> list[Any]:
+def _shared_out(group: Group, counted: Tensor, device: torch.device, of_rows: Callable[[Tensor], _Results]) -> _Results:
     """For hidden states that all ranks hold whole: each takes an equal part of the counted rows."""
     rows = to_device(counted.nonzero()[:, 0].tensor_split(group.size)[group.index], device)
 

@@ -22,6 +22,7 @@ from runtime.sharded_tensor.tensor import (
 )
 
 aten = torch.ops.aten
+_NONE, _MEAN, _SUM = range(3)
 
 
 def check_indices(monitor: Monitor, ids: Tensor, low: int, count: int, table: str, ignored: int | None = None) -> None:
@@ -148,3 +149,27 @@ def _follow_values(x: ShardedTensor, dim: int, index: Tensor, values: ShardedTen
         placement = values.placement.table.of(values.placement.owner[np.argsort(ids)])
         blank = split(x.context, values.local.new_empty(values.local.shape, dtype=x.dtype), dim, placement, order_of(x))
         x._local, x.scaled, x.axis, x.placement, x.shared = blank.local, None, dim, placement, blank.shared
+
+
+@rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
+def nll_loss(op: Operator, *args: Any) -> object:
+    """It looks up each target's log-probability, so cross-entropy never gathers its logits."""
+    backward = op_schema(op).name.endswith("backward")
+    x, target, weight, reduction, ignored, *total_weight = args[backward:]
+    if split_dim(x) in (None, 1) or x.ndim < 2 or target.shape != (x.shape[0], *x.shape[2:]):
+        return NotImplemented
+    dim, placement, context = max(x.axis - 1, 0), x.placement, x.context
+    if not backward:
+        check_indices(context.monitor, target, 0, x.shape[1], "the vocabulary", ignored)
+    operands = (x.local.contiguous(), local_part(target, dim, placement).contiguous(), whole(weight))
+    if backward:
+        grad = local_part(args[0], dim, placement) if reduction == _NONE else whole(args[0])
+        return split(context, op(grad, *operands, reduction, ignored, whole(total_weight[0])), x.axis, placement)
+    loss, count = op(*operands, reduction and _SUM, ignored)
+    if reduction == _NONE:
+        return split(context, loss, dim, placement), count
+    loss, count = whole(summed(context, loss)), whole(summed(context, count))
+    loss = loss / count if reduction == _MEAN else loss
+    if reduction == _MEAN and not context.monitor.finished:
+        context.monitor.mean_losses.append((loss, count))
+    return loss, count

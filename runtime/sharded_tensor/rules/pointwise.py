@@ -29,8 +29,8 @@ def pointwise(op: Operator, *args: object, **kwargs: object) -> object:
     sized = [x for x in args if isinstance(x, Tensor) and x.ndim >= from_end and x.shape[-from_end] != 1]
     if any(x.shape[-from_end] != placement.size for x in sized):
         return NotImplemented
-    if monitor.on_row_position and any(not isinstance(x, ShardedTensor) and x.stride(-from_end) for x in sized):
-        monitor.on_row_position(monitor.event())
+    if monitor.watches_positions and any(not isinstance(x, ShardedTensor) and x.stride(-from_end) for x in sized):
+        monitor.mixes()
     out = op(*[local_part(x, x.ndim - from_end, placement) if isinstance(x, Tensor) else x for x in args], **kwargs)
     if writes:
         return out

@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from runtime.base.torch_internals import Operator, op_schema
+from runtime.sharded_tensor.boundary import with_filler
 from runtime.sharded_tensor.registry import rule
 from runtime.sharded_tensor.tensor import first_split, local_part, split, split_dim, summed, whole
 
@@ -64,7 +64,7 @@ def convolution(op: Operator, *args: Any) -> object:
 
     def nonempty(x: Tensor) -> Tensor:
         local: Tensor = local_part(x, dim, placement)
-        return local if placement.count else F.pad(local, [0, 0] * (local.ndim - 1 - dim) + [0, 1])
+        return local if placement.count else with_filler(local, dim)
 
     def placed(y: Tensor) -> Tensor:
         return split(context, y.narrow(dim, 0, placement.count), dim, placement)

@@ -37,7 +37,7 @@ def view(op: Any, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
     if dim is None:
         like = op(_outline(x), *args, **kwargs)
         if x.lazy is None:
-            return view_of(x, like, x.device, op(x.local, *args, **kwargs))
+            return view_of(x, like, op(x.local, *args, **kwargs))
         return _lazy(x, like, partial(_replay, op, args))
     key = (op, x.shape, x.stride(), x.storage_offset(), x.dtype, dim, args, x.context.lengths)
     like, local = x.placement.cached(key, lambda: _plan(op, x, dim, args))
@@ -45,7 +45,7 @@ def view(op: Any, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
         if name == "slice" and local.placement is not x.placement:
             start = (like.storage_offset() - x.storage_offset()) // max(x.stride(dim), 1)
             x.context.slices[local.placement, x.placement.size, start] = x.placement
-        return view_of(x, like, x.device, local.op(x.local, *local.args), local.dim, local.placement)
+        return view_of(x, like, local.op(x.local, *local.args), local.dim, local.placement)
     if name == "select":
         # Only the one index is gathered, and not the tensor.
         index = args[1] % x.placement.size
@@ -86,7 +86,7 @@ def _replay(op: Operator, args: tuple[object, ...], x: Tensor) -> Any:
 
 def _lazy(x: ShardedTensor, like: Tensor, step: Callable[[Tensor], Tensor]) -> ShardedTensor:
     gathered, steps = x.lazy or (Gathered(x, x.context.monitor.op), ())
-    out = view_of(x, like, x.device, None)
+    out = view_of(x, like, None)
     out.lazy = (gathered, (*steps, step))
     return out
 
@@ -98,7 +98,7 @@ def _strided(x: ShardedTensor, size: Any, stride: Any, offset: int | None = None
         whole(x) if x.axis is None else x.local
     local, dim, placement, shape, strides = x.shared.root
     like = torch.empty_strided(shape, strides, dtype=local.dtype, device="meta")
-    root = view_of(x, like, x.device, local, dim, placement)
+    root = view_of(x, like, local, dim, placement)
     return _lazy(root, like.as_strided(size, stride, offset), lambda base: base.as_strided(size, stride, offset))
 
 

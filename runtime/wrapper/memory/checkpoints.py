@@ -13,7 +13,7 @@ from planner.backend import Compiled
 from runtime.base.patching import Forward, override_forward
 from runtime.base.torch_internals import call_traced, not_traced
 from runtime.base.trees import tensors_in
-from runtime.sharded_tensor.tensor import ShardedTensor
+from runtime.sharded_tensor.tensor import is_sharded
 from runtime.wrapper.memory.host_copies import Offloader
 from runtime.wrapper.offload import saving_local_parts
 
@@ -31,16 +31,17 @@ def prepare_checkpoints(compiled: Compiled, model: nn.Module, pretrained: Any) -
     else:
         layers = list(_listed_layers(model)) if pretrained is None else []
     if not layers and (compiled.spec.memory.offload or not has_switch):
-        mend = "Hold them in an nn.ModuleList" if pretrained is None else "transformers cannot checkpoint them"
-        raise ValueError(f"memory.checkpoint finds no layers in {type(model).__name__}. {mend}, or remove the key.")
+        advice = "Hold them in an nn.ModuleList" if pretrained is None else "transformers cannot checkpoint them"
+        raise ValueError(f"memory.checkpoint finds no layers in {type(model).__name__}. {advice}, or remove the key.")
 
     def install() -> None:
         if has_switch and not getattr(pretrained, f"is_{_switch(pretrained)}"):
             getattr(pretrained, f"{_switch(pretrained)}_enable")({"use_reentrant": False})
             vars(pretrained)[_TURNED_ON] = True
         offloader = Offloader() if compiled.spec.memory.offload else None
-        for layer in layers if offloader or not has_switch else ():
-            override_forward(layer, _Layer(layer, offloader, checkpoints_itself=has_switch).forward)
+        if offloader or not has_switch:
+            for layer in layers:
+                override_forward(layer, _Layer(layer, offloader, checkpoints_itself=has_switch).forward)
 
     return install
 
@@ -75,17 +76,14 @@ class _Layer:
     checkpoints_itself: bool
 
     @not_traced
-    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> object:
+    def forward(self, original: Forward, /, *args: object, **kwargs: object) -> object:
         if not (self.module.training and torch.is_grad_enabled()):
             return call_traced(original, args, kwargs)
         with ExitStack() as stack:
             if self.offloader is not None:
                 # Masks and rotary tables are shared by all layers, and would stay on the device anyway.
-                given = list(tensors_in((args, kwargs)))
-                own = [x for x in given if x.is_floating_point()][:1]
-                stack.enter_context(
-                    self.offloader.saving([x.local if isinstance(x, ShardedTensor) else x for x in own])
-                )
+                first = [x for x in tensors_in((args, kwargs)) if x.is_floating_point()][:1]
+                stack.enter_context(self.offloader.saving([x.local if is_sharded(x) else x for x in first]))
                 stack.enter_context(saving_local_parts())
             if self.checkpoints_itself:
                 return call_traced(original, args, kwargs)
@@ -97,7 +95,7 @@ def _checkpointed(original: Forward, args: tuple[object, ...], kwargs: dict[str,
     names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
     others, count = {name: value for name, value in kwargs.items() if name not in names}, len(args)
 
-    def run(*values: Any) -> object:
+    def run(*values: object) -> object:
         return call_traced(original, values[:count], others | dict(zip(names, values[count:], strict=True)))
 
     return checkpoint(run, *args, *(kwargs[name] for name in names), use_reentrant=False)

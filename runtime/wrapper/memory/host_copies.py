@@ -69,7 +69,7 @@ def side_stream(device: torch.device) -> SideStream:
 
 
 class _HostCopy:
-    """earlier: the copy that was saved before it, which backward needs next."""
+    """A saved tensor in host memory. earlier: the copy that was saved before it, which backward needs next."""
 
     def __init__(self, x: Tensor, stream: SideStream, earlier: "weakref.ref[_HostCopy] | None") -> None:
         self._stream, self._earlier = stream, earlier
@@ -145,6 +145,5 @@ def _identity(x: Tensor) -> tuple[int, torch.Size]:
     return x.data_ptr(), x.shape
 
 
-def _unpack(saved: Any) -> Tensor:
-    unpacked: Tensor = saved.take() if isinstance(saved, _HostCopy) else saved
-    return unpacked
+def _unpack(saved: _HostCopy | Tensor) -> Tensor:
+    return saved.take() if isinstance(saved, _HostCopy) else saved

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from planner.backend import Compiled
 from runtime.base.patching import Forward, matching, override_forward
+from runtime.base.rng import generators_of
 from runtime.base.torch_internals import not_traced
 from runtime.comm.dtensor import is_split_by_expert
 from runtime.parallel.fsdp_internals import is_fully_sharded
@@ -69,9 +70,8 @@ def _is_mlp(module: nn.Module) -> bool:
     is_transformers = name.startswith("transformers.models.") and name.endswith(_MLP_CLASSES)
     is_known = is_transformers and len(inspect.signature(module.forward).parameters) == 1
     is_chain = name.endswith((".Sequential", ".FeedForward")) and is_tokenwise(module)
-    return (
-        (is_known or is_chain) and sum(p.ndim == 2 for p in module.parameters()) > 1 and all(map(is_tokenwise, inner))
-    )
+    matrices = sum(p.ndim == 2 for p in module.parameters())
+    return (is_known or is_chain) and matrices > 1 and all(map(is_tokenwise, inner))
 
 
 def _is_experts(module: nn.Module) -> bool:
@@ -87,7 +87,7 @@ class _InTiles:
     _proof: Proof = field(default_factory=Proof)
 
     @not_traced
-    def forward(self, original: Forward, /, *args: Any, **kwargs: Any) -> object:
+    def forward(self, original: Forward, /, *args: object, **kwargs: object) -> object:
         call = inspect.signature(original).bind(*args, **kwargs)
         if (reason := self._obstacle(call)) is not None:
             warn_once(self.compiled, "mlp_tiles", f"{self.name} runs on all of the rank's tokens at once: {reason}.")
@@ -136,20 +136,16 @@ class _InTiles:
                 return original(*(tensor.contiguous() for tensor in tile))
 
         results, draws = [], not _is_norm(self.module)
+        generator = generators_of(x.device)[-1]
         for tile in zip(*(tensor.split(sizes if is_collective else size, dim) for tensor in tensors), strict=True):
             if not torch.is_grad_enabled():
                 results.append(run(*tile))
                 continue
             # A copy of the generator for each tile of each layer would add up, so it is kept only where one draws.
-            before = _generator_state(x.device) if draws and not results else None
+            before = generator.get_state() if draws and not results else None
             results.append(checkpoint(run, *tile, use_reentrant=False, preserve_rng_state=draws))
             if before is not None and not self.is_declared:
-                draws = not torch.equal(before, _generator_state(x.device))
+                draws = not torch.equal(before, generator.get_state())
         if not isinstance(results[0], Tensor):
             raise ValueError(f"{self.name} returns a {type(results[0]).__name__}. memory.mlp_tiles needs one tensor.")
         return torch.cat(results, dim)
-
-
-def _generator_state(device: torch.device) -> Tensor:
-    is_host = device.type in ("cpu", "meta")
-    return torch.get_rng_state() if is_host else torch.get_device_module(device).get_rng_state(device)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from planner import Plan
-from planner.backend import Compiled
 from runtime.adapters.hf.context import HFContext
 from runtime.attn.decode.kv_cache import KVCache, cache_refusal
 from runtime.sharded_tensor.boundary import to_whole
+from runtime.wrapper.context import PlannedCall
 from runtime.wrapper.found_attention import MaskRule
 
 _UNPLANNED = "The model's attention is not that of its plan, so no cache was kept. Use runtime.without_cp(model)."
@@ -28,7 +28,7 @@ class Filling:
 
 
 class Prefill(HFContext):
-    """filling: None where no cache is wanted. tail: how many last tokens the head reads, where it reads no others."""
+    """A prompt. filling: None where no cache is wanted. tail: how many last tokens the head reads, if no others."""
 
     def __init__(self, *args: Any, filling: Filling | None, tail: int | None) -> None:
         super().__init__(*args)
@@ -42,25 +42,17 @@ class Prefill(HFContext):
         """A recomputation must not fill them again."""
         return self.filling.states if self.filling and self.keeps_cache and mixer not in self.forward.attended else None
 
-    def attend(
-        self,
-        module: nn.Module | None,
-        compiled: Compiled,
-        name: str,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        **options: object,
-    ) -> Tensor:
+    def attend(self, module: nn.Module | None, planned: PlannedCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # A recomputation must not fill the cache again.
         is_first = module not in self.forward.attended
         in_tower = module in self.layer_types and module not in self._layers
         if self.filling is not None and self.filling.refusal is None and is_first and not in_tower:
-            if (planned := name if compiled is self.compiled else self._planned_but_for_blocks(module, k)) is None:
+            name = planned.name if planned.compiled is self.compiled else self._planned_but_for_blocks(module, k)
+            if name is None:
                 self.filling.refusal = _UNPLANNED
             else:
-                self.filling.shards.append(KVCache(Plan(self.compiled), k, v, name=planned))
-        return super().attend(module, compiled, name, q, k, v, **options)
+                self.filling.shards.append(KVCache(Plan(self.compiled), k, v, name=name))
+        return super().attend(module, planned, q, k, v)
 
     def _planned_but_for_blocks(self, module: nn.Module | None, k: Tensor) -> str | None:
         """A model may mark images whose tokens see each other both ways. Later tokens keep the layer type's rule."""
@@ -74,7 +66,7 @@ class Prefill(HFContext):
 
 
 class Decode(HFContext):
-    """shards: the cache of each attention module, in the order in which they run.
+    """A step of generation. shards: the cache of each attention module, in the order in which they run.
 
     seen: [rows, all tokens so far], or None where there is no padding.
     """
@@ -96,9 +88,8 @@ class Decode(HFContext):
     def document_positions(self) -> Tensor:
         return self._past + torch.arange(self.compiled.shape(self.last).length, device="cpu")[None]
 
-    def attend(
-        self, module: nn.Module | None, compiled: Compiled, name: str, q: Tensor, k: Tensor, v: Tensor, **options: Any
-    ) -> Tensor:
+    def attend(self, module: nn.Module | None, planned: PlannedCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        options = planned.options
         if options.pop("dropout"):
             raise ValueError(f"{type(module).__name__} has dropout, which a sharded KV cache lacks. Call model.eval().")
         shard, self._calls = self.shards[self._calls], self._calls + 1

@@ -49,7 +49,7 @@ def install_generation(entry: ModelForward) -> None:
 
 def _unfit(entry: ModelForward) -> str | None:
     """What keeps this kind of model from having a split cache."""
-    model, family = entry.module, entry.wrapped.family
+    model, family = entry.module, entry.wrapper.family
     if getattr(model.config, "is_encoder_decoder", False):
         return "is an encoder-decoder, whose cross-attention has no sharded KV cache"
     text = model.config.get_text_config()
@@ -84,10 +84,10 @@ class Generation:
     cache: CachedForward
 
     def generate(self, original: Forward, /, *args: object, **kwargs: Any) -> object:
-        model, wrapped = self.entry.module, self.entry.wrapped
-        parallel_dims = parallel_dims_of(wrapped.compiled)
+        model, wrapper = self.entry.module, self.entry.wrapper
+        parallel_dims = parallel_dims_of(wrapper.compiled)
         with agreement(parallel_dims, with_replicas=False) as agreed:
-            wrapped.refresh_quietly()
+            wrapper.refresh_quietly()
             arguments = by_keyword(original, args, kwargs)
             options: Kwargs = {}
             for config in filter(None, (model.generation_config, arguments.get("generation_config"))):
@@ -102,16 +102,14 @@ class Generation:
             # The first rank's clock and criteria decide when to stop, so the others' need not be equal.
             plain = {n: x for n, x in options.items() if isinstance(x, Tensor | int | float | str) and n != "max_time"}
             agreed.facts |= dict(sorted(plain.items())) | {"why the model generates whole": why_whole}
-        with first_ranks_rng(parallel_dims.cp_tp, model.device), _towers_gathered(wrapped.model, model):
+        with first_ranks_rng(parallel_dims.cp_tp, model.device), _towers_gathered(wrapper.model, model):
             if why_whole is not None:
-                message = (
-                    f"{type(model).__name__} {why_whole}, so each rank generates with all of the prompt and cache."
-                )
-                warn_once(wrapped.compiled, "generation", message)
+                cost = "so each rank generates with all of the prompt and cache"
+                warn_once(wrapper.compiled, "generation", f"{type(model).__name__} {why_whole}, {cost}.")
                 with switched_off(model):
                     return original(**kwargs | arguments)
             # The caller's own code may treat equal rows differently.
-            self.cache.shares_prompts = not np.any(parallel_dims.cp_tp.all_gather([wrapped.state.modes.has_user_code]))
+            self.cache.shares_prompts = not np.any(parallel_dims.cp_tp.all_gather([wrapper.state.modes.has_user_code]))
             try:
                 return original(**kwargs | arguments)
             finally:
@@ -127,7 +125,7 @@ class Generation:
             return "has a layer whose state a sharded KV cache cannot keep"
         if fusion is None:
             return None
-        has_media = any(name in options for tower in fusion.media.towers for name in tower.placeholders.values())
+        has_media = any(name in options for split in fusion.towers for name in split.tower.placeholders.values())
         if options.keys() & {"mm_encoder_outputs", "image_hidden_states"}:
             return "was given the features of its towers"
         if has_media and (option := next((n for n in ("inputs_embeds", "prefill_chunk_size") if n in options), None)):
@@ -135,7 +133,7 @@ class Generation:
         return None
 
     def stopping_criteria(self, original: Forward, /, *args: object, **kwargs: object) -> StoppingCriteriaList:
-        return _FirstRankStops(original(*args, **kwargs), parallel_dims_of(self.entry.wrapped.compiled).cp_tp)
+        return _FirstRankStops(original(*args, **kwargs), parallel_dims_of(self.entry.wrapper.compiled).cp_tp)
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from runtime.adapters.hf.inputs import Arguments
 from runtime.adapters.hf.multimodal.fusion import Fusion
+from runtime.base.patching import Kwargs
 from runtime.base.trees import tensors_in
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -17,10 +17,10 @@ _BY_ITEM = {
 }
 
 
-def media_by_row(fusion: Fusion, ids: Tensor, arguments: Arguments) -> dict[str, list[Tensor]] | None:
+def media_by_row(fusion: Fusion, ids: Tensor, arguments: Kwargs) -> dict[str, list[Tensor]] | None:
     """Each row's part of the images, videos and clips. None where they do not match the rows' placeholders."""
     found: dict[str, list[Tensor]] = {}
-    for tower, key, name in ((t, *pair) for t in fusion.media.towers for pair in t.placeholders.items()):
+    for tower, key, name in ((s.tower, *pair) for s in fusion.towers for pair in s.tower.placeholders.items()):
         if (data := arguments.get(name)) is None:
             continue
         others = {n: torch.as_tensor(arguments[n]) for n in _BY_ITEM[name] if arguments.get(n) is not None}
@@ -41,14 +41,14 @@ def media_by_row(fusion: Fusion, ids: Tensor, arguments: Arguments) -> dict[str,
     return found
 
 
-def with_rows(by_row: dict[str, list[Tensor]], rows: list[int]) -> Arguments:
+def with_rows(by_row: dict[str, list[Tensor]], rows: list[int]) -> Kwargs:
     return {
         name: torch.cat([parts[row] for row in rows], -2 if name == "position_ids" else 0)
         for name, parts in by_row.items()
     }
 
 
-def distinct_prompts(fusion: Fusion | None, arguments: Arguments) -> tuple[Arguments, Tensor | None]:
+def distinct_prompts(fusion: Fusion | None, arguments: Kwargs) -> tuple[Kwargs, Tensor | None]:
     """The arguments without repeated rows, and for each row its place among those. None where nothing is left out."""
     ids, positions = arguments.get("input_ids"), arguments.get("position_ids")
     if ids is None or len(ids) == 1 or (fusion and positions is None):
@@ -64,7 +64,8 @@ def distinct_prompts(fusion: Fusion | None, arguments: Arguments) -> tuple[Argum
     sources = []
     for row in range(len(ids)):
         first = next((k for k in kept if all(torch.equal(x[k], x[row]) for x in by_row.values())), row)
-        kept += [row] * (first == row)
+        if first == row:
+            kept.append(row)
         sources.append(kept.index(first))
     if len(kept) == len(ids):
         return arguments, None

@@ -1,6 +1,5 @@
 """Qwen's towers over spectrograms. Two convolutions halve the frames, and two tokens then make a feature."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,39 +9,38 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from planner.backend import Ints, Row, expand, ints
-from runtime.adapters.hf.input_shapes import checked, tokens_of_audio
-from runtime.adapters.hf.inputs import Arguments
-from runtime.adapters.hf.multimodal.tower_schema import LayerCall, PackedMedia, call_packed, call_with_mask
+from runtime.adapters.hf.inputs import checked, tokens_of_audio
+from runtime.adapters.hf.multimodal.towers import Embed, LayerCall, PackedMedia, call_packed, call_with_mask
+from runtime.base.patching import Forward, Kwargs
 from runtime.wrapper.batch_metadata import check_shape
 
 
-def pack_clips(base: Any, arguments: Arguments) -> PackedMedia:
+def pack_clips(base: Any, arguments: Kwargs) -> PackedMedia:
     """Qwen2-Audio pads each clip to one length. No feature depends on the padding's tokens, so they are left out."""
     tower = base.audio_tower
     tokens_of_audio(tower.config, arguments)
     sizes = (_frames(tower, arguments) + 1) // 2
 
-    def embed(arguments: Arguments, tokens: Tensor) -> tuple[Tensor, LayerCall]:
+    def embed(arguments: Kwargs, tokens: Tensor) -> tuple[Tensor, LayerCall]:
         clip, place = _located(sizes, tokens)
         which, clip = clip.unique(return_inverse=True)
         x = F.gelu(tower.conv2(F.gelu(tower.conv1(arguments["input_features"][which].to(tower.dtype)))))
-        return F.dropout(
-            x[clip, :, place] + tower.embed_positions(place), tower.dropout, tower.training
-        ), call_with_mask
+        x = x[clip, :, place] + tower.embed_positions(place)
+        return F.dropout(x, tower.dropout, tower.training), call_with_mask
 
-    def project(pairs: Tensor) -> Any:
+    def project(pairs: Tensor) -> object:
         return base.multi_modal_projector(tower.layer_norm(pairs))
 
-    return _in_pairs(tower, sizes, embed, project, tower.layerdrop if tower.training else 0.0)
+    return _in_pairs(len(tower.layers), sizes, embed, project, tower.layerdrop if tower.training else 0.0)
 
 
-def pack_chunks(base: Any, arguments: Arguments) -> PackedMedia:
+def pack_chunks(base: Any, arguments: Kwargs) -> PackedMedia:
     """Qwen2.5-Omni cuts each clip into chunks, which neither its convolutions nor its attention see beyond."""
     tower, size = base.audio_tower, base.audio_tower.n_window
     frames = _frames(tower, arguments)
     sizes = (frames + 1) // 2
 
-    def embed(arguments: Arguments, tokens: Tensor) -> tuple[Tensor, LayerCall]:
+    def embed(arguments: Kwargs, tokens: Tensor) -> tuple[Tensor, LayerCall]:
         clip, place = _located(sizes, tokens)
         chunks, chunk = torch.stack([clip, place // size]).unique(dim=1, return_inverse=True)
         clips, wanted = chunks[0, :, None], chunks[1, :, None] * 2 * size + torch.arange(2 * size, device=clip.device)
@@ -51,23 +49,17 @@ def pack_chunks(base: Any, arguments: Arguments) -> PackedMedia:
         x = F.gelu(tower.conv2(F.gelu(tower.conv1(x.masked_fill(~real, 0))) * real))[chunk, :, place % size]
         return x + tower.positional_embedding.positional_embedding[place % size].to(x.dtype), call_packed
 
-    return _in_pairs(tower, sizes, embed, lambda pairs: tower.proj(tower.ln_post(pairs)))
+    return _in_pairs(len(tower.layers), sizes, embed, lambda pairs: tower.proj(tower.ln_post(pairs)))
 
 
-def blank_clip(base: PreTrainedModel) -> Arguments:
+def blank_clip(base: PreTrainedModel) -> Kwargs:
     audio = base.config.audio_config
     features = torch.ones(1, audio.num_mel_bins, 2 * audio.max_source_positions, device=base.device)
     mask = torch.arange(features.shape[2], device=base.device)[None] < 4
     return {"input_features": features, "feature_attention_mask": mask}
 
 
-def _in_pairs(
-    tower: Any,
-    sizes: Ints,
-    embed: Callable[[Arguments, Tensor], tuple[Tensor, LayerCall]],
-    project: Callable[[Tensor], Tensor],
-    layerdrop: float = 0.0,
-) -> PackedMedia:
+def _in_pairs(layers: int, sizes: Ints, embed: Embed, project: Forward, layerdrop: float = 0.0) -> PackedMedia:
     clip, pair = expand(np.zeros_like(sizes), sizes // 2)
     return PackedMedia(
         Row(tuple(sizes.tolist())),
@@ -75,13 +67,13 @@ def _in_pairs(
         2,
         {"audio_token_id": len(pair)},
         embed,
-        (len(tower.layers),),
+        (layers,),
         lambda taps: [project(taps[0].mean(dim=1))],
         layerdrop=layerdrop,
     )
 
 
-def _frames(tower: PreTrainedModel, arguments: Arguments) -> Ints:
+def _frames(tower: PreTrainedModel, arguments: Kwargs) -> Ints:
     """The real frames of each clip."""
     features, mask = checked("input_features", arguments["input_features"], 3), arguments.get("feature_attention_mask")
     if features.shape[1] != tower.config.num_mel_bins:

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from planner.backend import Family
 from runtime.adapters.hf.multimodal.audio import blank_clip, pack_chunks, pack_clips
 from runtime.adapters.hf.multimodal.fixed_vit import blank_image, pack_gemma3, pack_idefics3, pack_llava
 from runtime.adapters.hf.multimodal.qwen_vit import GRIDS, PLACEHOLDERS, blank_patches, pack_patches
-from runtime.adapters.hf.multimodal.tower_schema import Media, Tower
+from runtime.adapters.hf.multimodal.towers import Tower
 
 _GEMMA3 = Tower(
     "vision", "vision_tower", "encoder.layers.*", {"image_token_id": "pixel_values"}, (), pack_gemma3, blank_image
@@ -21,7 +20,7 @@ _CLIPS = Tower(
     pack_clips,
     blank_clip,
 )
-_TOWERS = {
+TOWERS = {
     "clips": _CLIPS,
     "chunks": replace(_CLIPS, pack=pack_chunks),
     "patches": Tower("vision", "visual", "blocks.*", PLACEHOLDERS, tuple(GRIDS.values()), pack_patches, blank_patches),
@@ -35,7 +34,3 @@ _TOWERS = {
         blank=partial(blank_image, rows=(1, 1)),
     ),
 }
-
-
-def media_of(family: Family) -> Media:
-    return Media(tuple(tower for name, tower in _TOWERS.items() if name in family.towers), family.rotary, family.blocks)

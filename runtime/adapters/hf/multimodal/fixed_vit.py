@@ -11,14 +11,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from planner.backend import Row
-from runtime.adapters.hf.input_shapes import checked
-from runtime.adapters.hf.inputs import Arguments
-from runtime.adapters.hf.internals import image_encoder
-from runtime.adapters.hf.multimodal.tower_schema import LayerCall, PackedMedia, call_with_mask
+from runtime.adapters.hf.inputs import checked
+from runtime.adapters.hf.internals import Config, image_encoder
+from runtime.adapters.hf.multimodal.towers import Embed, LayerCall, PackedMedia, call_with_mask
+from runtime.base.patching import Kwargs
 from runtime.wrapper.batch_metadata import check_shape, runs_of
 
 
-def pack_llava(base: Any, arguments: Arguments) -> PackedMedia:
+def pack_llava(base: Any, arguments: Kwargs) -> PackedMedia:
     tower, config = image_encoder(base.vision_tower), base.config
     images, side = _fixed_size(tower.config, arguments)
     size, depth = side**2 + hasattr(tower.embeddings, "class_embedding"), len(tower.encoder.layers)
@@ -29,7 +29,7 @@ def pack_llava(base: Any, arguments: Arguments) -> PackedMedia:
     skip = arguments.get("vision_feature_select_strategy", config.vision_feature_select_strategy) == "default"
     starts = np.arange(images * size).reshape(images, size)[:, int(skip) :].ravel()
 
-    def embed(arguments: Arguments, which: Tensor) -> Tensor:
+    def embed(arguments: Kwargs, which: Tensor) -> Tensor:
         x: Tensor = tower.embeddings(arguments["pixel_values"][which])
         return tower.pre_layrnorm(x) if hasattr(tower, "pre_layrnorm") else x
 
@@ -44,7 +44,7 @@ def pack_llava(base: Any, arguments: Arguments) -> PackedMedia:
     )
 
 
-def pack_gemma3(base: Any, arguments: Arguments) -> PackedMedia:
+def pack_gemma3(base: Any, arguments: Kwargs) -> PackedMedia:
     tower = image_encoder(base.vision_tower)
     images, side = _fixed_size(tower.config, arguments)
     across = isqrt(base.config.mm_tokens_per_image)
@@ -63,7 +63,7 @@ def pack_gemma3(base: Any, arguments: Arguments) -> PackedMedia:
     )
 
 
-def pack_idefics3(base: Any, arguments: Arguments) -> PackedMedia | None:
+def pack_idefics3(base: Any, arguments: Kwargs) -> PackedMedia | None:
     tower, kernel = base.vision_model, base.config.scale_factor
     pixels, patch = checked("pixel_values", arguments["pixel_values"], 5), tower.config.patch_size
     if pixels.shape[3] // patch != (side := pixels.shape[4] // patch) or pixels.shape[2] != tower.config.num_channels:
@@ -78,7 +78,7 @@ def pack_idefics3(base: Any, arguments: Arguments) -> PackedMedia | None:
         seen = mask.flatten(0, 1)[real].unfold(1, patch, patch).unfold(2, patch, patch).sum(dim=(-1, -2)) > 0
     order = _by_square(side, kernel)
 
-    def embed(arguments: Arguments, which: Tensor) -> Tensor:
+    def embed(arguments: Kwargs, which: Tensor) -> Tensor:
         own = arguments["pixel_values"].flatten(0, 1)[real[which]].to(base.dtype)
         x: Tensor = tower.embeddings(pixel_values=own, patch_attention_mask=seen[which])
         return x
@@ -96,13 +96,13 @@ def pack_idefics3(base: Any, arguments: Arguments) -> PackedMedia | None:
     )
 
 
-def blank_image(base: PreTrainedModel, rows: tuple[int, ...] = (1,)) -> Arguments:
+def blank_image(base: PreTrainedModel, rows: tuple[int, ...] = (1,)) -> Kwargs:
     vision = base.config.vision_config
     size = (*rows, vision.num_channels, vision.image_size, vision.image_size)
     return {"pixel_values": torch.ones(size, device=base.device)}
 
 
-def _fixed_size(vision: Any, arguments: Arguments) -> tuple[int, int]:
+def _fixed_size(vision: Config, arguments: Kwargs) -> tuple[int, int]:
     """The number of images, and of patches along a side."""
     pixels, size = checked("pixel_values", arguments["pixel_values"], 4), vision.image_size
     if pixels.shape[1:] != (vision.num_channels, size, size):
@@ -117,12 +117,10 @@ def _by_square(side: int, kernel: int) -> Tensor:
     return torch.arange(side**2, device="cpu").view(side // kernel, kernel, -1, kernel).transpose(1, 2).flatten()
 
 
-def _by_image(
-    embed: Callable[[Arguments, Tensor], Tensor], order: Tensor
-) -> Callable[[Arguments, Tensor], tuple[Tensor, LayerCall]]:
+def _by_image(embed: Callable[[Kwargs, Tensor], Tensor], order: Tensor) -> Embed:
     """A rank embeds the images of which it holds a token. order: the model's number for each token of an image."""
 
-    def own(arguments: Arguments, tokens: Tensor) -> tuple[Tensor, LayerCall]:
+    def own(arguments: Kwargs, tokens: Tensor) -> tuple[Tensor, LayerCall]:
         which, image = (tokens // len(order)).unique(return_inverse=True)
         return embed(arguments, which)[image, order.to(tokens.device)[tokens % len(order)]], call_with_mask
 

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from planner.backend import Compiled, Features, Ints, Shape, ints
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import HFContext
-from runtime.adapters.hf.input_shapes import tokens_of_text
-from runtime.adapters.hf.inputs import Arguments, read_sequences, without_placeholders
+from runtime.adapters.hf.inputs import read_sequences, tokens_of_text, without_placeholders
 from runtime.adapters.hf.internals import ADD_DEEPSTACK
-from runtime.adapters.hf.multimodal.tower_schema import Media, PackedMedia, Tower
-from runtime.adapters.hf.multimodal.towers import SplitTower
-from runtime.base.patching import Forward, override_forward
+from runtime.adapters.hf.multimodal.towers import PackedMedia, SplitTower, Tower
+from runtime.base.patching import Forward, Kwargs, override_forward
 from runtime.comm.collectives import shared_input
 from runtime.comm.transport import Group
 from runtime.parallel.fsdp_internals import is_fully_sharded
@@ -33,12 +31,12 @@ class Feed:
     split: SplitTower
     packed: PackedMedia
     placed: Features
-    blank: Arguments | None = None
+    blank: Kwargs | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Fused:
-    """ids: with 0 for a placeholder that is not in the vocabulary. positions: what the decoder is given."""
+    """A batch with its media. ids: with 0 for a placeholder outside the vocabulary. positions: the decoder's."""
 
     text: TextInputs
     ids: Tensor | None
@@ -54,30 +52,36 @@ class Fused:
 class Fusion:
     """Stands in for the part of the base model's forward that comes before its decoder."""
 
-    media: Media
     base: Any
     decoder: SplitStack
     towers: list[SplitTower]
+    rotary: tuple[str, ...] | None
+    """Where the base model computes multimodal rotary positions, the arguments that only those read."""
+    blocks: str | None
+    """The argument that marks with 1 the runs of tokens that see each other both ways."""
 
-    def read(self, arguments: Arguments) -> Fused:
+    @property
+    def arguments(self) -> list[str]:
+        """Those that it takes beside the text."""
+        names = [name for split in self.towers for name in (*split.tower.placeholders.values(), *split.tower.others)]
+        return [*names, *(self.rotary or ()), *filter(None, [self.blocks])]
+
+    def read(self, arguments: Kwargs) -> Fused:
         """Nothing is sent here, so one rank may raise alone."""
         stack, config, own = self.decoder.stack, self.decoder.module.config, dict(arguments)
         tokens = tokens_of_text(config, own)
         if "input_ids" in own:
             own["input_ids"] = without_placeholders(self.base.config, own["input_ids"])
         positions = arguments.get("position_ids")
-        if self.media.rotary is not None and isinstance(positions, Tensor) and positions.ndim == 3:
+        if self.rotary is not None and isinstance(positions, Tensor) and positions.ndim == 3:
             check_shape("position_ids", positions, (4 if len(positions) == 4 else 3, *tokens.shape[:2]))
-            # Only a leading fourth axis counts tokens, and so can mark documents.
-            own.pop("position_ids")
-            own |= {"position_ids": positions[0]} if len(positions) == 4 else {}
         text = read_sequences(config, [stack], own)[stack.sequence]
-        if self.media.blocks in arguments:
-            marks = arguments[self.media.blocks]
-            check_shape(self.media.blocks, marks, text.real.shape)
+        if self.blocks in arguments:
+            marks = arguments[self.blocks]
+            check_shape(self.blocks, marks, text.real.shape)
             text = replace(text, blocks=tuple(map(runs_of, (marks == 1).cpu().numpy())))
         feeds = tuple(filter(None, (self._feed(split, arguments) for split in self.towers)))
-        if positions is None and self.media.rotary is not None:
+        if positions is None and self.rotary is not None:
             positions = self._rotary_positions(arguments, tokens)
         return Fused(text, own.get("input_ids"), text.position_ids if positions is None else positions, feeds)
 
@@ -98,9 +102,9 @@ class Fusion:
             own[split] = Feed(split, packed, Features(ints([]), packed.merge, ints([])), blank)
         return replace(fused, feeds=tuple(own[split] for split in self.towers if split in own))
 
-    def embedded(self, fused: Fused, ctx: HFContext, arguments: Arguments) -> Arguments:
+    def embedded(self, fused: Fused, ctx: HFContext, arguments: Kwargs) -> Kwargs:
         """The base model's arguments, with this rank's embeddings in place of the ids, images and sounds."""
-        given = {name: x for name, x in arguments.items() if name not in ("input_ids", *self.media.arguments)}
+        given = {name: x for name, x in arguments.items() if name not in ("input_ids", *self.arguments)}
         given |= {"position_ids": fused.positions, "use_cache": False}
         if fused.ids is None and not fused.feeds:
             return given
@@ -120,7 +124,7 @@ class Fusion:
                 ctx.stacks.extras |= {"visual_pos_masks": where, "deepstack_visual_embeds": list(rows[:, 1:].unbind(1))}
         return given | {"inputs_embeds": from_local(ctx, x, 1, ctx.placement(ctx.last))}
 
-    def _feed(self, split: SplitTower, arguments: Arguments) -> Feed | None:
+    def _feed(self, split: SplitTower, arguments: Kwargs) -> Feed | None:
         tower = split.tower
         given = [name for name in tower.placeholders.values() if name in arguments]
         packed = tower.pack(self.base, arguments) if given else None
@@ -147,19 +151,17 @@ class Fusion:
                 )
         return np.concatenate(found)
 
-    def _rotary_positions(self, arguments: Arguments, tokens: Tensor) -> Tensor | None:
+    def _rotary_positions(self, arguments: Kwargs, tokens: Tensor) -> Tensor | None:
         """The model's own code, on the whole batch."""
         compute, mask = self.base.compute_3d_position_ids, arguments.get("feature_attention_mask")
         known = arguments | {"inputs_embeds": tokens, "audio_feature_lengths": None if mask is None else mask.sum(1)}
-        if any(name in arguments for name in ("pixel_values", "pixel_values_videos", "input_features")):
-            _refuse_general_mask(arguments)
+        has_media = any(name in arguments for name in ("pixel_values", "pixel_values_videos", "input_features"))
+        if has_media and getattr(arguments.get("attention_mask"), "ndim", 2) == 4:
+            raise ValueError(
+                "Multimodal rotary positions cannot be read from a 4-D attention_mask. Pass position_ids too."
+            )
         positions: Tensor | None = compute(**{name: known.get(name) for name in inspect.signature(compute).parameters})
         return positions
-
-
-def _refuse_general_mask(arguments: Arguments) -> None:
-    if getattr(arguments.get("attention_mask"), "ndim", 2) == 4:
-        raise ValueError("Multimodal rotary positions cannot be read from a 4-D attention_mask. Pass position_ids too.")
 
 
 def install_deepstack(decoder: nn.Module) -> None:

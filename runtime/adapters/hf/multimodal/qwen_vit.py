@@ -9,16 +9,16 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from planner.backend import Row
-from runtime.adapters.hf.input_shapes import checked
-from runtime.adapters.hf.inputs import Arguments
+from runtime.adapters.hf.inputs import checked
 from runtime.adapters.hf.internals import patch_positions, patch_rotary_tables, patch_windows
-from runtime.adapters.hf.multimodal.tower_schema import LayerCall, PackedMedia, call_packed
+from runtime.adapters.hf.multimodal.towers import LayerCall, PackedMedia, call_packed
+from runtime.base.patching import Kwargs
 
 PLACEHOLDERS = {"image_token_id": "pixel_values", "video_token_id": "pixel_values_videos"}
 GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 
 
-def pack_patches(base: Any, arguments: Arguments) -> PackedMedia:
+def pack_patches(base: Any, arguments: Kwargs) -> PackedMedia:
     """Each image and each frame is a document. Where the tower has windows, the tokens follow their order."""
     tower, side = base.visual, base.visual.spatial_merge_size
     grids = {name: _grid(tower, arguments, name) for name in GRIDS if name in arguments}
@@ -29,7 +29,7 @@ def pack_patches(base: Any, arguments: Arguments) -> PackedMedia:
         index, ends = patch_windows(tower, grid)
         slots, windows = index.cpu().numpy(), tuple(ends.diff().tolist())
 
-    def embed(arguments: Arguments, tokens: Tensor) -> tuple[Tensor, LayerCall]:
+    def embed(arguments: Kwargs, tokens: Tensor) -> tuple[Tensor, LayerCall]:
         patches = torch.from_numpy(slots).to(tokens.device)[tokens // merge] * merge + tokens % merge
         pixels, *videos = (arguments[name] for name in grids)
         x = tower.patch_embed((torch.cat([pixels, *videos]) if videos else pixels)[patches].to(tower.dtype))
@@ -54,7 +54,7 @@ def pack_patches(base: Any, arguments: Arguments) -> PackedMedia:
     )
 
 
-def blank_patches(base: Any) -> Arguments:
+def blank_patches(base: Any) -> Kwargs:
     side = base.visual.spatial_merge_size
     pixels = torch.ones(side**2, _patch_size(base.visual), device=base.device)
     return {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, side, side]], device=base.device)}
@@ -64,7 +64,7 @@ def _patch_size(tower: PreTrainedModel) -> int:
     return int(tower.config.in_channels * tower.config.temporal_patch_size * tower.config.patch_size**2)
 
 
-def _grid(tower: Any, arguments: Arguments, name: str) -> Tensor:
+def _grid(tower: Any, arguments: Kwargs, name: str) -> Tensor:
     pixels, grid = checked(name, arguments[name], 2), checked(GRIDS[name], arguments.get(GRIDS[name]), 2)
     side = tower.spatial_merge_size
     if grid.shape[1] != 3 or grid.is_floating_point() or (grid < 1).any() or (grid[:, 1:] % side).any():
