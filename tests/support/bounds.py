@@ -9,6 +9,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from tests.support.quick_interpreter import without_repeated_work
+
 _TAG = 52
 # Where a tensor on the meta device is taken to lie. Loads from it give zeros, and stores to it are dropped.
 _NOWHERE = 1 << 44
@@ -79,6 +81,7 @@ def bounds_checked():
 
     with ExitStack() as stack:
         for change in (
+            without_repeated_work(),
             patch.object(interpreter, "_implicit_cvt", argument),
             patch.multiple(interpreter.GridExecutor, _init_args_hst=begin_launch, _restore_args_dev=lambda *_: None),
             patch.object(builder, "binary_op", arithmetic),
