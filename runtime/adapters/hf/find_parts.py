@@ -1,4 +1,4 @@
-"""Find a transformers model's stacks, towers and head, and the modules that a spec's patterns name in them."""
+"""Find a transformers model's stacks and towers, and the modules that a spec's patterns name in them."""
 
 import inspect
 from collections.abc import Iterator
@@ -13,44 +13,12 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from planner.backend import FAMILIES, Compiled, Family, Spec, Stack, either
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.heads import Head, RowHead, SpanHead, TokenHead, TwoHeads
 from runtime.adapters.hf.internals import can_split_towers, image_encoder, is_as_described
 from runtime.adapters.hf.multimodal.families import TOWERS
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.multimodal.towers import SplitTower
 from runtime.base.patching import matching
 from runtime.wrapper.stock import has_transformers_forward
-
-_NEXT_TOKEN = TokenHead(shifts=True, is_language=True)
-_SAME_TOKEN = TokenHead(is_language=True)
-_TAGGERS: dict[str, Head] = {"ForTokenClassification": TokenHead(), "ForQuestionAnswering": SpanHead()}
-
-# For each set of heads that planner/spec/hf_families.py names, its heads by the end of the class name.
-_HEADS: dict[str, dict[str, Head]] = {
-    "decoder": _TAGGERS
-    | dict.fromkeys(("ForCausalLM", "LMHeadModel"), _NEXT_TOKEN)
-    | {"ForSequenceClassification": RowHead("last", any_problem=True)},
-    "bert": _TAGGERS
-    | {
-        "ForMaskedLM": _SAME_TOKEN,
-        "LMHeadModel": _NEXT_TOKEN,
-        "ForSequenceClassification": RowHead("first", any_problem=True),
-        "ForNextSentencePrediction": RowHead("first", classes=2),
-        "ForMultipleChoice": RowHead("first", choices=True),
-        "ForPreTraining": TwoHeads(
-            replace(_SAME_TOKEN, field="prediction_logits"),
-            RowHead("first", classes=2, labels=("next_sentence_label",), field="seq_relationship_logits"),
-        ),
-    },
-    "modernbert": _TAGGERS
-    | {"ForMaskedLM": _SAME_TOKEN, "ForSequenceClassification": RowHead("any", any_problem=True)},
-    "vit": {"ForImageClassification": RowHead("first", any_problem=True)},
-    "t5": _TAGGERS
-    | {"ForConditionalGeneration": _SAME_TOKEN, "ForSequenceClassification": RowHead("any", any_problem=True)},
-    "whisper": {"ForConditionalGeneration": _SAME_TOKEN, "ForAudioClassification": RowHead("any")},
-    "multimodal": {"ForConditionalGeneration": _NEXT_TOKEN},
-    "qwen2_audio": {"ForConditionalGeneration": replace(_NEXT_TOKEN, skips_padding=True)},
-}
 
 
 def find_pretrained(model: nn.Module) -> list[PreTrainedModel]:
@@ -173,15 +141,6 @@ def _begins_at_layers(spec: Spec, found: SplitStack) -> bool:
         f"sequences.{stack.sequence}.modules is {', '.join(patterns)}, where {type(module).__name__} cannot be split. "
         f"Use {either(choices[split][0] for split in splits)}, or remove the key."
     )
-
-
-def find_head(model: PreTrainedModel, family: Family) -> Head | None:
-    """The head of one of the family's own classes, with what the family does to its logits and its loss."""
-    heads = {} if family.heads is None else _HEADS[family.heads]
-    head = next((head for ending, head in heads.items() if stock_name(model).endswith(ending)), None)
-    if isinstance(head, TokenHead) and head.is_language:
-        return replace(head, logits=family.logits, balanced=family.balanced)
-    return head
 
 
 def find_towers(spec: Spec, model: PreTrainedModel, family: Family | None, decoder: SplitStack) -> Fusion | None:

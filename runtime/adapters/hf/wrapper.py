@@ -12,13 +12,14 @@ from transformers import PreTrainedModel
 from planner.backend import Compiled, Family, Keys, Row, Shape, config_sizes, stored_bits
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.configs import Configs, check_attention
+from runtime.adapters.hf.families import head_of
 from runtime.adapters.hf.find_parts import (
     find_gathered,
-    find_head,
     find_layer_types,
     find_local,
     find_stacks,
     find_towers,
+    stock_name,
 )
 from runtime.adapters.hf.heads import TokenHead, TwoHeads
 from runtime.adapters.hf.policy import HFPolicy
@@ -51,7 +52,8 @@ class HFWrapper(Wrapper):
         self.stacks = find_stacks(compiled.spec, pretrained, family)
         self.fusion = find_towers(compiled.spec, pretrained, family, self.stacks[0])
         self.towers = self.fusion.towers if self.fusion else []
-        self.head = find_head(pretrained, family) if family and all(found.known for found in self.stacks) else None
+        is_known = all(found.known for found in self.stacks)
+        self.head = head_of(family, stock_name(pretrained)) if family and is_known else None
         self.draws_elsewhere = family is None
         self.ranks_read_together = False
         self.layer_types: dict[nn.Module, str] = {}
