@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.loss import loss_utils
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import runtime
@@ -181,6 +182,21 @@ def with_a_sigmoid():
 
 def test_a_registered_attention_function_is_refused_by_name(ranks):
     ranks(2).run(with_a_sigmoid)
+
+
+def hooked_before_a_refused_forward():
+    model, seen = runtime.apply(plan_of(), tiny()), []
+    model(input_ids=IDS)
+    model.model.layers[1].register_forward_hook(lambda module, args, out: seen.append(args[0].shape[1]))
+    own_mask = patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, eager=lambda **options: None)
+    with own_mask, pytest.raises(ValueError, match="not transformers' own"):
+        model(input_ids=IDS)
+    model(input_ids=IDS)
+    return seen
+
+
+def test_a_hook_sees_whole_tensors_after_a_forward_was_refused(ranks):
+    assert ranks(2).run(hooked_before_a_refused_forward) == [[37]] * 2
 
 
 def regions_around_a_patch():
