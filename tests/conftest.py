@@ -1,11 +1,12 @@
 import gc
 import os
+from contextlib import closing
 
 import pytest
 import torch
 
 from tests.support.mindspeed_patches import patch_if_asked
-from tests.support.pool import Pool
+from tests.support.pool import Pools
 from tests.support.rates import use_nominal_rates
 from tests.support.sweeps import mark_sweeps
 
@@ -41,27 +42,26 @@ def pytest_collection_finish(session):
 
 
 @pytest.fixture(scope="session")
-def shared_pools():
-    pools = {}
-    yield pools
-    for each in pools.values():
-        each.close()
+def shared_pools(tmp_path_factory):
+    with closing(Pools(tmp_path_factory)) as pools:
+        yield pools
 
 
 @pytest.fixture(scope="session")
-def ranks(shared_pools, tmp_path_factory):
+def ranks(shared_pools):
     """`ranks(n)` is the pool of n gloo ranks."""
+    return shared_pools
 
-    def pool(size):
-        if size not in shared_pools:
-            shared_pools[size] = Pool(size, tmp_path_factory.mktemp(f"ranks{size}"))
-        return shared_pools[size]
 
-    return pool
+@pytest.fixture(scope="module")
+def own_ranks(tmp_path_factory):
+    """As `ranks`, but no other file uses them. For a library that changes the whole process."""
+    with closing(Pools(tmp_path_factory)) as pools:
+        yield pools
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _close_crowded_pools(shared_pools):
+def _rest_the_pools(shared_pools):
     yield
-    for each in shared_pools.values():
-        each.close_if_crowded()
+    shared_pools.close_if_crowded()
+    shared_pools.pause()

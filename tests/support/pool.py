@@ -1,9 +1,11 @@
 """Long-lived gloo ranks that run test functions, so that no test pays for starting torch."""
 
+import fcntl
 import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -20,6 +22,8 @@ CASE_SECONDS = 240
 GRACE_SECONDS = 3
 # Each gloo group has a thread that polls, also in an idle rank. A thousand of them take a whole core.
 MOST_GROUPS = 16
+# Only Linux can wake a paused rank whose pytest has died, so that it ends too.
+CAN_PAUSE = hasattr(fcntl, "F_SETSIG")
 
 
 def forking():
@@ -40,16 +44,19 @@ class Pool:
         self.size, self._on_devices, self._seconds = size, on_devices, seconds
         self._folder, self._backend, self._environment = Path(folder), backend, environment or (lambda rank: {})
         self._processes, self._pipes, self._starts = [], [], 0
+        self._is_paused, self._groups = False, 0
 
     def run(self, function, *args, **kwargs):
         if not self._processes:
             self._start()
+        self._set_paused(False)
         message = pickle.dumps((function.__module__, function.__name__, args, kwargs))
         for pipe in self._pipes:
             pipe.send_bytes(message)
         replies = self._collect()
         if len(replies) == self.size and all(ok for ok, _ in replies.values()):
-            results, launches = zip(*(replies[rank][1] for rank in range(self.size)), strict=True)
+            results, launches, groups = zip(*(replies[rank][1] for rank in range(self.size)), strict=True)
+            self._groups = max(groups)
             if cycle := disorder(launches):
                 pytest.fail(f"This would hang on NCCL. The ranks disagree on the order of {cycle}", pytrace=False)
             return list(results)
@@ -63,14 +70,24 @@ class Pool:
 
     def close_if_crowded(self):
         """Ends ranks that hold many process groups of earlier tests. The next `run` starts fresh ones."""
-        if self._processes and max(self.run(_count_groups)) > MOST_GROUPS:
+        if self._groups > MOST_GROUPS:
             self.close()
+
+    def pause(self):
+        """Stops the ranks until the next `run`, and with them the threads that poll."""
+        self._set_paused(CAN_PAUSE)
 
     def close(self):
         for process in self._processes:
             process.kill()
             process.join()
-        self._processes, self._pipes = [], []
+        self._processes, self._pipes, self._is_paused, self._groups = [], [], False, 0
+
+    def _set_paused(self, paused):
+        if paused != self._is_paused:
+            self._is_paused = paused
+            for process in filter(lambda process: process.is_alive(), self._processes):
+                os.kill(process.pid, signal.SIGSTOP if paused else signal.SIGCONT)
 
     def _log(self, rank):
         return self._folder / f"rank{rank}.log"
@@ -105,10 +122,36 @@ class Pool:
         return replies
 
 
-def _count_groups():
-    from torch.distributed import distributed_c10d
+class Pools:
+    """`pools(n)` is the pool of n gloo ranks. Asking for one pauses the others."""
 
-    return len(distributed_c10d._world.pg_map)
+    def __init__(self, tmp_path_factory):
+        self._folders, self._pools = tmp_path_factory, {}
+
+    def __call__(self, size):
+        if size not in self._pools:
+            self._pools[size] = Pool(size, self._folders.mktemp(f"ranks{size}-"))
+        self.pause(but=size)
+        return self._pools[size]
+
+    def pause(self, but=None):
+        for size, pool in self._pools.items():
+            if size != but:
+                pool.pause()
+
+    def close_if_crowded(self):
+        for pool in self._pools.values():
+            pool.close_if_crowded()
+
+    def close(self):
+        for pool in self._pools.values():
+            pool.close()
+
+
+def _wake_when_closed(pipe):
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _serve(rank, size, backend, environment, store, log, pipe, on_devices):
@@ -117,6 +160,8 @@ def _serve(rank, size, backend, environment, store, log, pipe, on_devices):
     import torch
     import torch.distributed as dist
 
+    if CAN_PAUSE:
+        _wake_when_closed(pipe)
     if on_devices:
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
     timeout = timedelta(seconds=CASE_SECONDS)
@@ -132,7 +177,7 @@ def _serve(rank, size, backend, environment, store, log, pipe, on_devices):
             torch.set_num_threads(1)
             with recorded_launches() as launches:
                 result = getattr(importlib.import_module(module), name)(*args, **kwargs)
-            reply = pickle.dumps((True, (result, launches)))
+            reply = pickle.dumps((True, (result, launches, len(dist.distributed_c10d._world.pg_map))))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

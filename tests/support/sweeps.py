@@ -13,6 +13,16 @@ CASES = 5
 MODEL_FOLDERS, MODEL_CASES = ("tests/runtime/adapters/", "tests/runtime/parallel/", "tests/runtime/wrapper/"), 1
 
 
+def slow(*values):
+    """A case that CI leaves to `make test-slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def more_when_slow(name, usual, more):
+    """For a test of random draws: the argument `name` says how many CI takes, and how many `make test-slow`."""
+    return pytest.mark.parametrize(name, [usual, slow(more)], ids=str)
+
+
 def mark_sweeps(items):
     grids = defaultdict(list)
     for item in items:

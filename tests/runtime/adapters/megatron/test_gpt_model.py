@@ -15,14 +15,14 @@ needs_sinks = pytest.mark.skipif(megatron.release() < (0, 15), reason="the stock
 
 
 @pytest.fixture(scope="module")
-def check(megatron_ranks):
+def check(own_ranks):
     oracles = {}
 
     def run(job, world=4):
         key = repr((job.batch, job.config))
         if key not in oracles:
-            oracles[key] = megatron_ranks(1).run(megatron.oracle, job.batch, job.config)[0]
-        results = megatron_ranks(world).run(megatron.step, job, oracles[key])
+            oracles[key] = own_ranks(1).run(megatron.oracle, job.batch, job.config)[0]
+        results = own_ranks(world).run(megatron.step, job, oracles[key])
         assert {name for result in results for name in result["errors"]} == set(oracles[key])
         for result in results:
             assert {name: error for name, error in result["errors"].items() if not error <= TOLERANCE} == {}

@@ -13,21 +13,12 @@ from accelerate import DistributedType, PartialState
 import runtime
 from benchmarks.deepspeed_setup import start_deepspeed
 from tests.support.models import tiny, token_ids
-from tests.support.pool import Pool
 from tests.support.spies import computed_pairs
 from tests.support.stack import own_rows, plan_of
 from tests.support.trainers import CP, DP_CP, assert_same_run, launched, samples, size_of, weights_of
 
+# DeepSpeed keeps its groups for the whole process, so these tests take `own_ranks`.
 pytestmark = pytest.mark.imports("deepspeed")
-
-
-@pytest.fixture(scope="module")
-def own_ranks(tmp_path_factory):
-    """DeepSpeed keeps its groups for the whole process."""
-    pools = {size: Pool(size, tmp_path_factory.mktemp(f"deepspeed{size}")) for size in (2, 4)}
-    yield pools.__getitem__
-    for pool in pools.values():
-        pool.close()
 
 
 def zero(stage):
