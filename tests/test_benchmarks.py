@@ -44,6 +44,7 @@ def test_attention(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_attention_in_bfloat16():
     sizes = ("--tokens", 524, "--repeats", 1, "--seconds", 0, "--dtypes", "bfloat16")
     assert [row[0] for row in rows(forked_run("-m", "benchmarks.attention", *sizes))] == list(CASES)

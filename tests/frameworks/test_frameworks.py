@@ -20,6 +20,7 @@ from planner.plan import compiled_of
 from runtime.tools.launch.frameworks import _count_replicas
 from tests.support.launch import ROOT
 from tests.support.models import tiny
+from tests.support.sweeps import slow
 from tests.support.trainers import texts, word_tokenizer
 
 STEP = {"learning_rate": 0.2, "gradient_accumulation_steps": 2, "logging_steps": 1, "seed": 3}
@@ -134,10 +135,6 @@ def trained(framework, inputs, name, changes, ranks):
     (folder,) = (inputs / name).rglob("checkpoint-*")
     logs = json.loads((folder / "trainer_state.json").read_text())["log_history"]
     return [log for log in logs if "loss" in log], load_file(next(folder.glob("*.safetensors")))
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(

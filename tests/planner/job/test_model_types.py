@@ -39,6 +39,13 @@ def is_right(name, folder):
 
 
 @pytest.mark.sweep
+def test_no_type_of_a_sample_is_read_wrong(tmp_path):
+    verdicts = {name: is_right(name, tmp_path) for name in sorted(configs.TYPES)[::5]}
+    assert [name for name, verdict in verdicts.items() if verdict is False] == []
+    assert sum(map(bool, verdicts.values())) >= 20
+
+
+@pytest.mark.slow
 def test_no_type_of_transformers_is_read_wrong_and_most_are_read_right(tmp_path):
     verdicts = {name: is_right(name, tmp_path) for name in configs.TYPES}
     assert [name for name, verdict in verdicts.items() if verdict is False] == []

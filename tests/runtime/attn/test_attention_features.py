@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from tests.support.attention_cases import Case, check
 from tests.support.features import FEATURES, cases
 from tests.support.grids import STRATEGIES, degree
+from tests.support.sweeps import more_when_slow
 
 NEED_THE_FALLBACK = ("dense bias", "bias module", "softcap and scale")
 
@@ -22,7 +23,13 @@ def test_feature_matches_one_process_on_the_best_kernel(ranks, strategy, feature
 
 
 @pytest.mark.sweep
-@settings(max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-@given(cases())
-def test_any_combination_matches_one_process(ranks, case):
-    check(ranks(case.cp), case)
+@more_when_slow("count", 100, 300)
+def test_any_combination_matches_one_process(ranks, count):
+    @settings(
+        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    @given(cases())
+    def matches(case):
+        check(ranks(case.cp), case)
+
+    matches()

@@ -14,6 +14,7 @@ from planner.verify import verify
 from tests.support.interpreter import Interpreted, needs_interpreter
 from tests.support.oracle import dense_attention, dense_mask
 from tests.support.spies import computed_pairs
+from tests.support.sweeps import more_when_slow
 from tests.support.vendors import StandIns
 
 HEADS = 4
@@ -107,8 +108,9 @@ def test_each_pair_is_computed_once_and_every_gradient_is_right(ranks, problem):
 @PROBLEMS
 @pytest.mark.sweep
 @pytest.mark.parametrize("cp", [2, 4])
-def test_more_of_them(ranks, problem, cp):
-    check(ranks(cp), problem, range(100 * cp, 100 * cp + 60), {"cpu"})
+@more_when_slow("count", 15, 60)
+def test_more_of_them(ranks, problem, cp, count):
+    check(ranks(cp), problem, range(100 * cp, 100 * cp + count), {"cpu"})
 
 
 @PROBLEMS

@@ -20,6 +20,7 @@ from planner.verify import verify
 from runtime.mixers import rank_pieces
 from runtime.mixers.mamba import selective_scan
 from tests.support.spies import sent_bytes
+from tests.support.sweeps import more_when_slow
 
 HEADS, KEY, VALUE, WIDTH = 4, 3, 2, 4
 STATE = {"heads": HEADS, "key_dim": KEY, "value_dim": VALUE}
@@ -180,8 +181,9 @@ def test_every_gradient_is_right_and_the_bytes_are_those_that_explain_states(ran
 @KINDS
 @pytest.mark.sweep
 @pytest.mark.parametrize("cp", [2, 4])
-def test_more_packs_trees_and_layouts(ranks, kind, cp):
-    check(ranks(cp), kind, range(100 * cp, 100 * cp + 14))
+@more_when_slow("count", 4, 14)
+def test_more_packs_trees_and_layouts(ranks, kind, cp, count):
+    check(ranks(cp), kind, range(100 * cp, 100 * cp + count))
 
 
 def as_on_a_gpu(kind, seed):

@@ -14,6 +14,7 @@ import runtime
 from tests.support.models import assert_close, assert_same_gradients, tiny, token_ids, whole
 from tests.support.spies import computed_pairs
 from tests.support.stack import assert_same_weights, held_share, own_rows, plan_of, step, swept, with_lora
+from tests.support.sweeps import slow
 
 SHARDED = {"weights": "sharded"}
 TIED = {"tie_word_embeddings": True, "vocab_size": 62}
@@ -167,7 +168,7 @@ def compiled_layers(topology, backend):
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     ("size", "topology", "backend"),
-    [(2, {"cp": 2} | SHARDED, "aot_eager"), (4, {"cp": 2, "tp": 2}, "aot_eager")],
+    [(2, {"cp": 2} | SHARDED, "aot_eager"), slow(4, {"cp": 2, "tp": 2}, "aot_eager")],
     ids=str,
 )
 def test_compiled_layers_keep_their_gradients_at_16_then_24_tokens(ranks, size, topology, backend):

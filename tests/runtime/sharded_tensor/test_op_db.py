@@ -15,6 +15,7 @@ from runtime.sharded_tensor.monitor import Monitor
 from runtime.sharded_tensor.placement import Placements
 from runtime.sharded_tensor.tensor import whole
 from tests.support.shards import random_owners, world
+from tests.support.sweeps import slow
 
 pytestmark = pytest.mark.imports("torch.testing._internal.common_methods_invocations")
 
@@ -81,10 +82,8 @@ def wrong_ops(part, parts, samples):
     return wrong, compared
 
 
-@pytest.mark.parametrize(
-    "samples", [pytest.param(2, marks=pytest.mark.sweep), pytest.param(12, marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.sweep
+@pytest.mark.parametrize(("part", "samples"), [(0, 2), *(slow(part, 12) for part in range(4))])
 def test_each_op_gives_and_writes_what_it_does_on_one_device(ranks, part, samples):
     for wrong, compared in ranks(2).run(wrong_ops, part, 4, samples):
         assert not wrong, "\n".join(map(str, wrong.items()))

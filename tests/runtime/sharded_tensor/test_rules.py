@@ -11,6 +11,7 @@ from runtime.sharded_tensor.placement import Placements
 from runtime.sharded_tensor.registry import LINEAR_RULES, RULES
 from runtime.sharded_tensor.tensor import partial_mean
 from tests.support.shards import assert_as_on_one_device, rules_that_ran, world
+from tests.support.sweeps import more_when_slow
 
 aten = torch.ops.aten
 ROWS, TOKENS, WIDTH = 2, 7, 4
@@ -163,8 +164,9 @@ def test_every_rule_matches_one_device(ranks):
 
 
 @pytest.mark.sweep
-def test_every_rule_on_more_placements(ranks):
-    ranks(2).run(random_cases, range(3, 20))
+@more_when_slow("seeds", range(3, 7), range(7, 20))
+def test_every_rule_on_more_placements(ranks, seeds):
+    ranks(2).run(random_cases, seeds)
 
 
 def forward_traffic():

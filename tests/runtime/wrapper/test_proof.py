@@ -20,6 +20,7 @@ import runtime
 from runtime.wrapper.forward import Wrapper
 from tests.support.families import plan_of
 from tests.support.models import assert_close, assert_same_gradients, tiny, token_ids
+from tests.support.sweeps import slow
 
 IDS = token_ids(2, 37)
 FAMILIES = ("llama", "mixtral", "gemma2", "qwen3_5_text")
@@ -162,7 +163,10 @@ def patched_step(place, seed):
     return False
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 12), marks=pytest.mark.sweep)], ids=str)
+# The first six seeds draw each family, each moment, each kind of loss and each function.
+@pytest.mark.parametrize(
+    "seeds", [range(3), pytest.param(range(3, 6), marks=pytest.mark.sweep), slow(range(6, 12))], ids=str
+)
 @pytest.mark.parametrize("place", PLACES)
 def test_a_patch_has_its_one_device_meaning_or_is_refused(ranks, place, seeds):
     for seed in seeds:

@@ -19,6 +19,7 @@ from tests.runtime.adapters.trainers import test_hf_trainer, test_trl
 from tests.support.families import assert_same_step, own_rows, plan_of
 from tests.support.models import assert_close, assert_same_gradients, restarting_positions, tiny, token_ids, whole
 from tests.support.stack import assert_same_weights, held_share
+from tests.support.sweeps import slow
 from tests.support.trainers import assert_same_run, launched
 
 _ROUTED = {"moe_intermediate_size": 16, "num_experts_per_tok": 2, "experts_implementation": "eager"}
@@ -164,7 +165,7 @@ def trained(topology, folder, resume=None):
     ("first", "second"),
     [
         ({"dp": 2, "cp": 2, "ep": 2, "weights": "sharded"}, {"cp": 4, "ep": 4}),
-        ({"dp": 2, "cp": 2}, {"dp": 2, "cp": 2, "ep": 4, "weights": "sharded"}),
+        slow({"dp": 2, "cp": 2}, {"dp": 2, "cp": 2, "ep": 4, "weights": "sharded"}),
     ],
     ids=str,
 )

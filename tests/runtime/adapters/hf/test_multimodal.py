@@ -163,15 +163,9 @@ def sharded_weights(cases):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(
-    "cases",
-    [
-        [("llava", "sharded"), ("llava", "external")],
-        [(family, each) for family in KINDS for each in ("sharded", "external")],
-    ],
-)
-def test_replica_with_text_alone_under_fsdp(ranks, cases):
-    ranks(4).run(sharded_weights, cases)
+@pytest.mark.parametrize("family", KINDS)
+def test_replica_with_text_alone_under_fsdp(ranks, family):
+    ranks(4).run(sharded_weights, [(family, "sharded"), (family, "external")])
 
 
 def across_the_border():

@@ -17,6 +17,7 @@ import runtime
 from runtime.wrapper.stock import packages_of
 from tests.support.models import assert_close, tiny, whole
 from tests.support.observer import Observer
+from tests.support.quick_interpreter import without_repeated_work
 from tests.support.spies import computed_pairs
 from tests.support.stack import assert_same_weights, plan_of, swept, with_lora
 from tests.support.trainers import CP, DP_CP, assert_same_run, launched, samples, size_of, weights_of
@@ -205,6 +206,7 @@ def with_speedups(folder, topology, option):
             # The interpreter passes a kernel Python's own floats, which Liger's SwiGLU does not take.
             changes |= {"use_liger_kernel": True, "liger_kernel_config": {"swiglu": False}}
             stack.callback(vars(modeling_llama).update, dict(vars(modeling_llama)))
+            stack.enter_context(without_repeated_work())
             # The interpreter has no libdevice.
             stack.enter_context(
                 patch("liger_kernel.ops.rms_norm.rsqrt", lambda x: 1 / sys.modules["triton"].language.sqrt(x))

@@ -5,14 +5,7 @@ import pytest
 from benchmarks.job import memory
 
 # Between them, they use each key.
-IN_THE_SWEEP = (
-    "tiles",
-    "all keys, ulysses",
-    "heavy weights",
-    "hybrid, all keys",
-    "ep 2, heavy experts",
-    "ep 4, sharded",
-)
+IN_THE_SWEEP = ("tiles", "heavy weights", "hybrid, all keys", "ep 2, heavy experts", "ep 4, sharded")
 
 
 @pytest.mark.parametrize(
