@@ -4,10 +4,15 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # Each worker starts pools of ranks of its own, so more than two seldom pay.
 WORKERS ?= -n 2 --dist loadfile
+# CI sets this to `not slow`, so that one run does the work of `make test` and `make test-sweep`.
+MARKS ?= not slow and not sweep
 CONDA ?= micromamba
 MINDSPEED ?= .venv-mindspeed
 # Older releases of transformers, each with the packages that a framework pins beside it. See tests/lanes.
 LANES ?= 5.6 5.16 5.19
+
+# Without their bytecode on disk, each process would compile the lanes' packages and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-sweep test-mindspeed test-lanes test-slow frameworks lint docs bench gpu
 
@@ -16,7 +21,7 @@ install: $(INSTALLED)
 # torch goes first and alone, so that nothing else pulls in another release of it.
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The pinned packages need Python 3.11 or newer. Try: make PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	@echo "Installing the pinned packages into $(VENV). The first time takes a few minutes."
 	$(BIN)/pip install --quiet -c constraints.txt torch==2.13.0
 	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
@@ -27,7 +32,7 @@ demo: install
 	OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1} $(BIN)/torchrun --standalone --nproc-per-node 2 examples/finetune.py
 
 test: install
-	$(BIN)/python -m pytest -q $(WORKERS) -m 'not slow and not sweep'
+	$(BIN)/python -m pytest -q $(WORKERS) -m '$(MARKS)'
 
 test-sweep: install
 	$(BIN)/python -m pytest -q $(WORKERS) -m 'sweep and not slow'
@@ -59,9 +64,8 @@ $(MINDSPEED)/lanes/%: tests/lanes/%.txt $(MINDSPEED)/.installed
 
 test-mindspeed: $(MINDSPEED)/lanes/5.2
 	$(call lane_python,4.57) -m pytest -q @tests/lanes/mindspeed-tests.txt
-	$(call lane_python,4.57) -m pytest -q -m 'sweep and not slow' tests/runtime/adapters/megatron \
-		tests/examples/test_megatron_gpt.py tests/runtime/attn/test_attention.py
-	$(call lane_python,4.57) $(LANE_TESTS)
+	$(call lane_python,4.57) $(LANE_TESTS) tests/runtime/adapters/megatron tests/examples/test_megatron_gpt.py \
+		tests/runtime/attn/test_attention.py
 	$(call lane_python,5.2) $(LANE_TESTS)
 
 test-lanes: $(addprefix test-lane-,$(LANES))
