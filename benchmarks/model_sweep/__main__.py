@@ -31,8 +31,8 @@ _INTRODUCTION = """# Every transformers model
 `torchrun --nproc-per-node 2 -m benchmarks.model_sweep --write docs/model-table.md` wrote this page under transformers
 {version}. Each type is built tiny, in float64 where it runs so, wrapped with only `topology: {{cp: 2}}`, and trained
 for one step on gloo ranks. Its loss and every gradient are compared with one process, within {tolerance}. That process
-runs eager attention, whose softmax is in float32. Where that differs, it runs `sdpa`, and then with float64 in place of
-the model's own casts to float32, whose rounding can exceed the tolerance. Image-text models get text alone here.
+runs eager attention, whose softmax is in float32. Where that differs, it runs `sdpa`. Then both sides run with float64
+in place of the model's casts to float32, whose rounding can exceed the tolerance. Image-text models get only text.
 
 | Outcome | Meaning |
 |---|---|
@@ -64,7 +64,7 @@ def outcomes(model_type, task, plan):
                 (twin := copy.deepcopy(stock).to(reference.dtype)).set_attn_implementation("sdpa")
                 gap = min(gap, difference(found, step(twin, weighted)))
             if gap > TOLERANCE and reference.dtype == torch.float64:
-                gap = min(gap, difference(found, exact_step(reference, weighted)))
+                gap = min(gap, difference(exact_step(model, [(1, batch)]), exact_step(reference, weighted)))
             share = torch.tensor(linear_work(model, batch) / max(linear_work(reference, batch), 1))
             dist.all_reduce(share)
             outcome = "wrong" if gap > TOLERANCE else "split" if share / dist.get_world_size() <= 0.56 else "gathered"

@@ -83,6 +83,7 @@ _BY_TYPE = {
     "esm": {"vocab_size": 128, "pad_token_id": 1},
     "chameleon emu3": {"vocabulary_map": {"<image>": 100, "<|extra_200|>": 101}},
     "hunyuan_vl_text": {"head_dim": 8},
+    "mega": {"use_cache": False},
     "mamba2": {"num_heads": 8},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "nemotron": {"num_key_value_heads": 2},

@@ -68,11 +68,14 @@ class TextInputs:
     """The padding whose results are read. No token sees it, but its own queries are computed."""
 
     @classmethod
-    def read(cls, arguments: Kwargs, tokens: Tensor) -> "TextInputs":
-        """arguments: from `host_batch`, or else each is read. tokens: the ids or embeddings, [rows, tokens, ...]."""
+    def read(cls, arguments: Kwargs, tokens: Tensor, *, has_dense_mask: bool = False) -> "TextInputs":
+        """arguments: from `host_batch`, or else each is read. tokens: the ids or embeddings, [rows, tokens, ...].
+
+        has_dense_mask: one that is not among the arguments says who sees whom, so positions mark no documents.
+        """
         size = (tokens.shape[0], tokens.shape[1])
         mask, position_ids = arguments.get("attention_mask"), arguments.get("position_ids")
-        general = _general_mask(mask) if isinstance(mask, Tensor) and mask.ndim == 4 else None
+        general = _general_mask(mask, size[1]) if isinstance(mask, Tensor) and mask.ndim == 4 else None
         real = _real(mask if general is None else None, size)
         starts = _listed_starts(arguments, size)
         if general is None and mask is not None and mask.dtype != torch.bool:
@@ -82,7 +85,7 @@ class TextInputs:
             position_ids = to_device(positions_in_documents(starts), tokens.device)
         else:
             check_shape("position_ids", position_ids, size, shared_rows=True)
-            if general is None:
+            if general is None and not has_dense_mask:
                 positions = np.broadcast_to(position_ids.cpu().numpy(), size)
                 restarts = _restarts(positions, real)
                 # Under a mask transformers takes positions as they are. So must we, unless they are those of a pack.
@@ -183,7 +186,9 @@ def _real(mask: Tensor | None, size: tuple[int, int]) -> Flags:
     return real
 
 
-def _general_mask(mask: Tensor) -> Tensor:
+def _general_mask(mask: Tensor, length: int) -> Tensor:
+    if mask.shape[2:] == (length, length + 1):  # transformers 4 builds a spare column, which attention drops.
+        mask = mask[..., :length]
     if mask.dtype == torch.bool:
         return mask
     visible = mask == 0

@@ -85,8 +85,9 @@ def _spec_for(compiled: Compiled, name: str, rule: MaskRule, heads: Heads, seque
         window=rule.window,
         chunk=rule.chunk,
     )
-    # The layout is only what `auto` assumes when it picks a strategy.
-    assumed = dict.fromkeys(sequences, Sequence(layout="zigzag" if rule.causal else "contiguous"))
+    # The layout is only what `auto` assumes when it picks a strategy. Under `inputs: local` the call runs at home.
+    sequence = Sequence(layout="zigzag" if rule.causal else "contiguous")
+    assumed = dict.fromkeys(sequences, Sequence() if compiled.spec.inputs == "local" else sequence)
     # All that names one of the model's own sequences is left out.
     update: dict[str, object] = {"model": None, "batch": None, "mixers": {}, "tensors": {}}
     update |= {"sequences": assumed, "attention": {name: layer}}

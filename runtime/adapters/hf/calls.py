@@ -25,6 +25,7 @@ from runtime.adapters.hf.inputs import (
     with_documents,
 )
 from runtime.adapters.hf.internals import CACHES, implementation_of, is_tested_release
+from runtime.adapters.hf.masks import marks_only_padding
 from runtime.adapters.hf.multimodal.fusion import Fused, Fusion
 from runtime.adapters.hf.own_loss import OwnLoss, has_stock_loss_function
 from runtime.adapters.hf.shared_prefixes import SharedPrefixes
@@ -116,9 +117,8 @@ class Entry:
                 raise ValueError(f"{label} had its attention switched to {current}, which would see only a shard.")
         if cache := [name for name in arguments if name in CACHES]:
             raise ValueError(f"{label} cannot take {cache[0]}. Call it inside runtime.without_cp(model).")
-        mask = arguments.get("attention_mask")
         family = self.wrapper.family
-        if family and family.mixing and mask is not None and getattr(mask, "ndim", None) != 2:
+        if family and family.mixing and not marks_only_padding(arguments.get("attention_mask")):
             raise ValueError(f"{label} chooses its own keys, so attention_mask must be a tensor of [rows, tokens].")
         if arguments.get("output_attentions", model.config.output_attentions):
             raise ValueError(f"{label} never builds the attention weights. Leave out output_attentions.")
@@ -170,7 +170,7 @@ class KnownCall(ModelCall[HFContext]):
         fusion = None if self._mode.continues else entry.fusion
         self._fused = fused = fusion.read(device_batch(self._named, self._device)) if fusion else None
         self._host, inputs, self._task = self._read(host, fused)
-        starts = None if self.outer is None else self.outer.batch.document_starts
+        starts = None if self.outer is None else self.outer.stacks.document_starts
         if starts is not None and not (fused and fused.text.starts.any()):
             inputs = {name: with_documents(each, starts, self._host) for name, each in inputs.items()}
         self._inputs = inputs
@@ -255,7 +255,7 @@ class KnownCall(ModelCall[HFContext]):
         mask = ctx.batch.masks[ctx.last]
         given = {name: x for name, x in given.items() if name not in self._task.withheld} | {"return_dict": True}
         takes_mask = len(stacks) == 1 and "attention_mask" in stacks[0].stack.arguments
-        if takes_mask and getattr(given.get("attention_mask"), "ndim", 2) == 2 and not isinstance(head, RowHead):
+        if takes_mask and marks_only_padding(given.get("attention_mask")) and not isinstance(head, RowHead):
             given["attention_mask"] = mask
         if isinstance(head, TokenHead) and head.balanced and mask.ndim == 4:
             # The model would weigh its own balance loss, which is replaced, by this mask.
@@ -315,8 +315,10 @@ class OwnCodeCall(ModelCall[HFContext]):
     def make_context(self, forward: ForwardState) -> HFContext:
         last = self._entry.stacks[-1].stack.sequence
         # A subclass's own head may call any kernel.
-        batch = HFBatch(last, document_starts=self._starts, wants_whole=not stock_name(self.wrapper.pretrained))
-        return HFContext(forward, self.wrapper.compiled, self.wrapper.layer_types, batch)
+        batch = HFBatch(last, wants_whole=not stock_name(self.wrapper.pretrained))
+        ctx = HFContext(forward, self.wrapper.compiled, self.wrapper.layer_types, batch)
+        ctx.stacks.document_starts = self._starts
+        return ctx
 
     def call_model(self, ctx: HFContext) -> object:
         self._loss = OwnLoss(ctx, self.module, self.wrapper.state.modes.proof)

@@ -38,8 +38,6 @@ class HFBatch:
     """A stack whose attention takes an unknown keyword may run again, on its own attention code."""
     wants_whole: bool = False
     """The code that calls a stack is to get plain whole tensors."""
-    document_starts: Flags | None = None
-    """As the outermost model was given them. It need not pass them on to its stack."""
 
 
 @dataclass
@@ -57,6 +55,8 @@ class HeadState:
 class StackState:
     pending: set[nn.Module] = field(default_factory=set)
     """The base model and the stacks that the batch was read for, until each has been called."""
+    document_starts: Flags | None = None
+    """As the outermost model was given them. It need not pass them on to its stack."""
     embed_media: "Callable[[HFContext, Kwargs], Kwargs] | None" = None
     """From a multimodal base model's arguments to those with the towers' features put in."""
     extras: Kwargs = field(default_factory=dict)

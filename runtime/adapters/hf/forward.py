@@ -9,6 +9,7 @@ from torch import Tensor
 from runtime.adapters.hf.calls import Entry, KnownCall, Mode, OwnCodeCall
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.heads import RowHead, leaves_loss_to_model
+from runtime.adapters.hf.masks import is_dense
 from runtime.adapters.hf.moves import moving
 from runtime.adapters.hf.packed_scores import unpacked
 from runtime.base.patching import Args, Forward, Kwargs, by_keyword
@@ -18,6 +19,7 @@ from runtime.comm.mesh import parallel_dims_of
 from runtime.sharded_tensor.monitor import Event
 from runtime.wrapper.context import warn_once
 from runtime.wrapper.gathered import by_document
+from runtime.wrapper.stock import has_transformers_forward
 
 MODE_KEYWORD = "seqplan_mode"
 """Takes a `Mode` through whatever has wrapped the model since."""
@@ -45,6 +47,8 @@ class ModelForward(Entry):
         if isinstance(outer, HFContext) and self.module in outer.stacks.pending:
             outer.stacks.pending.remove(self.module)
             return self.run_inside(outer, original, by_keyword(original, args, kwargs))
+        if isinstance(outer, HFContext) and self._gets_users_mask(outer, by_keyword(original, args, kwargs)):
+            outer.stacks.document_starts = None
         if outer is None:
             self.wrapper.refresh_quietly()
             if self._scores_only_rows() and (rows := unpacked(self.module, by_keyword(original, args, kwargs))):
@@ -55,6 +59,12 @@ class ModelForward(Entry):
             return self.cache.forward(original, by_keyword(original, args, kwargs))
         output = self.dispatch(original, args, kwargs, mode or Mode())
         return self.cache.without_cache(output, reason) if kwargs.get("use_cache") else output
+
+    def _gets_users_mask(self, outer: HFContext, arguments: Kwargs) -> bool:
+        """A dense mask from the user's code decides alone. One that stock code builds knows nothing of a pack."""
+        running = (module for module in reversed(outer.forward.modules) if module is not self.module)
+        caller = next(running, self.wrapper.pretrained)
+        return is_dense(arguments.get("attention_mask")) and not has_transformers_forward(caller)
 
     def _scores_only_rows(self) -> bool:
         """Whether it is a sequence classifier whose own code would pool a whole pack."""

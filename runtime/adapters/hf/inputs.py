@@ -9,7 +9,7 @@ from torch import Tensor
 
 from planner.backend import Stack, pair_of
 from runtime.adapters.hf.internals import Config
-from runtime.adapters.hf.masks import LazyMask
+from runtime.adapters.hf.masks import LazyMask, is_dense
 from runtime.base.patching import Kwargs
 from runtime.base.trees import tensors_in
 from runtime.wrapper.batch_metadata import (
@@ -51,6 +51,7 @@ def read_sequences(config: Config, stacks: Sequence[Stack], arguments: Kwargs) -
     for stack in stacks:
         prefix = argument_prefix(stack, stacks)
         own = {name: arguments[prefix + name] for name in stack.arguments if prefix + name in arguments}
+        has_dense_mask = is_dense(own.get("attention_mask"))
         own = _as_text_arguments(own)
         if stack is not stacks[-1] and "encoder_outputs" in arguments:
             tokens = checked("encoder_outputs[0]", arguments["encoder_outputs"][0], 3)
@@ -58,7 +59,8 @@ def read_sequences(config: Config, stacks: Sequence[Stack], arguments: Kwargs) -
             continue
         tokens = _TOKENS_OF[stack.takes](config, own)
         # Positions that are made here go where this tensor is, and are checked on the host.
-        inputs[stack.sequence] = read = TextInputs.read(own, tokens.new_empty(*tokens.shape[:2], 0, device="cpu"))
+        on_host = tokens.new_empty(*tokens.shape[:2], 0, device="cpu")
+        inputs[stack.sequence] = read = TextInputs.read(own, on_host, has_dense_mask=has_dense_mask)
         if "position_ids" not in own and _pools_tokens(config):
             inputs[stack.sequence] = read = replace(read, position_ids=positions_in_documents(read.starts, read.real))
         if "token_type_ids" in own:
@@ -103,7 +105,8 @@ def read_unknown(arguments: Kwargs) -> TextInputs:
     for name, sizes in (("attention_mask", [size]), ("position_ids", [size, (1, length)])):
         if name in own and getattr(own[name], "shape", None) not in sizes:
             del own[name]
-    return TextInputs.read(own, torch.empty(rows, length, 0, device="cpu"))
+    on_host = torch.empty(rows, length, 0, device="cpu")
+    return TextInputs.read(own, on_host, has_dense_mask=is_dense(arguments.get("attention_mask")))
 
 
 def document_starts(arguments: Kwargs) -> Flags | None:
@@ -116,7 +119,7 @@ def document_starts(arguments: Kwargs) -> Flags | None:
 
 def with_documents(inputs: TextInputs, starts: Flags, arguments: Kwargs) -> TextInputs:
     """A stack's inputs, with the documents that the model around it was given."""
-    if inputs.starts.any() or inputs.general_mask is not None:
+    if inputs.starts.any():
         return inputs
     if starts.shape != inputs.starts.shape:
         raise ValueError(

@@ -14,7 +14,7 @@ from planner.backend import Row, Shape
 from runtime.adapters.hf.internals import mask_function_parts, query_span
 from runtime.base.patching import Forward, Kwargs
 from runtime.base.torch_internals import Operator, no_torch_function, vmap_allowed, wrapper_tensor
-from runtime.base.trees import map_tensors
+from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import to_whole
 from runtime.wrapper.batch_metadata import runs_of
 from runtime.wrapper.found_attention import MaskRule
@@ -173,3 +173,14 @@ def note_of(mask: object) -> MaskNote | None:
     if isinstance(mask, LazyMask):
         return mask.note if mask._built is None or not mask._version else None
     return mask if isinstance(mask, MaskNote) else None
+
+
+def is_dense(mask: object) -> bool:
+    """Whether an `attention_mask`, or one in a dict of them by layer type, decides for each pair of tokens."""
+    notes = [note_of(x) for x in tensors_in(mask) if x.ndim > 2]
+    return any(note is None or note.rule is None for note in notes)
+
+
+def marks_only_padding(mask: object) -> bool:
+    """Whether an `attention_mask` is absent, or [rows, tokens]."""
+    return mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)

@@ -13,7 +13,7 @@ from planner.backend import Compiled, Shape, moved_tokens, on_device, printable,
 from runtime.adapters.hf.backbone import SplitStack, outputs_to_collect
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.internals import checkpoints_outside
-from runtime.adapters.hf.masks import LazyMask
+from runtime.adapters.hf.masks import LazyMask, is_dense
 from runtime.adapters.hf.mixers import is_mixer, takes_split_cache
 from runtime.adapters.hf.moved_layers import MovedLayers, is_told_by_plan
 from runtime.adapters.hf.wrapper import HFWrapper
@@ -113,7 +113,7 @@ def _offer(wrapper: HFWrapper, found: SplitStack, ctx: HFContext, arguments: Kwa
     masks = [mask.note for mask in tensors_in(given.get("attention_mask")) if isinstance(mask, LazyMask)]
     reasons = {
         "a batch has a mask that is more than documents and padding": (
-            inputs.general_mask is not None or not all(is_told_by_plan(ctx, sequence, note) for note in masks)
+            is_dense(given.get("attention_mask")) or not all(is_told_by_plan(ctx, sequence, note) for note in masks)
         ),
         "the results at the padding of a chunked mask are read": (
             not (ctx.batch.skips_padding or inputs.real.all())

@@ -6,6 +6,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from runtime.adapters.hf.inputs import document_starts, read_unknown
+from runtime.adapters.hf.masks import marks_only_padding
 from runtime.base.patching import Kwargs
 from runtime.wrapper.batch_metadata import PACKING_KWARGS, TextInputs, host_batch
 
@@ -25,7 +26,7 @@ def unpacked(model: PreTrainedModel, arguments: Kwargs) -> Kwargs | None:
     """With a padded row for each document, for any head but a known decoder's. None where nothing is packed."""
     host = host_batch(arguments)
     try:
-        packed = getattr(arguments.get("attention_mask"), "ndim", 2) == 2 and document_starts(host) is not None
+        packed = marks_only_padding(arguments.get("attention_mask")) and document_starts(host) is not None
     except ValueError:  # The forward raises it again, on every rank.
         return None
     if not packed:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from planner.backend import PADDING, Compiled, Fold, Ints, Shape, fold, interleaved_layout, tree_of, unfold_step
 from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import HFContext
+from runtime.adapters.hf.masks import marks_only_padding
 from runtime.adapters.hf.wrapper import HFWrapper
 from runtime.base.patching import Forward, Kwargs
 from runtime.base.readback import to_device
@@ -167,7 +168,7 @@ def _why_not(compiled: Compiled, host: Kwargs, text: TextInputs, documents: list
     known = (*_BY_TOKEN, *_OF_THE_HEAD, *PACKING_KWARGS, "position_ids")
     if others := [name for name, x in host.items() if isinstance(x, Tensor) and name not in known]:
         return others[0]
-    if text.general_mask is not None or text.position_ids.ndim != 2 or any(text.blocks):
+    if not marks_only_padding(host.get("attention_mask")) or text.position_ids.ndim != 2 or any(text.blocks):
         return "a mask or positions of its own"
     counts_padding = compiled.spec.mixers or any(a.window or a.chunk for a in compiled.spec.attention.values())
     if counts_padding and any(tokens[-1] - tokens[0] >= len(tokens) for tokens in documents):

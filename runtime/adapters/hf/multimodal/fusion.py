@@ -13,6 +13,7 @@ from runtime.adapters.hf.backbone import SplitStack
 from runtime.adapters.hf.context import HFContext
 from runtime.adapters.hf.inputs import read_sequences, tokens_of_text, without_placeholders
 from runtime.adapters.hf.internals import ADD_DEEPSTACK
+from runtime.adapters.hf.masks import marks_only_padding
 from runtime.adapters.hf.multimodal.towers import PackedMedia, SplitTower, Tower
 from runtime.base.patching import Forward, Kwargs, override_forward
 from runtime.comm.collectives import shared_input
@@ -156,7 +157,7 @@ class Fusion:
         compute, mask = self.base.compute_3d_position_ids, arguments.get("feature_attention_mask")
         known = arguments | {"inputs_embeds": tokens, "audio_feature_lengths": None if mask is None else mask.sum(1)}
         has_media = any(name in arguments for name in ("pixel_values", "pixel_values_videos", "input_features"))
-        if has_media and getattr(arguments.get("attention_mask"), "ndim", 2) == 4:
+        if has_media and not marks_only_padding(arguments.get("attention_mask")):
             raise ValueError(
                 "Multimodal rotary positions cannot be read from a 4-D attention_mask. Pass position_ids too."
             )
