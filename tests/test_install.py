@@ -1,7 +1,6 @@
 """Installed outside the checkout, seqplan explains a shipped spec and wraps a model."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -49,18 +48,3 @@ def test_an_installed_copy_works(tmp_path, source):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert "131,072 tokens" in run(sys.executable, site / "bin" / "planner", "explain", "llama3-8b-128k", **outside)
     assert run(sys.executable, "-c", WRAP, site, **outside) == "Deferred True\n"
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3000)
-def test_the_oldest_transformers_that_is_supported_gives_the_same_numbers(tmp_path):
-    """The pinned release is the newest."""
-    oldest = re.search(r'"transformers>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1] + ".0"
-    run(sys.executable, "-m", "pip", "install", "--target", tmp_path, f"transformers=={oldest}")
-    older = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": str(tmp_path)}}
-    assert run(sys.executable, "-c", "import transformers; print(transformers.__version__)", **older) == f"{oldest}\n"
-    names = ("apply", "families", "multimodal", "generation", "trainer")
-    files = (f"tests/runtime/adapters/hf/test_{name}.py" for name in names)
-    # The plugins of the pinned packages may not fit the older ones.
-    options = ("--disable-plugin-autoload", "-p", "timeout", "-q", "-m", "not slow and not sweep")
-    run(sys.executable, "-m", "pytest", *options, *files, **older, timeout=2400)

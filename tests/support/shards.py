@@ -33,6 +33,10 @@ def in_random_order(rng, x):
     return x.permute(order).contiguous().permute(np.argsort(order).tolist())
 
 
+class OneDeviceError(Exception):
+    """The function fails on plain tensors too, as some of torch's ops do for strides that are not the usual."""
+
+
 def assert_as_on_one_device(function, arguments, seed, *, dim=None, tolerance=1e-9):
     """dim: where to split the first tensor. By default each is split anywhere, or left whole. Returns the monitor."""
     rng, group = np.random.default_rng(seed), world()
@@ -63,7 +67,11 @@ def assert_as_on_one_device(function, arguments, seed, *, dim=None, tolerance=1e
         gradients = [x.grad for x in tree_leaves(leaves) if isinstance(x, torch.Tensor)]
         return [y for y in (*tree_leaves(results), *gradients) if not isinstance(y, str)]
 
-    expected, found = run(lambda x: x), run(shard)
+    try:
+        expected = run(lambda x: x)
+    except RuntimeError as error:
+        raise OneDeviceError from error
+    found = run(shard)
     assert not any(map(tensor.is_sharded, found))
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     return context.monitor

@@ -109,6 +109,8 @@ def candidates(traits: Traits) -> list[Configs]:
     found = list(_CANDIDATES[_SHARED_MEMORY.get(traits.capability, "99 KB")][widest])
     if traits.head_dim % 8 or traits.value_dim % 8:  # A descriptor's strides are multiples of 16 bytes.
         found = [each for each in found if not any(config and config.descriptors for config in each)]
+    if (traits.mask or traits.planned_mask) and widest == 128:  # The mask's tiles need shared memory too.
+        found = [each for each in found if each.forward.step < 128]
     return [each for each in found if each.dq or not traits.deterministic]
 
 
