@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from runtime.adapters.hf.mixers import is_mixer, takes_split_cache
 from runtime.adapters.hf.moved_layers import MovedLayers, is_told_by_plan
 from runtime.adapters.hf.wrapper import HFWrapper
 from runtime.base.patching import Kwargs
+from runtime.base.rng import derive_seed
 from runtime.base.trees import tensors_in
 from runtime.comm.mesh import PlanGroups, parallel_dims_of
 from runtime.wrapper.steps import logger
@@ -35,6 +36,8 @@ class _Offer(NamedTuple):
     hand_on: frozenset[int]
     outputs: tuple[str, ...]
     accumulates: bool
+    settings: int
+    """A checksum of all but the weights that decides what a layer makes of a token."""
 
 
 @dataclass
@@ -77,6 +80,8 @@ def _agree(wrapper: HFWrapper, found: SplitStack, ctx: HFContext, arguments: Kwa
     reasons = [offer.stays for offer in offers if offer.stays]
     if len({offer.outputs for offer in offers}) > 1:
         reasons.append("the ranks ask for different outputs")
+    if len({offer.settings for offer in offers}) > 1:
+        reasons.append("the ranks differ in their kind of mask, active adapters, training mode or autocast")
     if reasons:
         _say(wrapper, f"no token moves in a step where {reasons[0]}.")
         return None
@@ -133,7 +138,19 @@ def _offer(wrapper: HFWrapper, found: SplitStack, ctx: HFContext, arguments: Kwa
         hand_on=frozenset(range(first, len(layers) - 1)),
         outputs=outputs_to_collect(found.module.config, given),
         accumulates=wrapper.averager.is_paused,
+        settings=derive_seed(
+            given.get("is_causal"),
+            [note.rule for note in masks],
+            ctx.forward.step.autocast,
+            [_settings(module) for layer in layers for module in layer.modules()],
+        ),
     )
+
+
+def _settings(module: Any) -> object:
+    if not hasattr(type(module), "active_adapters"):
+        return module.training
+    return module.training, module.active_adapters, module.disable_adapters, getattr(module, "scaling", None)
 
 
 def _bind(wrapper: HFWrapper, ctx: HFContext, sequence: str, shape: Shape) -> Compiled:

@@ -155,17 +155,22 @@ class HFWrapper(Wrapper):
         layers = {name: layer for name, layer in self.compiled.spec.attention.items() if layer.sequence in inputs}
         for sequence, each in inputs.items():
             if each.general_mask is not None:
-                return self._with_general_mask(sequence).bind_shapes(shapes, dict.fromkeys(layers, each.general_mask))
+                masks = dict.fromkeys(self._self_attention(sequence), each.general_mask)
+                return self._with_general_mask(sequence).bind_shapes(shapes, masks)
         if general := [name for name, layer in layers.items() if layer.mask == "general"]:
             raise ValueError(f"attention.{general[0]} has `mask: general`, so each batch needs a 4-D attention_mask.")
         return self.compiled.bind_shapes(shapes)
+
+    def _self_attention(self, sequence: str) -> list[str]:
+        compiled = self.compiled
+        return [name for name in compiled.spec.attention if compiled.sequences_of(name) == (sequence, sequence)]
 
     def _with_general_mask(self, sequence: str) -> Compiled:
         """The plan for batches that bring a 4-D mask, which replaces the model's own."""
         if sequence not in self._general:
             user_spec, update = self.compiled.user_spec, {"mask": "general", "window": None, "chunk": None}
             attention = {
-                name: layer.model_copy(update=update if layer.sequence == sequence else {})
+                name: layer.model_copy(update=update if name in self._self_attention(sequence) else {})
                 for name, layer in user_spec.attention.items()
             }
             self._general[sequence] = self.compiled.with_spec(user_spec.model_copy(update={"attention": attention}))

@@ -60,6 +60,10 @@ def test_positions_that_go_back_under_a_mask_mark_no_documents(ranks, name, task
     assert sum(ranks(2).run(given_mask, name, task, form)) < 1.1
 
 
+def test_a_decoders_mask_is_not_given_to_its_cross_attention(ranks):
+    assert sum(ranks(2).run(given_mask, "whisper", "causal", "tensor")) < 1.1
+
+
 @pytest.mark.parametrize(("name", "task"), [("qwen3_next", "causal"), ("qwen2_vl", "image-text")])
 def test_hybrid_and_multimodal_models_take_a_mask_for_each_layer_type(ranks, name, task):
     assert sum(ranks(2).run(given_mask, name, task, "dict")) < 1.1

@@ -255,6 +255,8 @@ def step_at_home(cause):
     model, batches = runtime.apply(local_plan(), tiny(family, auto=auto)), batches_of("rows")
     if cause == "dense mask":
         batches[1]["attention_mask"] = torch.zeros(1, 1, 7, 7)
+    if cause == "two-way":
+        batches[1]["is_causal"] = False
     batches[1]["output_hidden_states"] = cause == "outputs"
     with logged() as lines:
         assert_step_of_ddp(model, tiny(family, auto=auto), batches)
@@ -266,6 +268,7 @@ def step_at_home(cause):
     [
         ("dense mask", "a mask that is more than documents and padding"),
         ("outputs", "the ranks ask for different outputs"),
+        ("two-way", "the ranks differ in their kind of mask"),
         ("sparse", "mixes tokens in code that seqplan cannot split"),
         ("no family", "does not know the layers of FalconH1ForCausalLM"),
         ("two stacks", "a single stack"),
@@ -275,6 +278,33 @@ def test_what_cannot_move_runs_at_home(ranks, cause, words):
     (report, sent), _ = ranks(2).run(step_at_home, cause)
     assert words in report
     assert sent == 0
+
+
+def step_with_other_settings(setting):
+    """The second rank's setting must not touch the first rank's tokens."""
+    import peft
+
+    def made():
+        config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(tiny(attention_dropout=0.5), config).eval()
+        model.add_adapter("other", config)
+        return model
+
+    model, reference, batches = runtime.apply(local_plan(), made()), made(), batches_of("rows")
+    if dist.get_rank() == 1 and setting == "adapter":
+        model.set_adapter("other")
+    model.train(dist.get_rank() == 1 and setting == "training")
+    with logged() as lines, torch.autocast("cpu", enabled=dist.get_rank() == 1 and setting == "autocast"):
+        logits = model(**batches[dist.get_rank()]).logits
+    if dist.get_rank() == 0:
+        assert_close(logits, reference(**batches[0]).logits)
+    return " ".join(lines)
+
+
+@pytest.mark.imports("peft")
+@pytest.mark.parametrize("setting", ["adapter", "training", "autocast"])
+def test_no_token_moves_to_a_rank_whose_layers_are_set_otherwise(ranks, setting):
+    assert "the ranks differ in" in ranks(2).run(step_with_other_settings, setting)[0]
 
 
 def changing_batches():
