@@ -89,6 +89,16 @@ def _keeps_some(arguments: Kwargs) -> bool:
     return isinstance(kept, Tensor) or bool(kept)
 
 
+def _padding_that_generates(arguments: Kwargs, inputs: TextInputs) -> Flags | None:
+    """`generate` keeps the logits of each row's last token, even where that is padding."""
+    kept = arguments.get("logits_to_keep")
+    if isinstance(kept, Tensor) or kept != 1 or inputs.real[:, -1].all():
+        return None
+    padding = ~inputs.real
+    padding[:, :-1] = False
+    return padding
+
+
 def can_chunk(model: PreTrainedModel, proof: Proof) -> bool:
     """Whether the projection to the vocabulary may be called on any number of tokens, any number of times."""
     parts = model.get_output_embeddings().modules()
@@ -175,7 +185,7 @@ class TokenHead:
             arguments = arguments | {"labels": labels.masked_fill(padding, ignore_index)}
         targets = inputs.targets(arguments, shift=self.shifts, ignore_index=ignore_index, classes=self._classes(model))
         if targets is None:
-            return Task()
+            return Task(predicting_padding=_padding_that_generates(arguments, inputs))
         predicting = ~inputs.real & (targets != ignore_index).cpu().numpy()
         task = Task((targets,), predicting_padding=predicting if predicting.any() else None)
         if _keeps_some(arguments):

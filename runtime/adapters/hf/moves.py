@@ -81,7 +81,7 @@ def _agree(wrapper: HFWrapper, found: SplitStack, ctx: HFContext, arguments: Kwa
     if len({offer.outputs for offer in offers}) > 1:
         reasons.append("the ranks ask for different outputs")
     if len({offer.settings for offer in offers}) > 1:
-        reasons.append("the ranks differ in their kind of mask, active adapters, training mode or autocast")
+        reasons.append("the ranks differ in their kind of mask, adapters, training mode, checkpoints or autocast")
     if reasons:
         _say(wrapper, f"no token moves in a step where {reasons[0]}.")
         return None
@@ -142,6 +142,7 @@ def _offer(wrapper: HFWrapper, found: SplitStack, ctx: HFContext, arguments: Kwa
             given.get("is_causal"),
             [note.rule for note in masks],
             ctx.forward.step.autocast,
+            [getattr(layer, "gradient_checkpointing", False) for layer in layers],
             [_settings(module) for layer in layers for module in layer.modules()],
         ),
     )

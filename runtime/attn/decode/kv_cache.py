@@ -58,7 +58,7 @@ class KVCache:
         shape = compiled.shape(sequence)
         real = torch.ones(len(shape.rows), shape.length, dtype=torch.bool, device="cpu")
         for index, row in enumerate(shape.rows):
-            for start, stop in row.padding:
+            for start, stop in (*row.padding, *row.unseen):
                 real[index, start:stop] = False
         positions = local_positions(compiled, sequence, torch.device("cpu"))
         self._compiled, self._order, self._length = compiled, order, shape.length

@@ -139,6 +139,8 @@ class CachedForward:
                 f"attention_mask has shape {list(seen.shape)}. With a cache of {past} tokens it must be "
                 f"{[len(tokens), total]}: a column for each old token and each new one."
             )
+        if not arguments.get("is_causal", True):
+            raise ValueError("New tokens on a sharded KV cache are causal. Leave out is_causal=False.")
         if seen is not None:
             check_shape("attention_mask", seen, (len(tokens), total))
             arguments["attention_mask"] = seen[:, past:]

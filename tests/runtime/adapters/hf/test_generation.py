@@ -34,6 +34,8 @@ def assert_same_text(model, reference, new=6, **arguments):
 def greedy(family, spec):
     model, reference = twins(family, plan=plan_of(**spec))
     assert_same_text(model, reference, **left_padded(19, 19, 11, 2))
+    right_padded = {name: x.flip(1) for name, x in left_padded(19, 19, 17).items()}
+    assert_same_text(model, reference, new=2, **right_padded)
     # Fewer tokens than ranks.
     assert_same_text(model, reference, new=3, input_ids=token_ids(1, 1))
 
@@ -52,6 +54,23 @@ def greedy(family, spec):
 )
 def test_greedy_text_equals_one_process_with_left_padding_windows_and_sinks(ranks, family, size, spec):
     ranks(size).run(greedy, family, spec)
+
+
+def step_without_a_mask():
+    """A hook may read the padding, which is then computed."""
+    model, reference = twins("llama")
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    batch, new = left_padded(19, 19, 11), token_ids(2, 1)
+    mask = torch.cat([batch["attention_mask"], torch.ones_like(new)], 1)
+    with torch.no_grad():
+        expected = reference.eval()(new, attention_mask=mask, cache=reference(**batch).cache).logits
+        cache = model.eval()(**batch).cache
+        assert_close(model(new, cache=cache).logits, expected)
+    return cache.layers[0].keys.shape[2]
+
+
+def test_the_prompts_padding_stays_hidden_in_a_step_without_a_mask(ranks):
+    assert max(ranks(2).run(step_without_a_mask)) < 14
 
 
 def held_tokens():
@@ -238,6 +257,8 @@ def refusals():
             model(ids[:, :1], cache=model(ids, labels=ids, use_cache=True).cache)
         with pytest.raises(ValueError, match=r"must be \[1, 9\]"):
             model(ids[:, :1], cache=model(ids).cache, attention_mask=torch.ones(1, 1))
+        with pytest.raises(ValueError, match="Leave out is_causal=False"):
+            model(ids[:, :2], cache=model(ids).cache, is_causal=False)
         with pytest.raises(ValueError, match="split over the ranks"):
             reference(ids[:, :1], cache=model(ids).cache)
     assert_same_text(model, reference, new=2, input_ids=ids)

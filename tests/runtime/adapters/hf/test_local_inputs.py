@@ -255,6 +255,8 @@ def step_at_home(cause):
     model, batches = runtime.apply(local_plan(), tiny(family, auto=auto)), batches_of("rows")
     if cause == "dense mask":
         batches[1]["attention_mask"] = torch.zeros(1, 1, 7, 7)
+    if cause == "checkpoints" and dist.get_rank() == 0:
+        model.gradient_checkpointing_enable()
     if cause == "two-way":
         batches[1]["is_causal"] = False
     batches[1]["output_hidden_states"] = cause == "outputs"
@@ -269,6 +271,7 @@ def step_at_home(cause):
         ("dense mask", "a mask that is more than documents and padding"),
         ("outputs", "the ranks ask for different outputs"),
         ("two-way", "the ranks differ in their kind of mask"),
+        ("checkpoints", "training mode, checkpoints or autocast"),
         ("sparse", "mixes tokens in code that seqplan cannot split"),
         ("no family", "does not know the layers of FalconH1ForCausalLM"),
         ("two stacks", "a single stack"),
