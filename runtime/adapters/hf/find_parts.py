@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from planner.backend import FAMILIES, Compiled, Family, Spec, Stack, either
 from runtime.adapters.hf.backbone import SplitStack
-from runtime.adapters.hf.internals import can_split_towers, image_encoder, is_as_described
+from runtime.adapters.hf.internals import can_split_towers, image_encoder, is_as_described, model_type
 from runtime.adapters.hf.multimodal.families import TOWERS
 from runtime.adapters.hf.multimodal.fusion import Fusion
 from runtime.adapters.hf.multimodal.towers import SplitTower
@@ -36,16 +36,16 @@ def stock_name(module: nn.Module) -> str:
 
 def find_family(model: PreTrainedModel) -> Family | None:
     """A multimodal model that the table lacks may still hold the stock decoder of a family."""
-    types = model.config.model_type, model.config.get_text_config().model_type
+    types = model_type(model.config), model_type(model.config.get_text_config())
     if getattr(model.config, "add_cross_attention", False) or not all(map(is_as_described, types)):
         return None
-    family = FAMILIES.get(model.config.model_type)
+    family = FAMILIES.get(types[0])
     if family is not None and family.towers and not _holds_bare_decoder(model.base_model, family):
         return None
     if family is not None and not family.open:
         return family
     stack, *others = _text_stacks(model)
-    name = stack.config.model_type
+    name = model_type(stack.config)
     decoder = FAMILIES.get(name)
     if others or decoder is None or decoder.stacks != (Stack(),) or stock_name(stack) != MODEL_MAPPING_NAMES.get(name):
         return None
@@ -94,7 +94,7 @@ def _family_stacks(spec: Spec, model: PreTrainedModel, family: Family) -> Iterat
         known = bool(stock_name(module))
         if not known and (stack.takes != "text" or family.stacks[1:]):
             raise ValueError(f"{type(module).__name__} has a forward that seqplan does not know, and so cannot split.")
-        patch = FAMILIES.get(module.config.model_type, family).patch if known else None
+        patch = FAMILIES.get(model_type(module.config), family).patch if known else None
         yield SplitStack(stack, module, name, known, patch=patch)
 
 

@@ -150,6 +150,11 @@ def cache_keyword(module: object) -> str:
     return next((name for name in CACHES if name in names), "past_key_values")
 
 
+def model_type(config: Config) -> str:
+    """In 4.57, a Qwen2-VL config that was saved and loaded answers with the type of its text."""
+    return type(config).model_type
+
+
 def checkpoints_outside(layer: nn.Module) -> bool:
     """Whether a checkpoint goes around the layer's call and its hooks, as in older releases, and not inside them."""
     return type(layer).__call__ is not nn.Module.__call__ and bool(getattr(layer, "gradient_checkpointing", False))

@@ -203,7 +203,7 @@ def _convolution(
 
 def _mask_any_shard(original: Forward, hidden: Tensor, mask: Tensor | None) -> Tensor:
     """Older releases take a single token for a step of generation, and would leave it unmasked."""
-    if mask is not None and mask.shape[1] == 1:
+    if mask is not None and mask.shape[1:] == (1,):
         hidden = original(hidden.expand(-1, 2, -1), mask.expand(-1, 2))[:, :1]
     masked: Tensor = original(hidden, mask)
     return masked

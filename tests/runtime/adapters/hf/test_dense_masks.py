@@ -53,6 +53,7 @@ def given_mask(name, task, form, **spec):
         ("gemma2", "causal", "dict"),
         ("gemma2", "causal", "tensor"),
         ("gpt_neox", "causal", "tensor"),  # It has no family.
+        ("qwen3_next", "causal", "tensor"),
         ("smollm3", "causal", "dict"),
     ],
 )

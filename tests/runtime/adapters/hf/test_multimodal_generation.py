@@ -14,7 +14,7 @@ from tests.runtime.adapters.hf.test_generation import OPTIONS, assert_same_text
 from tests.runtime.adapters.hf.test_multimodal import twins, watch_layers
 from tests.support.families import plan_of
 from tests.support.models import VOCABULARY, assert_close
-from tests.support.multimodal import MULTIMODAL, batch_of_rows, one_large, usual_rows
+from tests.support.multimodal import MULTIMODAL, batch_of_rows, one_large, tiny_multimodal, usual_rows
 from tests.support.spies import computed_pairs
 
 _BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -141,13 +141,16 @@ def test_replicas_with_sharded_weights(ranks, name):
     ranks(4).run(other_types, name, {"weights": "sharded"})
 
 
-def greedy_and_beams(family):
-    (model, reference), batch = twins(family), prompts(family, usual_rows(family))
+def greedy_and_beams(family, folder):
+    """The model comes from a checkpoint, whose config may differ from the one that was saved."""
+    reference, batch = tiny_multimodal(family), prompts(family, usual_rows(family))
+    model = runtime.apply(plan_of(), type(reference).from_pretrained(folder, attn_implementation="eager"))
     assert_same_text(model, reference, new=3, **batch, **words_only(model))
     assert_same_text(model, reference, new=2, num_beams=2, **prompts(family, one_large(family)), **words_only(model))
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "llava"])
-def test_greedy_and_beam_search_on_every_release(ranks, family):
-    ranks(2).run(greedy_and_beams, family)
+def test_greedy_and_beam_search_on_every_release(ranks, family, tmp_path):
+    tiny_multimodal(family).save_pretrained(tmp_path)
+    ranks(2).run(greedy_and_beams, family, tmp_path)
