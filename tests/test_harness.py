@@ -87,3 +87,13 @@ def test_a_paused_rank_goes_on_at_the_next_run_and_ends_with_its_pytest(tmp_path
         pool._pipes[0].close()
         pool._processes[0].join(30)
         assert pool._processes[0].exitcode == 0
+
+
+@pytest.mark.skipif(not CAN_PAUSE, reason="only Linux pauses ranks")
+def test_a_rank_that_was_ended_while_paused_is_replaced(tmp_path_factory):
+    with closing(Pools(tmp_path_factory)) as pools:
+        (pid,) = pools(1).run(os.getpid)
+        pools.pause()
+        pools(1)._processes[0].kill()
+        pools(1)._processes[0].join(30)
+        assert pools(1).run(os.getpid) != [pid]

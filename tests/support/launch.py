@@ -44,7 +44,7 @@ def forked_run(*arguments, ranks=2):
         each = [(arguments, variables | {"RANK": rank, "LOCAL_RANK": rank}, logs) for rank in range(ranks)]
         statuses = _run_all([forking().Process(target=_run_main, args=own) for own in each])
         out, errors = (log.read_text() for log in logs)
-    assert statuses == [0] * ranks, f"{out}\n{errors[-4000:]}"
+    assert statuses == [0] * ranks, f"{statuses}\n{out}\n{errors[-4000:]}"
     return out
 
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -47,12 +48,15 @@ class Pool:
         self._is_paused, self._groups = False, 0
 
     def run(self, function, *args, **kwargs):
+        if self._is_paused and not all(process.is_alive() for process in self._processes):
+            self.close()  # A shell that exits may end its stopped jobs.
         if not self._processes:
             self._start()
         self._set_paused(False)
         message = pickle.dumps((function.__module__, function.__name__, args, kwargs))
         for pipe in self._pipes:
-            pipe.send_bytes(message)
+            with suppress(ConnectionError):  # `_collect` reports a rank that has died.
+                pipe.send_bytes(message)
         replies = self._collect()
         if len(replies) == self.size and all(ok for ok, _ in replies.values()):
             results, launches, groups = zip(*(replies[rank][1] for rank in range(self.size)), strict=True)
