@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
+from numpy.typing import NDArray
+
 _FEW_ROWS = 8
 
 
@@ -27,6 +30,13 @@ class Row:
     chunks: tuple[int, ...] = ()
     blocks: tuple[tuple[int, int], ...] = ()
     parents: tuple[int, ...] = ()
+
+    def real_tokens(self) -> NDArray[np.bool_]:
+        """False at the positions that no query sees."""
+        real = np.ones(sum(self.documents), dtype=bool)
+        for start, stop in (*self.padding, *self.unseen):
+            real[start:stop] = False
+        return real
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,10 +67,8 @@ class RankPieces:
     def paths(self, batch: int) -> Iterator["Path"]:
         """One for each of the rank's pieces in each row."""
         shape, tree, (descendant, ancestor) = self.compiled.shape(self.sequence), self.all.tree, self.all.ancestors
-        tokens, real = int(self.length.sum()) // self.all.rows, np.ones((len(shape.rows), shape.length), bool)
-        for described, flags in zip(shape.rows, real, strict=True):
-            for start, stop in (*described.padding, *described.unseen):
-                flags[start:stop] = False
+        tokens = int(self.length.sum()) // self.all.rows
+        real = np.stack([row.real_tokens() for row in shape.rows])
         for piece, first, length in zip(self.own, self.first.tolist(), self.length.tolist(), strict=True):
             chain = np.append(np.sort(ancestor[descendant == piece]), piece)
             path = expand(tree.start[chain], tree.stop[chain])[1]

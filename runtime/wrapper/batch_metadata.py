@@ -97,7 +97,7 @@ class TextInputs:
     def of_row(cls, row: Row, position_ids: Tensor) -> "TextInputs":
         starts = np.zeros((1, sum(row.documents)), dtype=bool)
         starts[0, np.cumsum(row.documents)[:-1]] = True
-        return cls(real_tokens(row)[None], starts, position_ids, None)
+        return cls(row.real_tokens()[None], starts, position_ids, None)
 
     def documents(self) -> list[Ints]:
         """The real tokens of each document that has any, counted through the rows."""
@@ -145,13 +145,6 @@ def positions_in_documents(starts: Flags, counted: Flags | None = None) -> Tenso
     counted = np.ones_like(starts) if counted is None else counted
     count = counted.cumsum(1)
     return torch.from_numpy(np.maximum(count - 1 - np.maximum.accumulate((count - counted) * starts, axis=1), 0))
-
-
-def real_tokens(row: Row) -> Flags:
-    real = np.ones(sum(row.documents), dtype=bool)
-    for start, stop in (*row.padding, *row.unseen):
-        real[start:stop] = False
-    return real
 
 
 def runs_of(flags: Flags) -> Runs:

@@ -14,7 +14,6 @@ from runtime.base.readback import to_device
 from runtime.base.trees import map_tensors, tensors_in
 from runtime.sharded_tensor.boundary import as_input, distribute, to_whole
 from runtime.sharded_tensor.tensor import split_dim
-from runtime.wrapper.batch_metadata import real_tokens
 from runtime.wrapper.context import CPContext
 
 
@@ -105,5 +104,5 @@ def _padding_mask(rows: Sequence[Row], chosen: slice, tokens: slice, like: Tenso
     """[rows, tokens], False at the padding, or None where there is none."""
     if not any(row.padding or row.unseen for row in rows):
         return None
-    real = torch.from_numpy(np.stack([real_tokens(row) for row in rows]))
+    real = torch.from_numpy(np.stack([row.real_tokens() for row in rows]))
     return to_device(real.expand(len(like), -1)[chosen, tokens], like.device)

@@ -47,8 +47,8 @@ class ModelForward(Entry):
         if isinstance(outer, HFContext) and self.module in outer.stacks.pending:
             outer.stacks.pending.remove(self.module)
             return self.run_inside(outer, original, by_keyword(original, args, kwargs))
-        if isinstance(outer, HFContext) and self._gets_users_mask(outer, by_keyword(original, args, kwargs)):
-            outer.stacks.document_starts = None
+        if isinstance(outer, HFContext) and outer.stacks.document_starts is not None:
+            self._yield_to_users_mask(outer, by_keyword(original, args, kwargs))
         if outer is None:
             self.wrapper.refresh_quietly()
             if self._scores_only_rows() and (rows := unpacked(self.module, by_keyword(original, args, kwargs))):
@@ -60,11 +60,12 @@ class ModelForward(Entry):
         output = self.dispatch(original, args, kwargs, mode or Mode())
         return self.cache.without_cache(output, reason) if kwargs.get("use_cache") else output
 
-    def _gets_users_mask(self, outer: HFContext, arguments: Kwargs) -> bool:
+    def _yield_to_users_mask(self, outer: HFContext, arguments: Kwargs) -> None:
         """A dense mask from the user's code decides alone. One that stock code builds knows nothing of a pack."""
         running = (module for module in reversed(outer.forward.modules) if module is not self.module)
         caller = next(running, self.wrapper.pretrained)
-        return is_dense(arguments.get("attention_mask")) and not has_transformers_forward(caller)
+        if is_dense(arguments.get("attention_mask")) and not has_transformers_forward(caller):
+            outer.stacks.document_starts = None
 
     def _scores_only_rows(self) -> bool:
         """Whether it is a sequence classifier whose own code would pool a whole pack."""

@@ -50,7 +50,7 @@ class Task:
     targets: tuple[Tensor, ...] = ()
     reads_padding: bool = False
     predicting_padding: Flags | None = None
-    """The masked positions that have a target, and so must be computed."""
+    """The masked positions that have a target or give the next token, and so must be computed."""
     chunked: bool = False
     defers_logits: bool = False
     reads_alone: bool = False

@@ -37,7 +37,7 @@ class _Offer(NamedTuple):
     outputs: tuple[str, ...]
     accumulates: bool
     settings: int
-    """A checksum of all but the weights that decides what a layer makes of a token."""
+    """A checksum of the switches that must be equal on a rank that computes another's tokens."""
 
 
 @dataclass

@@ -169,8 +169,9 @@ class HFWrapper(Wrapper):
         """The plan for batches that bring a 4-D mask, which replaces the model's own."""
         if sequence not in self._general:
             user_spec, update = self.compiled.user_spec, {"mask": "general", "window": None, "chunk": None}
+            masked = self._self_attention(sequence)
             attention = {
-                name: layer.model_copy(update=update if name in self._self_attention(sequence) else {})
+                name: layer.model_copy(update=update if name in masked else {})
                 for name, layer in user_spec.attention.items()
             }
             self._general[sequence] = self.compiled.with_spec(user_spec.model_copy(update={"attention": attention}))

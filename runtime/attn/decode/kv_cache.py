@@ -56,10 +56,7 @@ class KVCache:
         sequence, layer = compiled.sequences_of(name)[0], compiled.spec.attention[name]
         check_local_tokens(compiled, sequence, "k", k.shape[2])
         shape = compiled.shape(sequence)
-        real = torch.ones(len(shape.rows), shape.length, dtype=torch.bool, device="cpu")
-        for index, row in enumerate(shape.rows):
-            for start, stop in (*row.padding, *row.unseen):
-                real[index, start:stop] = False
+        real = torch.stack([torch.from_numpy(row.real_tokens()) for row in shape.rows])
         positions = local_positions(compiled, sequence, torch.device("cpu"))
         self._compiled, self._order, self._length = compiled, order, shape.length
         window = None if layer.reach[0] is None else layer.reach[0] + 1
