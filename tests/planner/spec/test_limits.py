@@ -1,5 +1,6 @@
 """Past a limit the refusal comes before the memory is used."""
 
+import gc
 import json
 import random
 import tracemalloc
@@ -56,12 +57,15 @@ def test_planning_grows_no_faster_than_the_rows(layout):
         draw = random.Random(0)
         ends = ([0, *sorted(draw.sample(range(1, 1 << 15), 9)), 1 << 15] for _ in range(rows))
         documents = [[stop - start for start, stop in pairwise(row)] for row in ends]
+        # A collection that falls into only one of the runs would lower that peak alone.
+        gc.disable()
         tracemalloc.start()
         try:
             planner.compile(small_spec(4, "auto", documents=documents, layout=layout)).explain()
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+            gc.enable()
 
     peak(1)
     assert peak(128) < 5 * peak(32)
